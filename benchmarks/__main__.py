@@ -1,0 +1,46 @@
+"""`python -m benchmarks [GROUP ...]`: each case beside stock Ray, as a Markdown table."""
+
+import argparse
+import sys
+
+from benchmarks import batching, checker, queue_cost, router_scale, routing
+from benchmarks.cluster import local_cluster
+from benchmarks.report import HEADER
+
+GROUPS = {
+    group.__name__: group
+    for group in (
+        batching.fill,
+        batching.waiting,
+        batching.padding,
+        batching.real_model,
+        queue_cost.queue_cost,
+        routing.saturation,
+        routing.slow_probes,
+        routing.frozen_replica,
+        routing.storms,
+        routing.overhead,
+        router_scale.router_scale,
+        checker.checker,
+    )
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    names = parser.parse_args().groups or list(GROUPS)
+    if unknown := set(names) - set(GROUPS):
+        parser.error(f"no group is called {min(unknown)}. Use: {', '.join(GROUPS)}")
+    missed = 0
+    with local_cluster() as cluster:
+        print(HEADER)
+        for name in names:
+            for row in GROUPS[name](cluster):
+                print(row, flush=True)
+                missed += not row.met
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""Apps whose model is a sleep."""
+
+import asyncio
+import os
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ray import serve
+from starlette.requests import Request
+
+import serve_ext
+
+QUICK_EXIT = {"graceful_shutdown_timeout_s": 0.1, "graceful_shutdown_wait_loop_s": 0.05}
+
+
+async def payload(request: Any) -> Any:
+    return await request.json() if isinstance(request, Request) else request
+
+
+def batched(
+    cost: Callable[[list[Any]], float],
+    size: int = 32,
+    wait_s: float = 0.01,
+    length_fn: Any = None,
+    **options: Any,
+) -> Any:
+    """Answers each request with the size of its batch."""
+    settings = {"max_batch_size": size, "batch_wait_timeout_s": wait_s}
+    batch = (
+        serve_ext.batch(**settings, length_fn=length_fn) if length_fn else serve.batch(**settings)
+    )
+
+    @serve.deployment(**QUICK_EXIT, **options)
+    class Model:
+        @batch
+        async def predict(self, items):
+            await asyncio.sleep(cost(items))
+            return [len(items)] * len(items)
+
+        async def __call__(self, request):
+            return await self.predict(await payload(request))
+
+    return Model.bind()
+
+
+def behind_ingress(model: Any) -> Any:
+    @serve.deployment(**QUICK_EXIT)
+    class Ingress:
+        def __init__(self, model):
+            self._model = model
+
+        async def __call__(self, request):
+            return await self._model.remote(await payload(request))
+
+    return Ingress.bind(model)
+
+
+def worker(shortest_s: float, longest_s: float, **options: Any) -> Any:
+    """Answers with its process id, and when the work began and ended."""
+
+    @serve.deployment(**QUICK_EXIT, **options)
+    class Worker:
+        def __init__(self):
+            self._random = random.Random(0)
+
+        async def __call__(self, request):
+            start = time.monotonic()
+            if longest_s:
+                await asyncio.sleep(self._random.uniform(shortest_s, longest_s))
+            return os.getpid(), start, time.monotonic()
+
+    return Worker.bind()

@@ -1,0 +1,77 @@
+"""Batches that fill, and batching that tunes itself."""
+
+import asyncio
+import os
+import random
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks import apps, load
+from benchmarks.cluster import Cluster
+from benchmarks.report import Row
+from examples import minilm
+
+
+def _measure(cluster: Cluster, app, plugin: bool, body=int, http=False, **how) -> load.Result:
+    with cluster.serving(app, plugin) as handle:
+        if http:
+            return load.over_http(cluster.url, body, **how)
+        return asyncio.run(load.closed_loop(load.by_handle(handle, body), **how))
+
+
+def fill(cluster: Cluster) -> Iterator[Row]:
+    # HAProxy carries HTTP only, so that is what to measure in its mode.
+    haproxy = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+    run = partial(_measure, cluster, clients=96, seconds=10, warm_up_s=4, http=haproxy)
+    model = partial(apps.batched, lambda items: 0.1 + 0.0005 * len(items))
+    ours = run(model, True).rate
+    yield Row(
+        "batch of 32, against defaults", "req/s", run(model, False).rate, ours, 4 if haproxy else 8
+    )
+    tuned = run(partial(model, max_ongoing_requests=64), False).rate
+    yield Row("batch of 32, against a limit of 64", "req/s", tuned, ours, 0.9)
+
+    def composed():
+        return apps.behind_ingress(apps.batched(lambda items: 0.4))
+
+    stock, ours = (run(composed, plugin, http=True).rate for plugin in (False, True))
+    yield Row("behind an ingress, HTTP", "req/s", stock, ours, 6)
+
+
+def waiting(cluster: Cluster) -> Iterator[Row]:
+    run = partial(_measure, cluster, seconds=6, warm_up_s=4)
+    limited = partial(apps.batched, lambda items: 0.02, wait_s=0.2, max_ongoing_requests=4)
+    stock, ours = (run(limited, plugin, clients=16).rate for plugin in (False, True))
+    yield Row("limit 4, wait 0.2 s", "req/s", stock, ours, 5)
+    lonely = partial(apps.batched, lambda items: 0.01, wait_s=0.1)
+    stock, ours = (run(lonely, plugin, clients=1).percentile_ms(50) for plugin in (False, True))
+    yield Row("one client, wait 0.1 s", "median ms", stock, ours, at_most=0.25)
+
+
+def padding(cluster: Cluster) -> Iterator[Row]:
+    lengths = [12] * 16 + [48] * 3 + [120]
+    chance = random.Random(0)
+    # Shuffled in blocks, so that every run sees the same mix however few requests it serves.
+    texts = ["x" * length for _ in range(500) for length in chance.sample(lengths, len(lengths))]
+    model = partial(apps.batched, lambda items: 0.008 + 0.001 * len(items) * max(map(len, items)))
+    run = partial(_measure, cluster, body=texts.__getitem__, clients=64, seconds=15, warm_up_s=10)
+    fixed = {
+        size: run(partial(model, size=size, max_ongoing_requests=64), False, warm_up_s=3).rate
+        for size in (1, 2, 4, 32)
+    }
+    best = max(fixed, key=fixed.__getitem__)
+    against = f"against the best fixed size ({best})"
+    yield Row(f"padded text, {against}", "req/s", fixed[best], run(model, True).rate, 0.8)
+    grouped = run(partial(model, length_fn=len), True).rate
+    yield Row(f"padded text with length_fn, {against}", "req/s", fixed[best], grouped, 1.1)
+
+
+def real_model(cluster: Cluster) -> Iterator[Row]:
+    files = minilm.download()
+    run = partial(
+        _measure, cluster, body=minilm.mixed_text, http=True, clients=64, seconds=15, warm_up_s=10
+    )
+    stock = run(partial(minilm.app, files), False).rate
+    yield Row("MiniLM, mixed text", "req/s", stock, run(partial(minilm.app, files), True).rate, 2)
+    grouped = run(partial(minilm.app, files, length_fn=len), True).rate
+    yield Row("MiniLM, mixed text with length_fn", "req/s", stock, grouped, 3)

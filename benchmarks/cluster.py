@@ -1,0 +1,109 @@
+"""A local Ray cluster with Serve on it."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+import serve_ext
+
+OBJECT_STORE_BYTES = 200_000_000
+THROUGHPUT_MODE = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def program(name: str) -> str:
+    return str(Path(sys.executable).with_name(name))
+
+
+def wait_until(condition: Callable[[], Any], timeout_s: float = 60) -> Any:
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still not so after {timeout_s} s")
+        time.sleep(0.1)
+    return result
+
+
+class Cluster:
+    def __init__(self, context: Any) -> None:
+        self.address = context.address_info["gcs_address"]
+        self.dashboard = f"http://{context.dashboard_url}"
+        self.logs = Path(context.address_info["session_dir"], "logs")
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def start_serve(self, **options: Any) -> None:
+        serve.start(http_options={"host": "127.0.0.1", "port": self.port}, **options)
+
+    @contextmanager
+    def serving(self, app: Callable[[], Any], plugin: bool) -> Iterator[Any]:
+        """One app on a Serve of its own, so that a stock run has no plugin in any process."""
+        with plugin_active(plugin):
+            self.start_serve()
+            try:
+                yield serve.run(app())
+            finally:
+                serve.shutdown()
+
+    @contextmanager
+    def second_node(self) -> Iterator[str]:
+        """Adds a node with the resource "second". Yields the URL of the proxy that it may get."""
+        port = free_port()
+        command = [program("ray"), "start", "--block", f"--address={self.address}", "--num-cpus=4"]
+        command += [f"--object-store-memory={OBJECT_STORE_BYTES}", '--resources={"second": 100}']
+        command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+        environment = {**os.environ, "RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(port)}
+        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as node:
+            try:
+                wait_until(lambda: "second" in ray.cluster_resources())
+                yield f"http://127.0.0.1:{port}"
+            finally:
+                node.terminate()
+
+
+@contextmanager
+def local_cluster(dashboard: bool = False, **options: Any) -> Iterator[Cluster]:
+    # Under HAProxy, Ray would otherwise drain each replica for 30 s.
+    os.environ.setdefault("RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S", "0.1")
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    context = ray.init(
+        address="local",
+        num_cpus=8,
+        object_store_memory=OBJECT_STORE_BYTES,
+        include_dashboard=dashboard,
+        dashboard_port=free_port(),
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        **options,
+    )
+    try:
+        yield Cluster(context)
+    finally:
+        serve.shutdown()
+        ray.shutdown()
+
+
+@contextmanager
+def plugin_active(active: bool) -> Iterator[None]:
+    """Apps deployed while this is False are as if they had never imported the plugin."""
+    if not active:
+        serve_ext.deactivate()
+    try:
+        yield
+    finally:
+        serve_ext.activate()

@@ -1,0 +1,108 @@
+"""Load generators. Each is bounded in time, and measures only what ends after the warm-up."""
+
+import asyncio
+import itertools
+import statistics
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+# Sends request number n.
+Send = Callable[[int], Awaitable[Any]]
+
+
+@dataclass
+class Result:
+    seconds: float
+    latencies: list[float] = field(default_factory=list)
+    answers: list[Any] = field(default_factory=list)
+
+    @property
+    def rate(self) -> float:
+        return len(self.answers) / self.seconds
+
+    def percentile_ms(self, percent: int) -> float:
+        if len(self.latencies) < 2:
+            return self.seconds * 1000
+        return statistics.quantiles(self.latencies, n=100, method="inclusive")[percent - 1] * 1000
+
+
+async def closed_loop(send: Send, clients: int, seconds: float, warm_up_s: float = 2) -> Result:
+    result, numbers = Result(seconds), itertools.count()
+    begin = time.monotonic() + warm_up_s
+
+    async def client() -> None:
+        while (start := time.monotonic()) < begin + seconds:
+            answer = await send(next(numbers))
+            if begin <= (now := time.monotonic()) < begin + seconds:
+                result.latencies.append(now - start)
+                result.answers.append(answer)
+
+    await _finish([asyncio.create_task(client()) for _ in range(clients)], warm_up_s + seconds)
+    return result
+
+
+async def fixed_rate(
+    send: Send, rate: float, seconds: float, warm_up_s: float = 0, grace_s: float = 2
+) -> Result:
+    """A request that is unanswered at the end counts with the time that it had waited by then."""
+    result, begin = Result(seconds), time.monotonic() + warm_up_s
+
+    async def request(number: int, due: float) -> None:
+        try:
+            answer = await send(number)
+            if begin <= time.monotonic() < begin + seconds:
+                result.answers.append(answer)
+        finally:
+            if due >= begin:
+                result.latencies.append(time.monotonic() - due)
+
+    tasks = []
+    for number in range(int(rate * (warm_up_s + seconds))):
+        due = begin - warm_up_s + number / rate
+        await asyncio.sleep(due - time.monotonic())
+        tasks.append(asyncio.create_task(request(number, due)))
+    await _finish(tasks, grace_s)
+    return result
+
+
+async def _finish(tasks: list[asyncio.Task], timeout_s: float) -> None:
+    done, pending = await asyncio.wait(tasks, timeout=timeout_s)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+@asynccontextmanager
+async def http(url: str, body: Callable[[int], Any] = int) -> AsyncIterator[Send]:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+
+        async def send(number: int) -> Any:
+            async with session.post(url, json=body(number)) as response:
+                response.raise_for_status()
+                return await response.json(content_type=None)
+
+        yield send
+
+
+def over_http(
+    url: str, body: Callable[[int], Any] = int, load: Any = closed_loop, **how: Any
+) -> Result:
+    async def run() -> Result:
+        async with http(url, body) as send:
+            return await load(send, **how)
+
+    return asyncio.run(run())
+
+
+def by_handle(handle: Any, body: Callable[[int], Any] = int) -> Send:
+    async def send(number: int) -> Any:
+        return await handle.remote(body(number))
+
+    return send

@@ -1,0 +1,104 @@
+"""Replicas that stay busy, slow probes, a frozen replica, and the cost of it all."""
+
+import asyncio
+import statistics
+from collections.abc import Iterator
+from functools import partial
+
+from ray import serve
+
+from benchmarks import apps, faults, load
+from benchmarks.cluster import Cluster, plugin_active
+from benchmarks.report import Row
+
+BOTH = (False, True)
+
+
+def busy_percent(*results: load.Result) -> float:
+    spans = [(start, end) for result in results for _, start, end in result.answers]
+    elapsed = max(end for _, end in spans) - min(start for start, _ in spans)
+    return 100 * sum(end - start for start, end in spans) / elapsed
+
+
+def saturation(cluster: Cluster) -> Iterator[Row]:
+    async def shared(handle):
+        async with load.http(cluster.url) as send:
+            senders = (load.by_handle(handle), send)
+            return await asyncio.gather(*(load.closed_loop(each, 6, 15) for each in senders))
+
+    def run(plugin):
+        with cluster.serving(
+            partial(apps.worker, 0.2, 0.6, max_ongoing_requests=1), plugin
+        ) as handle:
+            alone = asyncio.run(load.closed_loop(load.by_handle(handle), 6, 12))
+            proxied = load.over_http(cluster.url, clients=6, seconds=12)
+            both = asyncio.run(shared(handle))
+        smaller = 100 * min(each.rate for each in both) / sum(each.rate for each in both)
+        return busy_percent(alone), busy_percent(proxied), busy_percent(*both), smaller
+
+    cases = (
+        ("saturated replica, by handle", "% busy", 90),
+        ("saturated replica, HTTP", "% busy", 90),
+        ("saturated replica, two routers", "% busy", 85),
+        ("the smaller router's share", "%", 25),
+    )
+    for (case, unit, target), stock, ours in zip(cases, *map(run, BOTH), strict=True):
+        yield Row(case, unit, stock, ours, target, absolute=True)
+
+
+def slow_probes(cluster: Cluster) -> Iterator[Row]:
+    def run(delay_s, plugin):
+        app = partial(apps.worker, 0.05, 0.15, max_ongoing_requests=2)
+        with faults.watched_routers(delay_s), cluster.serving(app, plugin) as handle:
+            return asyncio.run(load.closed_loop(load.by_handle(handle), 8, 10, 3)).rate
+
+    for delay_s in (0.8, 1.5):
+        rates = [run(delay_s, plugin) for plugin in BOTH]
+        yield Row(f"probes {delay_s} s late", "req/s of 20", *rates, 16, absolute=True)
+
+
+def frozen_replica(cluster: Cluster) -> Iterator[Row]:
+    def run(plugin):
+        app = partial(apps.worker, 0.1, 0.1, max_ongoing_requests=2, num_replicas=3)
+        with cluster.serving(app, plugin) as handle:
+            send = load.by_handle(handle)
+            with faults.frozen(asyncio.run(load.closed_loop(send, 6, 1)).answers[0][0]):
+                return asyncio.run(load.fixed_rate(send, 25, 12)).percentile_ms(50)
+
+    yield Row("one of three replicas frozen", "median ms", *map(run, BOTH), at_most=0.4)
+
+
+def storms(cluster: Cluster) -> Iterator[Row]:
+    def run(plugin):
+        app = partial(apps.batched, lambda items: 0.02, max_ongoing_requests=5)
+        with cluster.serving(app, plugin) as handle, faults.watched_routers() as counts:
+            asyncio.run(load.closed_loop(load.by_handle(handle), 64, 6))
+        return counts["rejected"] / counts["accepted"], counts["probes"] / counts["accepted"]
+
+    rejected, probes = zip(*map(run, BOTH), strict=True)
+    yield Row("64 clients, limit 5", "rejections a request", *rejected, at_most=0.2, absolute=True)
+    yield Row("64 clients, limit 5", "probes a request", *probes, at_most=1)
+
+
+def overhead(cluster: Cluster) -> Iterator[Row]:
+    """Both apps at once, in short alternating turns, as the difference is less than the drift."""
+    cluster.start_serve()
+    handles = {}
+    for plugin in BOTH:
+        with plugin_active(plugin):
+            handles[plugin] = serve.run(
+                apps.worker(0, 0), name=f"{plugin}", route_prefix=f"/{plugin}"
+            )
+
+    def by_handle(plugin):
+        # Stock runs with our hooks taken out of this process.
+        with plugin_active(plugin):
+            return asyncio.run(load.closed_loop(load.by_handle(handles[plugin]), 4, 1, 0.2))
+
+    def by_http(plugin):
+        return load.over_http(f"{cluster.url}/{plugin}", clients=4, seconds=1, warm_up_s=0.2)
+
+    for way, run in (("by handle", by_handle), ("HTTP", by_http)):
+        rates = zip(*([run(plugin).rate for plugin in BOTH] for _ in range(15)), strict=True)
+        yield Row(f"no-op deployment, {way}", "req/s", *map(statistics.median, rates), 0.95)
+    serve.shutdown()

@@ -1,0 +1,1 @@
+"""The asyncio side of batching. Knows nothing of Ray."""

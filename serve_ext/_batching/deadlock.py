@@ -1,0 +1,56 @@
+"""Fails a call that a batch handler makes if it could only run after that handler has ended."""
+
+import asyncio
+from collections.abc import Collection
+from typing import Protocol
+
+from serve_ext._batching.call import Call, Run, fail
+
+# A task that the handler started may or may not be awaited by it. Give the handler time to end.
+_GRACE_S = 1.0
+_MESSAGE = (
+    "A batched function was called from its own handler, directly or through another batched "
+    "function, and no batch can start until that handler returns. Call the unbatched code "
+    "instead, or raise max_concurrent_batches."
+)
+
+
+class Queue(Protocol):
+    loop: asyncio.AbstractEventLoop
+
+    def blockers(self, call: Call) -> Collection[Run]:
+        """The runs of which one must end before the call can. Empty if it needs none."""
+
+
+def watch(parent: Run, call: Call, queue: Queue) -> None:
+    future = call.future
+    timer: asyncio.TimerHandle | None = None
+
+    def check() -> None:
+        nonlocal timer
+        if _stuck(call, queue, frozenset()):
+            fail(future, RuntimeError(_MESSAGE))
+        else:
+            timer = queue.loop.call_later(_GRACE_S, check)
+
+    def forget(_: object) -> None:
+        parent.awaits.pop(call, None)
+        if timer:
+            timer.cancel()
+
+    parent.awaits[call] = queue
+    future.add_done_callback(forget)
+    if asyncio.current_task() is parent.task:
+        check()
+    else:
+        timer = queue.loop.call_later(_GRACE_S, check)
+
+
+def _stuck(call: Call, queue: Queue, path: frozenset[Run]) -> bool:
+    if call.future.done():
+        return False
+    blockers = queue.blockers(call)
+    return bool(blockers) and all(
+        run in path or any(_stuck(*awaited, path | {run}) for awaited in list(run.awaits.items()))
+        for run in blockers
+    )

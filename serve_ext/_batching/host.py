@@ -1,0 +1,39 @@
+"""What a batch queue needs from the server around it."""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from serve_ext._batching.call import Call
+from serve_ext._policy.batch_plan import Reason
+from serve_ext._policy.batch_tuner import Work
+
+
+class Settings(Protocol):
+    max_batch_size: int
+    batch_wait_timeout_s: float
+    max_concurrent_batches: int
+
+
+class Host(Protocol):
+    bad_result: type[Exception]
+
+    def limit(self) -> float:
+        """How many requests the replica admits at once."""
+
+    def adaptive(self, loop: asyncio.AbstractEventLoop) -> bool: ...
+
+    def request_of(self, call: Call) -> Hashable | None:
+        """The admitted request that made the call, if one did."""
+
+    def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
+        """Sets up the request and trace context that the handler sees."""
+
+    def queue_length(self, calls: int) -> None: ...
+
+    def batch_started(
+        self, work: Work, reason: Reason, size_in_use: int, filling_s: float, queued_s: float
+    ) -> None: ...
+
+    def batch_ended(self, seconds: float) -> None: ...

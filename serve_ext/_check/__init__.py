@@ -1,0 +1,1 @@
+"""`serve-ext check`: finds the settings that Ray ignores or rejects."""

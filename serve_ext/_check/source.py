@@ -1,0 +1,90 @@
+"""A file's text, or a config embedded in it as a string, and the way back to the file's lines."""
+
+import re
+from bisect import bisect_right
+from functools import cached_property
+
+from serve_ext._check.findings import Finding, finding, with_snippet
+from serve_ext._check.tree import Node
+
+_IGNORE = re.compile(r"#\s*serve-ext:\s*ignore(?:\[([^\]]*)\])?(?![\w\[-])")
+_WORD = re.compile(r"[A-Za-z_][\w.-]*")
+# In a quoted string, the "n" of an escaped line break is no part of the next word.
+_WORD_OR_ESCAPE = re.compile(r"\\[nrt]|" + _WORD.pattern)
+
+
+class Source:
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        self.text = text
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
+    def place(self, offset: int) -> tuple[int, int]:
+        """Line and column, from 0."""
+        line = bisect_right(self.starts, offset) - 1
+        return line, offset - self.starts[line]
+
+    def finding(self, offset: int, code: str, message: str) -> Finding | None:
+        """None if a comment suppresses it."""
+        if self.suppresses(offset, code):
+            return None
+        line, column = self.place(offset)
+        return with_snippet(
+            finding(self.name, code, message, line + 1, column + 1), self.lines[line]
+        )
+
+    @cached_property
+    def _has_suppressions(self) -> bool:
+        return bool(_IGNORE.search(self.text))
+
+    def suppresses(self, offset: int, code: str) -> bool:
+        if not self._has_suppressions:
+            return False
+        line = self.place(offset)[0]
+        above = self.lines[line - 1].strip() if line else ""
+        for match in filter(None, (_IGNORE.search(self.lines[line]), _IGNORE.match(above))):
+            if match[1] is None or code in match[1].replace(",", " ").split():
+                return True
+        return False
+
+
+class Embedded(Source):
+    def __init__(self, outer: Source, scalar: Node) -> None:
+        super().__init__(outer.name, scalar.text or "")
+        self._outer = outer
+        self._scalar = scalar
+
+    def finding(self, offset: int, code: str, message: str) -> Finding | None:
+        if self.suppresses(offset, code):
+            return None
+        return self._outer.finding(self._outer_offset(offset), code, message)
+
+    def _outer_offset(self, offset: int) -> int:
+        outer, scalar = self._outer, self._scalar
+        if scalar.event.style == "|":
+            line, column = self.place(min(offset, len(self.text.rstrip())))
+            outer_line = min(outer.place(scalar.offset)[0] + 1 + line, len(outer.lines) - 1)
+            indent = max(0, len(outer.lines[outer_line]) - len(self.lines[line]))
+            return outer.starts[outer_line] + indent + column
+        # Folding and escapes move everything, so pair each word with its twin in the file.
+        word = _WORD.search(self.text, offset)
+        return self._twins.get(word.start(), scalar.offset) if word else scalar.offset
+
+    @cached_property
+    def _twins(self) -> dict[int, int]:
+        span = self._scalar.offset, self._scalar.event.end_mark.index
+        places: dict[str, list[int]] = {}
+        for match in reversed(list(_WORD_OR_ESCAPE.finditer(self._outer.text, *span))):
+            places.setdefault(match[0], []).append(match.start())
+        return {
+            match.start(): places[match[0]].pop()
+            for match in _WORD_OR_ESCAPE.finditer(self.text)
+            if places.get(match[0])
+        }

@@ -1,0 +1,162 @@
+"""YAML as a tree that remembers positions and duplicate keys, built within fixed limits."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+MAX_DEPTH = 100
+MAX_ALIASED_NODES = 250_000
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_RESOLVER = yaml.resolver.Resolver()
+_PLACEHOLDER = re.compile(r"\$\{([^{}\n]{0,200})\}")
+# JSON writes an emoji as two of these. Ray's parser takes them, and the fast one does not.
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+
+
+class Refusal(Exception):
+    def __init__(self, code: str, message: str, offset: int) -> None:
+        self.code, self.message, self.offset = code, message, offset
+
+
+class Node:
+    __slots__ = ("anchored", "depth", "duplicates", "entries", "event", "items", "size")
+
+    def __init__(self, event: Any) -> None:
+        self.event = event
+        self.anchored = event.anchor is not None
+        self.items: list[Node] | None = None
+        # By key text: the key's node and the value's, with merge keys applied.
+        self.entries: dict[str, tuple[Node, Node]] | None = None
+        self.duplicates: list[tuple[Node, Node]] | None = None
+        # With aliases expanded.
+        self.size = self.depth = 1
+
+    @property
+    def offset(self) -> int:
+        return int(self.event.start_mark.index)
+
+    @property
+    def text(self) -> str | None:
+        """A scalar's characters."""
+        return getattr(self.event, "value", None)
+
+    def get(self, key: str) -> "Node | None":
+        entry = self.entries.get(key) if self.entries else None
+        return entry[1] if entry else None
+
+    def children(self) -> list["Node"]:
+        return self.items or [value for _, value in (self.entries or {}).values()]
+
+    def has_placeholder(self) -> bool:
+        return "$(" in (self.text or "") or any(each.has_placeholder() for each in self.children())
+
+    def value(self) -> Any:
+        if self.entries is not None:
+            return {key: value.value() for key, (_, value) in self.entries.items()}
+        if self.items is not None:
+            return [item.value() for item in self.items]
+        event = self.event
+        tag = event.tag or _RESOLVER.resolve(yaml.ScalarNode, event.value, event.implicit)  # type: ignore[no-untyped-call]
+        if tag.endswith(":str"):
+            return event.value
+        try:
+            return yaml.constructor.SafeConstructor().construct_object(
+                yaml.ScalarNode(tag, event.value)
+            )
+        except (yaml.YAMLError, ValueError, KeyError, AttributeError):
+            return event.value
+
+
+def documents(text: str) -> Iterator[Node]:
+    """Each document's root. `${NAME}` reads as `$(NAME)`, which is legal inside braces too."""
+    masked = _SURROGATE.sub(r"\\uFFFD", _PLACEHOLDER.sub(r"$(\1)", text))
+    try:
+        yield from _compose(yaml.parse(masked, Loader=_Loader))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        cause = " ".join(filter(None, (error.problem, error.context)))
+        # An unclosed quote or key is noticed late, and is better shown where it began.
+        if error.context_mark and re.search("quoted scalar|simple key", error.context or ""):
+            mark = error.context_mark
+        raise _broken(cause, mark.index if mark else 0) from None
+    except (yaml.YAMLError, UnicodeError):
+        bad = yaml.reader.Reader.NON_PRINTABLE.search(masked)
+        raise _broken("found a control character", bad.start() if bad else 0) from None
+
+
+def _broken(cause: str, offset: int) -> Refusal:
+    message = f"This is not valid YAML: {cause}. Ray cannot load it. Fix the syntax here."
+    return Refusal("invalid-yaml", message, offset)
+
+
+def _compose(events: Iterator[Any]) -> Iterator[Node]:
+    # Not yaml.compose, which recurses without a limit and expands nothing that we could count.
+    anchors: dict[str, Node] = {}
+    open_nodes: list[tuple[Node, list[Node]]] = []
+    aliased = 0
+    for event in events:
+        kind = type(event)
+        if kind is yaml.ScalarEvent:
+            node = Node(event)
+            node.size += len(event.value) // 100
+        elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
+            open_nodes.append((Node(event), []))
+            _check_depth(len(open_nodes), event)
+            continue
+        elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+            node, children = open_nodes.pop()
+            _close(node, children, is_mapping=kind is yaml.MappingEndEvent)
+        elif kind is yaml.AliasEvent:
+            if event.anchor not in anchors:
+                cause = f"no anchor &{event.anchor} ends before this alias"
+                raise _broken(cause, event.start_mark.index)
+            node = anchors[event.anchor]
+            _check_depth(len(open_nodes) + node.depth - 1, event)
+            if (aliased := aliased + node.size) > MAX_ALIASED_NODES:
+                message = f"Aliases expand to over {MAX_ALIASED_NODES:,} values. Use fewer of them."
+                raise Refusal("too-large", message, event.start_mark.index)
+        else:
+            anchors.clear()
+            continue
+        if node.anchored:
+            anchors[node.event.anchor] = node
+        if open_nodes:
+            open_nodes[-1][1].append(node)
+        else:
+            yield node
+
+
+def _check_depth(depth: int, event: Any) -> None:
+    if depth > MAX_DEPTH:
+        message = f"Nesting is over {MAX_DEPTH} levels deep. Flatten it."
+        raise Refusal("too-large", message, event.start_mark.index)
+
+
+def _close(node: Node, children: list[Node], is_mapping: bool) -> None:
+    for child in children:
+        node.size += child.size
+        if child.depth >= node.depth:
+            node.depth = child.depth + 1
+    if not is_mapping:
+        node.items = children
+        return
+    merged: dict[str, tuple[Node, Node]] = {}
+    own: dict[str, tuple[Node, Node]] = {}
+    for key, value in zip(children[::2], children[1::2], strict=True):
+        name = key.text
+        if name is None:
+            raise _broken("a mapping or list is used as a key", key.offset)
+        if name == "<<" and not key.event.style:
+            for source in reversed([value] if value.items is None else value.items):
+                if source.entries is None:
+                    raise _broken("<< can merge only mappings", key.offset)
+                merged.update(source.entries)
+            continue
+        if name in own:
+            node.duplicates = node.duplicates or []
+            node.duplicates.append((key, own[name][1]))
+        own[name] = (key, value)
+    node.entries = {**merged, **own} if merged else own

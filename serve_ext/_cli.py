@@ -1,0 +1,117 @@
+"""The `serve-ext` command."""
+
+import argparse
+import io
+import json
+import math
+import sys
+from collections.abc import Sequence
+
+from serve_ext._check.files import Check
+from serve_ext._check.findings import FORMATS, SEVERITIES
+from serve_ext._doctor import table
+from serve_ext._doctor.diagnosis import diagnose
+
+_FINE, _FAULTS, _INCOMPLETE = 0, 1, 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return int(arguments.run(arguments))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    check = Check(
+        ignore=frozenset(arguments.ignore),
+        app_dir=arguments.app_dir,
+        build=arguments.build,
+        skip_unrelated=arguments.skip_unrelated,
+    )
+    for path in dict.fromkeys(arguments.paths):
+        check.add(path)
+    sys.stdout.write(FORMATS[arguments.format](check.findings))
+    errors = sum(each.severity == "error" for each in check.findings)
+    warnings = len(check.findings) - errors
+    print(
+        f"Checked {check.configs} Serve config(s): {errors} error(s), {warnings} warning(s).",
+        file=sys.stderr,
+    )
+    if check.incomplete:
+        return _INCOMPLETE
+    return _FAULTS if errors or (arguments.strict and warnings) else _FINE
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    # Here, so that `check` works on a Ray whose cluster internals have moved.
+    from serve_ext._ray.cluster import Unreachable, gather
+
+    try:
+        report = diagnose(gather(arguments.address, arguments.timeout))
+        code = _FAULTS if report["problems"] else _FINE
+    except Unreachable as error:
+        report, code = {"deployments": [], "problems": [str(error)]}, _INCOMPLETE
+    is_json = arguments.format == "json"
+    sys.stdout.write(json.dumps(report, indent=2) + "\n" if is_json else table.render(report))
+    return code
+
+
+def _codes(text: str) -> list[str]:
+    codes = text.replace(",", " ").split()
+    for code in codes:
+        if code not in SEVERITIES:
+            raise argparse.ArgumentTypeError(f"{code!r} is no code. Use: {', '.join(SEVERITIES)}")
+    return codes
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 3600:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, above 0 up to 3600")
+    return seconds
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: each would become a promise that a later flag could break.
+    parser = argparse.ArgumentParser(prog="serve-ext", allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    check = commands.add_parser(
+        "check",
+        allow_abbrev=False,
+        help="find settings that Ray ignores or rejects",
+        epilog="Exits with 0 if there are no errors, 1 if there are, 2 if a PATH went unchecked.",
+    )
+    check.set_defaults(run=_check)
+    add = check.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a file, a folder, module:app, or - for stdin")
+    add("--format", choices=list(FORMATS), default="text")
+    add("--strict", action="store_true", help="exit with 1 on warnings too")
+    add(
+        "--ignore",
+        type=_codes,
+        action="extend",
+        default=[],
+        metavar="CODES",
+        help="comma-separated",
+    )
+    add("--import", dest="build", action="store_true", help="also build the apps that configs name")
+    add("--app-dir", default=".", metavar="DIR", help="where to import apps from")
+    add("--skip-unrelated", action="store_true", help="pass over files that never mention Serve")
+
+    doctor = commands.add_parser(
+        "doctor",
+        allow_abbrev=False,
+        help="say what limits each deployment of a running cluster",
+        epilog="Exits with 0 for a full report, 1 for a partial one, 2 if Serve is out of reach.",
+    )
+    doctor.set_defaults(run=_doctor)
+    add = doctor.add_argument
+    add("--address", help="HOST:PORT of the cluster (default: RAY_ADDRESS, or the local one)")
+    add("--format", choices=["text", "json"], default="text")
+    add("--timeout", type=_seconds, default=5.0, metavar="SECONDS", help="to wait for each answer")
+    return parser

@@ -1,0 +1,119 @@
+"""The two public decorators."""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from serve_ext._policy import batch_settings
+from serve_ext._policy.options import parse
+from serve_ext._ray import stored_options
+from serve_ext._ray.discovery import EXTRAS, holder_of
+
+DeploymentT = TypeVar("DeploymentT")
+
+
+def options(
+    *, deadline: Mapping[str, Any] | None = None, batching: Mapping[str, Any] | None = None
+) -> Callable[[DeploymentT], DeploymentT]:
+    """Set options on one deployment. Goes above `@serve.deployment`.
+
+    Args:
+        deadline: `initial_s`, `multiplier`, `max_s` and `adaptive`, for probes of its replicas.
+        batching: `auto_limit`, `on_conflict` ("warn" or "error") and `adaptive`.
+    """
+    given = {"deadline": deadline, "batching": batching}
+    parse(given)
+    sections = {name: dict(values) for name, values in given.items() if values}
+
+    def decorate(deployment: DeploymentT) -> DeploymentT:
+        from ray import serve
+
+        if not isinstance(deployment, serve.Deployment):
+            raise TypeError(
+                f"serve_ext.options needs a deployment, not {type(deployment).__name__}. "
+                "Put it above @serve.deployment, and call .bind() on the result."
+            )
+        result: DeploymentT = stored_options.stored_on(deployment, sections)
+        return result
+
+    return decorate
+
+
+def batch(
+    _func: Callable[..., Any] | None = None,
+    /,
+    max_batch_size: int = 10,
+    batch_wait_timeout_s: float = 0.01,
+    max_concurrent_batches: int = 1,
+    batch_size_fn: Callable[[list[Any]], int] | None = None,
+    *,
+    length_fn: Callable[[Any], float] | None = None,
+    isolate_errors: bool = False,
+) -> Any:
+    """`serve.batch`, with two more arguments and a `set_max_concurrent_batches` setter.
+
+    Args:
+        length_fn: Gives the length of a call's first argument. Similar lengths share a batch.
+        isolate_errors: Split and retry a failing batch until only its bad items fail, and raise
+            an exception that the handler returns for an item to that item's caller. The handler
+            may then see an item more than once.
+    """
+    from ray import serve
+
+    if length_fn is not None and not callable(length_fn):
+        raise TypeError(f"length_fn must be a function such as len, not {length_fn!r}.")
+    if not isinstance(isolate_errors, bool):
+        raise TypeError(f"isolate_errors must be True or False, not {isolate_errors!r}.")
+    stock_decorator = serve.batch(
+        max_batch_size=max_batch_size,
+        batch_wait_timeout_s=batch_wait_timeout_s,
+        max_concurrent_batches=max_concurrent_batches,
+        batch_size_fn=batch_size_fn,
+    )
+
+    def decorate(handler: Any) -> Any:
+        streams = inspect.isasyncgenfunction(handler)
+        if not (streams or inspect.iscoroutinefunction(handler)):
+            raise TypeError(
+                f"serve_ext.batch decorates 'async def' functions, not {handler!r}. "
+                "Pass its settings by keyword."
+            )
+        batched = stock_decorator(handler)
+        holder = holder_of(batched)
+        vars(holder)[EXTRAS] = {"length_fn": length_fn, "isolate_errors": isolate_errors}
+        batched.set_max_concurrent_batches = functools.partial(_set_concurrency, holder)
+        return _raising(batched, handler, streams) if isolate_errors else batched
+
+    return decorate if _func is None else decorate(_func)
+
+
+def _set_concurrency(holder: Any, new_max_concurrent_batches: int) -> None:
+    batch_settings.check("max_concurrent_batches", new_max_concurrent_batches)
+    holder.max_concurrent_batches = int(new_max_concurrent_batches)
+
+
+def _raising(batched: Any, handler: Any, streams: bool) -> Any:
+    """With the plugin switched off, Ray's queue would pass an item's exception on as a result."""
+
+    def checked(result: Any) -> Any:
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        return checked(await batched(*args, **kwargs))
+
+    async def relay(chunks: Any) -> AsyncIterator[Any]:
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield checked(chunk)
+
+    def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return relay(batched(*args, **kwargs))
+
+    wrapper: Any = functools.wraps(batched)(stream if streams else call)
+    # Ray looks exactly one level down to recognise a method call.
+    wrapper.__wrapped__ = handler
+    return wrapper

@@ -1,0 +1,1 @@
+"""`serve-ext doctor`: what limits each deployment of a running cluster."""

@@ -1,0 +1,35 @@
+"""What the doctor learns from a cluster, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    # What `serve_ext._ray.inside.look` returned, or else why it returned nothing.
+    seen: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Deployment:
+    application: str
+    name: str
+    imported: bool
+    is_ingress: bool
+    limit: int
+    limit_set_by: str
+    on_default_target: bool
+    replicas: list[Process]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    controller: Process
+    proxies: list[Process]
+    deployments: list[Deployment]
+
+    def processes(self) -> list[Process]:
+        replicas = [replica for each in self.deployments for replica in each.replicas]
+        return [self.controller, *self.proxies, *replicas]

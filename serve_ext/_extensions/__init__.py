@@ -1,0 +1,1 @@
+"""The built-in extensions, each a list of hooks. `setup.cfg` registers them."""

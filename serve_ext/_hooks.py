@@ -1,0 +1,108 @@
+"""What an extension is made of, and how one hook is checked, applied and undone."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import wrapt
+
+from serve_ext._log import contained
+
+# wrapt's convention: (wrapped, instance, args, kwargs).
+Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Mismatch(Exception):
+    """The installed Ray is not shaped as an extension needs."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """An attribute of a module, with the parameters or fields that we rely on."""
+
+    module: str
+    path: str
+    names: tuple[str, ...] = ()
+
+    def resolve(self) -> Any:
+        needed = f"needs {self.module}.{self.path}"
+        try:
+            found = wrapt.resolve_path(self.module, self.path)[2]
+        except (ImportError, AttributeError) as error:
+            raise Mismatch(f"{needed}, found nothing by that name") from error
+        if self.names:
+            present = list(inspect.signature(found).parameters) if callable(found) else []
+            if not set(self.names) <= set(present):
+                raise Mismatch(f"{needed}({', '.join(self.names)}), found ({', '.join(present)})")
+        return found
+
+
+class _WrappedProperty(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
+    """wrapt's function wrapper cannot intercept a property, so this does."""
+
+    def __init__(self, wrapped: Any, wrapper: Wrapper) -> None:
+        super().__init__(wrapped)
+        self._self_wrapper = wrapper
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return self._self_wrapper(self.__wrapped__.__get__, instance, (instance, owner), {})
+
+
+@dataclass(frozen=True)
+class Hook:
+    target: Target
+    wrapper: Wrapper
+
+    def apply(self) -> Callable[[], object]:
+        """Wrap the target, and return what undoes that."""
+        is_property = isinstance(self.target.resolve(), property)
+        factory = _WrappedProperty if is_property else wrapt.FunctionWrapper
+        return wrap(self.target.module, self.target.path, self.wrapper, factory)
+
+
+def wrap(
+    owner: Any, path: str, wrapper: Wrapper, factory: Any = wrapt.FunctionWrapper
+) -> Callable[[], object]:
+    """Wrap an attribute, and return what undoes that, wherever in a chain ours then sits."""
+    active = True
+
+    def switchable(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        return wrapper(wrapped, instance, args, kwargs) if active else wrapped(*args, **kwargs)
+
+    handle = wrapt.wrap_object(owner, path, factory, (switchable,))
+
+    def undo() -> None:
+        nonlocal active
+        # Bound methods and other people's closures may outlive the unwrapping.
+        active = False
+        with suppress(wrapt.WrapperNotOutermostError):
+            wrapt.unwrap_object(owner, path, handle, missing_ok=True)
+
+    return undo
+
+
+def after(target: Target, action: Callable[[Any], None]) -> Hook:
+    """A hook that calls `action(instance)` after the target, and contains its faults."""
+
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        with contained(f"following {target.path}"):
+            action(instance)
+        return result
+
+    return Hook(target, wrapper)
+
+
+@dataclass(frozen=True)
+class Extension:
+    hooks: tuple[Hook, ...]
+    # What the hooks use without wrapping it.
+    needs: tuple[Target, ...] = ()
+    # Extensions that must be active first.
+    requires: tuple[str, ...] = ()
+    # Lets go of live objects once the hooks are gone.
+    on_deactivate: Callable[[], None] | None = None

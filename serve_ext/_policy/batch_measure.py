@@ -1,0 +1,98 @@
+"""Sizes batches with the user's `batch_size_fn`, calling it as little as possible.
+
+The function need not be additive. We assume only that a batch never shrinks when an item joins.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice
+from numbers import Real
+from typing import Any, Protocol, TypeVar
+
+# Lanes up to this long are always measured: guessing would save nothing.
+_SHORT = 16
+
+
+class Measured(Protocol):
+    # The item's size on its own.
+    size: float
+
+    @property
+    def subject(self) -> Any:
+        """What the user's functions are shown."""
+
+
+T = TypeVar("T", bound=Measured)
+
+
+def amount(value: Any, source: str) -> float:
+    """Check what a user's function gave as a size or a length."""
+    if not isinstance(value, Real) and hasattr(value, "item"):
+        value = value.item()  # A tensor of one element.
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise TypeError(f"{source} must return a number of 0 or more, but returned {value!r}.")
+    return float(value)
+
+
+class Measure:
+    def __init__(self, size_fn: Callable[[list[Any]], Any]) -> None:
+        self._size_fn = size_fn
+        self._longest_seen = 0
+        self._seen_unequal = False
+        self._within_sum = True
+        self._within_padded = True
+
+    def alone(self, subject: Any) -> float:
+        return amount(self._size_fn([subject]), "batch_size_fn")
+
+    def backlog(self, lane: Collection[T], enough: float) -> float:
+        total = 0.0
+        for item in lane:
+            total += item.size
+            if total >= enough:
+                break
+        return total
+
+    def fills(self, lane: Collection[T], cap: float) -> bool:
+        if self.backlog(lane, cap) >= cap:
+            items, size = self.longest_fit(lane, cap)
+            return size >= cap or len(items) < len(lane)
+        items = list(lane)
+        return self._upper_bound(items) >= cap and self._together(items) >= cap
+
+    def longest_fit(self, lane: Collection[T], cap: float) -> tuple[list[T], float]:
+        """The longest prefix within `cap`, and its size. The first item is always taken."""
+        best = list(islice(lane, 1))
+        size, too_many = best[0].size, len(lane) + 1
+        while len(best) + 1 < too_many:
+            doubling = too_many > len(lane)
+            count = min(2 * len(best), len(lane)) if doubling else (len(best) + too_many) // 2
+            items = list(islice(lane, count))
+            measured = self._together(items)
+            if measured <= cap:
+                best, size = items, measured
+            else:
+                too_many = count
+        return best, size
+
+    def _upper_bound(self, items: Sequence[T]) -> float:
+        """A bound that the function has always kept to, so that each arrival need not call it."""
+        if len(items) <= _SHORT or len(items) >= 2 * self._longest_seen:
+            return math.inf
+        sizes = [item.size for item in items]
+        if self._within_sum and self._seen_unequal:
+            return sum(sizes)
+        return max(sizes) * len(sizes) if self._within_padded else math.inf
+
+    def _together(self, items: Sequence[T]) -> float:
+        try:
+            size = amount(self._size_fn([item.subject for item in items]), "batch_size_fn")
+        except BaseException:
+            # Each item was fine alone, so these merely cannot share a batch.
+            return math.inf
+        sizes = [item.size for item in items]
+        self._longest_seen = max(self._longest_seen, len(items))
+        self._seen_unequal |= min(sizes) != max(sizes)
+        self._within_sum &= size <= sum(sizes)
+        self._within_padded &= size <= max(sizes) * len(sizes)
+        return size

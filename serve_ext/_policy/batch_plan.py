@@ -1,0 +1,106 @@
+"""Which queued calls form the next batch, and when it goes."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from serve_ext._policy.batch_measure import Measure, Measured
+from serve_ext._policy.padding import similar_to_oldest
+
+Reason = Literal["full", "limit", "timeout", "quiet"]
+
+# Grouping by length looks this many batches deep, which bounds its cost on a long queue.
+_LOOKAHEAD = 8
+
+
+class Item(Measured, Protocol):
+    queued_at: float
+    length: float
+
+
+T = TypeVar("T", bound=Item)
+
+
+class Rules(NamedTuple):
+    ceiling: int
+    wait_s: float
+    # The size that counts as full: the ceiling, or a better one below it.
+    size: int
+    # Given the backlog, the size to take this time. It differs from `size` in a trial.
+    size_to_take: Callable[[float], int]
+    # From this time on, no further arrival is expected.
+    quiet_at: float = math.inf
+    # Every request that the replica admits is here already.
+    at_limit: bool = False
+    # With a batch_size_fn, sizes are in its units. Otherwise they count items.
+    measure: Measure | None = None
+    # With a length_fn: a batch's fixed cost in units of length, given the mean length.
+    overhead: Callable[[float], float] | None = None
+
+
+class Batch(Generic[T]):
+    __slots__ = ("cap", "items", "reason", "size")
+
+    def __init__(self, items: list[T], size: float, cap: int | None, reason: Reason) -> None:
+        self.items = items
+        self.size = size
+        # The size that held this batch back, if one did.
+        self.cap = cap
+        self.reason = reason
+
+
+def next_batch(lanes: Iterable[Collection[T]], rules: Rules, now: float) -> Batch[T] | float:
+    """The batch to run now, or else the time at which to ask again.
+
+    A lane holds calls that may share a batch, oldest first. Of the lanes that are ready, the one
+    with the oldest call goes, and that call goes with it. So a call is passed over by no more
+    batches than there were calls ahead of it, once its wait is over.
+    """
+    chosen: tuple[Collection[T], Reason] | None = None
+    oldest = ask_at = math.inf
+    for lane in lanes:
+        queued_at = next(iter(lane)).queued_at
+        if queued_at >= oldest:
+            continue
+        if reason := _reason(lane, queued_at, rules, now):
+            chosen, oldest = (lane, reason), queued_at
+        else:
+            ask_at = min(ask_at, queued_at + rules.wait_s, rules.quiet_at)
+    return _take(*chosen, rules) if chosen else ask_at
+
+
+def _reason(lane: Collection[T], queued_at: float, rules: Rules, now: float) -> Reason | None:
+    if rules.measure.fills(lane, rules.size) if rules.measure else len(lane) >= rules.size:
+        return "full"
+    if rules.at_limit:
+        return "limit"
+    if now >= queued_at + rules.wait_s:
+        return "timeout"
+    return "quiet" if now >= rules.quiet_at else None
+
+
+def _take(lane: Collection[T], reason: Reason, rules: Rules) -> Batch[T]:
+    measure = rules.measure
+    cap = rules.size_to_take(measure.backlog(lane, rules.ceiling) if measure else len(lane))
+
+    def longest_fit(items: Collection[T]) -> tuple[list[T], float]:
+        if measure:
+            return measure.longest_fit(items, cap)
+        taken = list(islice(items, cap))
+        return taken, len(taken)
+
+    items, size = longest_fit(lane)
+    candidates: Collection[T] = lane
+    if rules.overhead:
+        window = list(islice(lane, len(items) * _LOOKAHEAD))
+        candidates = _grouped(window, len(window) if measure else cap, rules.overhead)
+        items, size = longest_fit(candidates)
+        items.sort(key=lambda item: item.queued_at)
+    return Batch(items, size, cap if size >= cap or len(items) < len(candidates) else None, reason)
+
+
+def _grouped(items: Sequence[T], most: int, overhead: Callable[[float], float]) -> list[T]:
+    lengths = [item.length for item in items]
+    group = similar_to_oldest(lengths, most, overhead(sum(lengths) / len(lengths)))
+    return [items[index] for index in group]

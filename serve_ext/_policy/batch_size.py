@@ -1,0 +1,167 @@
+"""Learns the batch size, at or below the ceiling, at which a unit of work costs the least.
+
+Sizes form a ladder of halvings. Each rung keeps the mean cost of its recent batches. A rung is
+tried when, at its most hopeful, it would beat the one in use, and trials are paid for from a
+small share of the model's time.
+"""
+
+import math
+from bisect import bisect_left
+
+# Nothing changes until the model has worked this long.
+_EVIDENCE_S = 1.0
+_TRIAL_SHARE = 0.03
+_MOST_SAVED_S = 10.0
+_WINDOW = 64
+_SAMPLES_TO_WIN = 3
+# A smaller size must be this much cheaper to be used, and promise twice as much to be tried.
+_MARGIN = 0.05
+_STANDARD_ERRORS = 1.5
+_PRIOR_VARIATION = 0.2
+# What is known of a rung is doubted by a factor of e after this many full batches of work.
+_DOUBT_BATCHES = 500
+# This many surprising batches in a row, all on one side, mean that the workload has changed.
+_SURPRISES = 4
+
+
+class _Rung:
+    def __init__(self, cap: int) -> None:
+        self.cap = cap
+        self.samples = 0
+        # Seconds per unit of work. It outlives `forget`, as a hint of what a trial would lose.
+        self.cost = 0.0
+        self.size = 0.0
+        self.seen_at = 0.0
+        self._work = 0.0
+        self._variance = 0.0
+
+    def add(self, size: float, work: float, seconds: float) -> None:
+        cost = seconds / work
+        if self.samples == 1 and cost < self.cost / 3:
+            self.forget()  # The first batch of a new shape may have been compiled.
+        self.samples = min(self.samples + 1, _WINDOW)
+        self.size += (size - self.size) / self.samples
+        self._work += (work - self._work) / self.samples
+        error = cost - self.cost
+        self.cost += error * min(1.0, work / self._work / self.samples)
+        self._variance += (error * (cost - self.cost) - self._variance) / self.samples
+
+    def forget(self) -> None:
+        self.samples = 0
+
+    @property
+    def work_per_size(self) -> float:
+        return self._work / (self.size or 1)
+
+    @property
+    def variation(self) -> float:
+        """Standard deviation relative to the mean. A prior of one sample keeps it from zero."""
+        observed = max(0.0, self._variance) / self.cost**2
+        return math.sqrt((observed * self.samples + _PRIOR_VARIATION**2) / self.samples)
+
+    @property
+    def error(self) -> float:
+        return self.variation / math.sqrt(self.samples)
+
+
+class SizeLearner:
+    def __init__(self, ceiling: int) -> None:
+        self._caps = [ceiling]
+        while self._caps[0] > 1:
+            self._caps.insert(0, (self._caps[0] + 1) // 2)
+        self._rungs = [_Rung(cap) for cap in self._caps]
+        self._best = len(self._rungs) - 1
+        self._busy_s = 0.0
+        self._saved_s = 0.0
+        self._work_done = 0.0  # In full batches.
+        self._surprises = 0
+        self._tolerance = 0.0
+
+    @property
+    def size(self) -> int:
+        return self._caps[self._best]
+
+    def size_to_take(self, backlog: float) -> int:
+        if self._busy_s < _EVIDENCE_S or self._saved_s <= 0:
+            return self.size
+        reach = self._rung_of(backlog)
+        usual = self._rungs[min(self._best, reach)]
+        if not usual.samples:
+            return self.size
+        if reach == len(self._rungs) - 1 and not self._rungs[reach].cost:
+            return self._caps[reach]  # Stock's choice needs no excuse.
+        trial, lowest = self.size, usual.cost * (1 - 2 * _MARGIN)
+        # A batch takes no less time than a smaller one, which bounds the cost of unseen rungs.
+        least_time = 0.0
+        for rung in self._rungs[: reach + 1]:
+            hope = least_time / rung.cap
+            if rung.samples:
+                doubt = (self._work_done - rung.seen_at) / _DOUBT_BATCHES
+                hope = rung.cost * math.exp(-_STANDARD_ERRORS * rung.error - doubt)
+                least_time = max(least_time, hope * min(rung.size, rung.cap))
+            if rung is not usual and hope < lowest and self._affordable(rung, usual):
+                trial, lowest = rung.cap, hope
+        return trial
+
+    def record(self, size: float, cap: int | None, work: float, seconds: float) -> None:
+        """`cap` is the size that held the batch back, if any. `work` is what it got done."""
+        if work <= 0 or seconds <= 0:
+            return
+        index = self._rung_of(cap or size)
+        rung, usual = self._rungs[index], self._rungs[self._best]
+        self._busy_s += seconds
+        self._work_done += size / self._caps[-1]
+        self._saved_s = min(self._saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
+        if rung is usual:
+            self._watch_for_change(rung, seconds / work)
+        elif cap and usual.samples:
+            self._saved_s -= max(0.0, seconds - work * usual.cost)
+        if self._work_done - rung.seen_at > _DOUBT_BATCHES / 4:
+            rung.samples = min(rung.samples, _SAMPLES_TO_WIN)
+        rung.add(size, work, seconds)
+        rung.seen_at = self._work_done
+        if self._busy_s >= _EVIDENCE_S:
+            self._reconsider()
+
+    def _rung_of(self, size: float) -> int:
+        return min(bisect_left(self._caps, size), len(self._caps) - 1)
+
+    def _affordable(self, rung: _Rung, usual: _Rung) -> bool:
+        if rung.cap < usual.cap:
+            return True
+        # One large batch of a harmful size takes long, so its loss must be saved up first.
+        expected = rung.cost if rung.cost else 1.5 * usual.cost
+        loss_s = (expected - usual.cost) * rung.cap * usual.work_per_size
+        return loss_s <= self._saved_s
+
+    def _watch_for_change(self, rung: _Rung, cost: float) -> None:
+        if rung.samples < _SAMPLES_TO_WIN:
+            return
+        deviation = math.log(cost / rung.cost)
+        if not self._surprises:
+            # Fixed for the streak, or the surprises would widen it and hide each other.
+            self._tolerance = max(2 * rung.variation, 4 * _MARGIN)
+        if abs(deviation) < self._tolerance:
+            self._surprises = 0
+            return
+        side = 1 if deviation > 0 else -1
+        self._surprises = self._surprises + side if self._surprises * side > 0 else side
+        if abs(self._surprises) >= _SURPRISES:
+            self._surprises = 0
+            for each in self._rungs:
+                each.forget()
+
+    def _reconsider(self) -> None:
+        seen = [index for index in range(self._best + 1) if self._rungs[index].samples]
+        if not seen:
+            return
+        holder = seen[-1]
+        for index, rung in enumerate(self._rungs):
+            rival = self._rungs[holder]
+            if index == holder or rung.samples < _SAMPLES_TO_WIN:
+                continue
+            advantage = math.log(rival.cost / rung.cost)
+            doubt = _STANDARD_ERRORS * math.hypot(rung.error, rival.error)
+            # Going up, towards what the user set, takes less proof than going down.
+            if advantage > (doubt + _MARGIN if index < holder else doubt / 2):
+                holder = self._best = index

@@ -1,0 +1,46 @@
+"""Learns how long after the latest arrival another one is still worth waiting for."""
+
+import math
+
+_MARGIN = 3.0
+# Evidence is counted in batches. A slow model needs more: going too early costs a whole run.
+_LEAST_EVIDENCE = 8
+_MOST_EVIDENCE = 128
+_EVIDENCE_PER_COST = 10
+# One full wait is tried again after this many waits' worth of time.
+_RETRY_EVERY = 30
+
+
+class WaitLearner:
+    """Remembers the longest recent gap between arrivals that could have shared a batch."""
+
+    def __init__(self) -> None:
+        self._arrived_at = -math.inf
+        self._last_gap = math.inf
+        self._longest_gap = 0.0
+        self._longest_gap_before = math.inf
+        self._batches = 0
+        self._waited_in_full_at = -math.inf
+
+    def arrived(self, now: float, accompanied: bool, wait_s: float) -> None:
+        """`accompanied`: another call is queued or running, so this is not one client's next."""
+        self._last_gap = gap = now - self._arrived_at
+        self._arrived_at = now
+        if accompanied and self._longest_gap < gap < wait_s:
+            self._longest_gap = gap
+
+    def quiet_at(self, now: float, wait_s: float) -> float:
+        # Calls that follow closely but never overlap may be one client's. Only a wait tells.
+        if self._last_gap < wait_s and now - self._waited_in_full_at > _RETRY_EVERY * wait_s:
+            return math.inf
+        return self._arrived_at + _MARGIN * max(self._longest_gap, self._longest_gap_before)
+
+    def went(self, now: float, early: bool) -> None:
+        if not early:
+            self._waited_in_full_at = now
+
+    def ran(self, seconds: float, wait_s: float) -> None:
+        self._batches += 1
+        extra = _EVIDENCE_PER_COST * seconds / wait_s if wait_s else 0
+        if self._batches >= min(_LEAST_EVIDENCE + extra, _MOST_EVIDENCE):
+            self._longest_gap_before, self._longest_gap, self._batches = self._longest_gap, 0.0, 0

@@ -1,0 +1,138 @@
+"""What one router knows of one replica's free slots.
+
+The router counts its own requests exactly, and infers other routers' from the totals that the
+replica reports. Ray keeps a single number for both, so it subtracts a finished request twice
+when a report has already left it out, and then sends more than fit.
+"""
+
+import math
+from typing import NamedTuple
+
+from serve_ext._policy.deadline import Deadline
+from serve_ext._policy.turns import Turn
+
+# After this long without a word, ask before sending: the replica may have frozen.
+_TRUST_S = 10.0
+# Other routers' load changes unseen, so a report of "full" is good for this long only.
+_FRESH_S = 0.1
+# A replica full of our own requests is asked this often, in case a completion was lost.
+_RECHECK_S = 2.0
+
+
+class Stamp(NamedTuple):
+    """When a message left, in the view's own counters."""
+
+    order: int
+    completed: int
+
+
+class ReplicaView:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.deadline = Deadline()
+        self.own = 0
+        self.others = 0
+        # While in line, only the slots that the replica grants may be used.
+        self.in_line = False
+        self.granted = 0
+        self._claimed = 0
+        self._settled = 0
+        self._messages = 0
+        self._completed = 0
+        self._newest_report = 0
+        self._heard_at = -math.inf
+        self._reported_at = -math.inf
+        self._unanswered_since = math.inf
+
+    @property
+    def load(self) -> int:
+        return self.own + self.others + self._claimed - self._settled
+
+    @property
+    def full(self) -> bool:
+        return self.in_line or self.load >= self.limit
+
+    def known(self, now: float) -> bool:
+        return now - self._heard_at <= _TRUST_S
+
+    def fresh(self, now: float) -> bool:
+        return now - self._reported_at <= _FRESH_S
+
+    def has_room(self, now: float) -> bool:
+        return self.granted > 0 or (not self.full and self.known(now))
+
+    def shared(self) -> bool:
+        return self.in_line or self.others > 0
+
+    def frees_itself(self, now: float) -> bool:
+        """Whether our own completions will tell us of the next free slot."""
+        return not self.shared() and now - self._heard_at <= _RECHECK_S
+
+    def unanswered_s(self, now: float) -> float:
+        return now - self._unanswered_since
+
+    def claim(self) -> int:
+        """Hold a slot from the choice of this replica until the send."""
+        self.granted = max(0, self.granted - 1)
+        self._claimed += 1
+        return self._claimed
+
+    def release(self, claim: int) -> bool:
+        """End a claim. False if a send has ended it already."""
+        if self._settled >= claim:
+            return False
+        self._settled = claim
+        return True
+
+    def stamp(self) -> Stamp:
+        self._messages += 1
+        return Stamp(self._messages, self._completed)
+
+    def asked(self, now: float) -> Stamp:
+        self._unanswered_since = min(self._unanswered_since, now)
+        return self.stamp()
+
+    def sent(self, now: float) -> Stamp:
+        self._settled = min(self._claimed, self._settled + 1)
+        self.own += 1
+        return self.asked(now)
+
+    def completed(self, now: float) -> None:
+        self.own = max(0, self.own - 1)
+        self._completed += 1
+        if self._heard_at > -math.inf:
+            self._heard_at = now
+
+    def reported(self, stamp: Stamp, count: int, now: float) -> bool:
+        """Take a total from the replica. False if newer knowledge has overtaken it."""
+        self._heard_at = now
+        self._unanswered_since = math.inf
+        if stamp.order < self._newest_report:
+            return False
+        self._newest_report, self._reported_at = stamp.order, now
+        # Whatever we had in flight at any time since the stamp may be in the count.
+        self.others = max(0, count - self.own - (self._completed - stamp.completed))
+        return True
+
+    def probed(self, stamp: Stamp, turn: Turn, now: float) -> bool:
+        if not self.reported(stamp, turn.ongoing, now):
+            return False
+        self.in_line = turn.contended
+        if stamp == (self._messages, self._completed):
+            # Nothing crossed the probe, so what it does not count is gone.
+            self.own = min(self.own, turn.ongoing)
+        return True
+
+    def called(self, stamp: Stamp, turn: Turn, now: float) -> None:
+        """The replica ended our wait in line. It wrote this answer just now, not at the stamp."""
+        self.reported(Stamp(stamp.order, self._completed), turn.ongoing, now)
+        self.in_line, self.granted = turn.contended, turn.granted
+        self._reported_at = now
+
+    def refused(self, now: float) -> None:
+        self.in_line, self.granted = True, 0
+        self._newest_report, self._reported_at = self.stamp().order, now
+
+    def unreachable(self, now: float) -> None:
+        self.refused(now)
+        self._heard_at = -math.inf

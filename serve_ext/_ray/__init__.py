@@ -1,0 +1,1 @@
+"""The adapter layer: the only package that names Ray's internals."""

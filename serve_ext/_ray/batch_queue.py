@@ -1,0 +1,134 @@
+"""Puts our queue behind `@serve.batch`, in the shape that Ray's wrapper expects."""
+
+import asyncio
+import dataclasses
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ray.serve import context
+from ray.serve._private.tracing_utils import BatchTraceContextManager
+from ray.serve.exceptions import RayServeException
+
+from serve_ext import _log
+from serve_ext._batching.call import Call, current_run
+from serve_ext._batching.function import BatchedFunction
+from serve_ext._policy import batch_settings
+from serve_ext._policy.batch_plan import Reason
+from serve_ext._policy.batch_tuner import Work
+from serve_ext._ray.batch_report import BatchReport
+from serve_ext._ray.discovery import EXTRAS, shape_of
+from serve_ext._ray.replica import replica
+
+# On Ray's settings holder, beside its own `_queue`.
+_QUEUE = "_serve_ext_queue"
+
+
+class ServeQueue:
+    """Both Ray's queue as its wrapper sees it, and the host as our queue sees it."""
+
+    bad_result: type[Exception] = RayServeException
+
+    def __init__(self, holder: Any) -> None:
+        self._name = getattr(holder.handle_batch_func, "__name__", "unknown")
+        self.report = BatchReport(self._name)
+        self.queue_length = self.report.queue_length
+        self.batch_ended = self.report.ended
+        self.limit = replica.limit
+        self.adaptive = replica.adaptive
+        self.function = BatchedFunction(
+            holder.handle_batch_func,
+            holder,
+            self,
+            size_fn=holder.batch_size_fn,
+            **vars(holder).get(EXTRAS, {}),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A function that was tried out locally can still be deployed. It starts afresh.
+        return type(None), ()
+
+    def put(self, request: Any) -> None:
+        request_context, flat = request.request_context, request.flattened_args
+        if not request_context.multiplexed_model_id and current_run.get():
+            # Inside a handler, only the batch's contexts know the model.
+            outer = context._get_serve_batch_request_context()[0].multiplexed_model_id
+            request_context = dataclasses.replace(request_context, multiplexed_model_id=outer)
+        # Ray's list alternates names and values.
+        call = Call(request.future, flat[1::2], request_context, request.trace_context)
+        self.function.submit(
+            call, request.self_arg, flat[::2], request_context.multiplexed_model_id
+        )
+
+    # Read by Ray's debugging accessors.
+
+    @property
+    def curr_iteration_start_times(self) -> dict[Any, float]:
+        queues = self.function.live_queues()
+        return {run.task: start for queue in queues for run, start in list(queue.runs.items())}
+
+    @property
+    def _handle_batch_task(self) -> asyncio.Task[None]:
+        return self.function.queue_on(asyncio.get_running_loop()).driver
+
+    # The host.
+
+    def request_of(self, call: Call) -> Hashable | None:
+        # Not the id itself, which all the handle calls made for one upstream request share.
+        return id(call.context) if call.context._internal_request_id else None
+
+    def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
+        context._set_batch_request_context([call.context for call in calls])
+        scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace)
+        return scope
+
+    def batch_started(
+        self, work: Work, reason: Reason, size_in_use: int, filling_s: float, queued_s: float
+    ) -> None:
+        self.report.started(work, reason, size_in_use, self.function.ceiling, filling_s, queued_s)
+        if reason == "limit" and self.function.measure:
+            replica.short_batch(self._name, work.size, self.function.ceiling)
+
+
+def queue(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
+    ours = holder.__dict__.get(_QUEUE)
+    if ours is None:
+        with _log.contained("making a batch queue"):
+            if replica.wants_us():
+                ours = holder.__dict__[_QUEUE] = ServeQueue(holder)
+                replica.check(holder)
+    return ours or wrapped(*args, **kwargs)
+
+
+def change_setting(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> None:
+    name, value = args
+    # The first assignment is the constructor's, which Ray has checked.
+    changed = name in batch_settings.SETTINGS and name in vars(holder) and replica.wants_us()
+    if changed:
+        batch_settings.check(name, value)
+    wrapped(*args, **kwargs)
+    with _log.contained("applying a batch setting"):
+        if changed and (ours := vars(holder).get(_QUEUE)):
+            ours.function.configure(holder)
+        if changed:
+            replica.check(holder)
+        elif name == "handle_batch_func":
+            replica.holders.add(holder)
+
+
+def snapshot() -> list[dict[str, Any]]:
+    """For the doctor."""
+    result = []
+    for holder in list(replica.holders):
+        entry = dataclasses.asdict(shape_of(holder))
+        if (ours := vars(holder).get(_QUEUE)) and (report := ours.report).sizes.count:
+            entry["measured"] = {
+                "batches": report.sizes.count,
+                "mean_size": report.sizes.mean,
+                "size_in_use": report.size_in_use,
+                "queue_s": report.queued_s.mean,
+                "model_s": report.run_s.mean,
+                "reasons": dict(report.reasons),
+            }
+        result.append(entry)
+    return result

@@ -1,0 +1,172 @@
+"""Gathers the doctor's facts from a running cluster. Changes nothing there."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, TimeoutError
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray._private.services import get_ray_address_from_environment
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+
+from serve_ext._doctor.facts import Cluster, Deployment, Process
+from serve_ext._ray import inside, marker, sizing
+
+_CONNECT_S = 20.0
+_HINT = "Pass --address HOST:PORT or set RAY_ADDRESS, on a node of the cluster."
+
+
+class Unreachable(Exception):
+    pass
+
+
+def gather(address: str | None, timeout_s: float) -> Cluster:
+    with _connected(address, timeout_s):
+        try:
+            controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+        except ValueError:
+            raise Unreachable("Ray is up, but Serve is not. Deploy an app first.") from None
+        questions = [
+            controller.list_deployments_internal.remote(),
+            controller._all_running_replicas.remote(),
+            controller.get_proxies.remote(),
+            controller.get_app_configs.remote(),
+        ]
+        try:
+            infos, replicas, proxies, app_configs = ray.get(questions, timeout=timeout_s)
+        except ray.exceptions.RayError as error:
+            raise Unreachable(
+                f"Serve's controller gave no answer within {timeout_s:g} s "
+                f"({type(error).__name__}). Read its log, or try again with a longer --timeout."
+            ) from None
+
+        actors = {"controller": controller}
+        actors |= {f"proxy on node {node[:8]}": proxy for node, proxy in proxies.items()}
+        names = {
+            key: [f"replica {r.replica_id.unique_id}" for r in replicas.get(key, ())]
+            for key in infos
+        }
+        for key in infos:
+            for name, running in zip(names[key], replicas.get(key, ()), strict=True):
+                actors[name] = None
+                with suppress(ValueError):  # It has died since.
+                    actors[name] = running.get_actor_handle()
+        processes = _look_inside(actors, timeout_s)
+        return Cluster(
+            controller=processes["controller"],
+            proxies=[process for name, process in processes.items() if name.startswith("proxy")],
+            deployments=[
+                _deployment(
+                    key, info, app_configs.get(key.app_name), [processes[n] for n in names[key]]
+                )
+                for key, (info, _) in infos.items()
+            ],
+        )
+
+
+def _deployment(key: Any, info: Any, app_config: Any, replicas: list[Process]) -> Deployment:
+    config = info.deployment_config
+    overrides = [each for each in getattr(app_config, "deployments", ()) if each.name == key.name]
+    if any("max_ongoing_requests" in each.model_fields_set for each in overrides):
+        set_by = "config"
+    elif "max_ongoing_requests" in config.user_configured_option_names:
+        set_by = "code"
+    elif (
+        marker.read_note(config).get("limit", config.max_ongoing_requests)
+        != config.max_ongoing_requests
+    ):
+        set_by = "serve_ext"
+    else:
+        set_by = "default"
+    return Deployment(
+        application=key.app_name,
+        name=key.name,
+        imported=marker.is_marked(config),
+        is_ingress=info.ingress,
+        limit=config.max_ongoing_requests,
+        limit_set_by=set_by,
+        on_default_target=sizing.on_default_target(config),
+        replicas=replicas,
+    )
+
+
+def _look_inside(actors: dict[str, Any], timeout_s: float) -> dict[str, Process]:
+    ray.cloudpickle.register_pickle_by_value(inside)
+    try:
+        asked = {
+            name: actor.__ray_call__.remote(inside.look) for name, actor in actors.items() if actor
+        }
+    finally:
+        ray.cloudpickle.unregister_pickle_by_value(inside)
+    ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout_s)
+
+    def result(name: str) -> Process:
+        try:
+            return Process(name, seen=ray.get(asked[name], timeout=0))
+        except ray.exceptions.GetTimeoutError:
+            return Process(name, problem=f"gave no answer within {timeout_s:g} s")
+        except (KeyError, ray.exceptions.RayActorError):
+            return Process(name, problem="has died or is unreachable")
+        except ray.exceptions.RayError as error:
+            return Process(name, problem=f"could not be read ({type(error).__name__})")
+
+    return {name: result(name) for name in actors}
+
+
+@contextmanager
+def _connected(address: str | None, timeout_s: float) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    address = _resolve(address or os.environ.get("RAY_ADDRESS") or "auto", timeout_s)
+    joined: Future[None] = Future()
+
+    def join() -> None:
+        try:
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
+    # Ray retries for minutes, and has no way to be told otherwise.
+    threading.Thread(target=join, daemon=True).start()
+    try:
+        with redirect_stdout(None):
+            joined.result(_CONNECT_S + timeout_s)
+    except TimeoutError:
+        raise Unreachable(f"{address} does not answer as a Ray cluster. {_HINT}") from None
+    except Exception as error:
+        raise Unreachable(
+            f"Could not join the cluster at {address}: {error} "
+            "If it needs a token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _resolve(address: str, timeout_s: float) -> str:
+    if address == "local":
+        raise Unreachable(f"The address 'local' would start a new cluster. {_HINT}")
+    if address.startswith(("http://", "https://", "ray://")):
+        raise Unreachable(f"{address} is a dashboard or Ray Client address, not the GCS's. {_HINT}")
+    try:
+        if address == "auto":
+            os.environ.pop("RAY_ADDRESS", None)
+            address = get_ray_address_from_environment("auto", None)
+    except ConnectionError:
+        raise Unreachable(f"No Ray cluster is running on this machine. {_HINT}") from None
+    try:
+        parts = urlsplit(f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError("it needs a host and a port")
+        socket.create_connection((parts.hostname, parts.port), timeout_s).close()
+    except (OSError, ValueError) as error:
+        raise Unreachable(f"No Ray cluster answers at {address}: {error}. {_HINT}") from None
+    return address

@@ -1,0 +1,64 @@
+"""Notices keys that Ray drops from a deployment's settings, and warns when it is deployed."""
+
+from typing import Any
+
+from serve_ext import _log
+from serve_ext._policy.config_keys import Complaint, stray_keys
+from serve_ext._ray import marker, schema
+from serve_ext._ray.propagation import deployments_of
+
+# Among a section's private attributes, which are copied with it but never dumped.
+_DROPPED = "_serve_ext_dropped"
+_SECTIONS = {
+    "AutoscalingConfig": "autoscaling_config",
+    "RequestRouterConfig": "request_router_config",
+    "GangSchedulingConfig": "gang_scheduling_config",
+}
+
+
+def note_section(wrapped: Any, section: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    with _log.contained("looking for ignored keys"):
+        if name := _SECTIONS.get(type(section).__name__):
+            _note(section, name, kwargs)
+
+
+def note_assignment(wrapped: Any, config: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    name, value = args
+    with _log.contained("looking for ignored keys"):
+        if name in _SECTIONS.values() and isinstance(value, dict):
+            _note(getattr(config, name), name, value)
+
+
+def _note(section: Any, name: str, given: dict[str, Any]) -> None:
+    found = [tuple(complaint) for complaint in stray_keys(schema.load(), name, given)]
+    if found and marker.asked_for():
+        private = {**(section.__pydantic_private__ or {}), _DROPPED: found}
+        object.__setattr__(section, "__pydantic_private__", private)
+
+
+def dropped(config: Any) -> list[Complaint]:
+    sections = (getattr(config, name, None) for name in _SECTIONS.values())
+    privates = (getattr(section, "__pydantic_private__", None) or {} for section in sections)
+    return [Complaint(*fields) for private in privates for fields in private.get(_DROPPED, ())]
+
+
+def warn_for_app(app: Any) -> None:
+    for deployment in deployments_of(app):
+        if marker.is_marked(deployment._deployment_config, "config_warnings"):
+            for complaint in dropped(deployment._deployment_config):
+                _log.warn(f"{deployment.name}: {complaint.message}")
+
+
+def warn_for_yaml(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Only sections that Ray types as plain dicts still have their stray keys at this point."""
+    with _log.contained("looking for ignored keys in YAML"):
+        infos, application = args[:2]
+        for deployment in application.deployments if application else ():
+            info = infos.get(deployment.name)
+            if info and marker.is_marked(info.deployment_config, "config_warnings"):
+                given = {key: getattr(deployment, key) for key in deployment.model_fields_set}
+                for complaint in stray_keys(schema.load(), "deployment", given):
+                    _log.warn(f"{deployment.name}: {complaint.message}")
+    return wrapped(*args, **kwargs)

@@ -1,0 +1,43 @@
+"""Carries the plugin from where an app is built to its controller, routers and replicas."""
+
+import pickle
+from typing import Any
+
+from serve_ext import _registry
+from serve_ext._log import contained
+from serve_ext._ray import marker
+
+
+def deployments_of(app: Any) -> list[Any]:
+    """The built copies of an app's deployments, callees first. They are ours to change."""
+    ingress_router = getattr(app, "ingress_request_router_deployment", None)
+    every = [*app.deployments, *([ingress_router] if ingress_router else [])]
+    return [deployment for deployment in every if deployment._deployment_config.needs_pickle()]
+
+
+def mark_app(app: Any) -> None:
+    if marker.asked_for():
+        for deployment in deployments_of(app):
+            marker.mark(deployment._deployment_config, _registry.active_names())
+            reach_replicas(deployment)
+
+
+def reach_replicas(deployment: Any) -> None:
+    if marker.is_marked(deployment._deployment_config):
+        config = deployment._replica_config
+        config.serialized_deployment_def = marker.with_loader(config.serialized_deployment_def)
+
+
+def reach_controller(wrapped: Any, config: Any, args: Any, kwargs: Any) -> Any:
+    proto = wrapped(*args, **kwargs)
+    with contained("adding a loader to a config"):
+        if marker.is_marked(config):
+            section = proto.request_router_config
+            pickled = section.request_router_kwargs or pickle.dumps({})
+            section.request_router_kwargs = marker.with_loader(pickled)
+    return proto
+
+
+def reach_routers(info: Any) -> None:
+    if marker.is_marked(info.deployment_config):
+        marker.arm(info.deployment_config)

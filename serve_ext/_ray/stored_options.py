@@ -1,0 +1,66 @@
+"""Our options, where Serve keeps them: under a deployment's `request_router_kwargs`."""
+
+import copy
+import inspect
+from typing import Any
+
+from serve_ext import _log
+from serve_ext._policy import options
+from serve_ext._policy.options import KEY, DeadlineOptions, Options, OptionsError
+
+
+def raw(config: Any) -> Any:
+    return config.request_router_config.request_router_kwargs.get(KEY)
+
+
+def stored_on(deployment: Any, sections: dict[str, dict[str, Any]]) -> Any:
+    """A copy of the deployment with these options merged into the ones it has."""
+    merged = dict(raw(deployment._deployment_config) or {})
+    for name, values in sections.items():
+        merged[name] = {**(merged.get(name) or {}), **values}
+    options.parse(merged)
+    if not merged:
+        return deployment
+    router_config = copy.deepcopy(deployment._deployment_config.request_router_config)
+    router_config.request_router_kwargs = {**router_config.request_router_kwargs, KEY: merged}
+    result = deployment.options(request_router_config=router_config)
+    validate(result)
+    return result
+
+
+def validate(deployment: Any) -> None:
+    """Fail now on what a proxy could only log, or would choke on."""
+    router_config = deployment._deployment_config.request_router_config
+    if KEY not in router_config.request_router_kwargs:
+        return
+    options.parse(raw(deployment._deployment_config))
+    if not router_config.is_default_request_router():
+        require_open_signature(deployment.name, router_config.get_request_router_class())
+
+
+def require_open_signature(name: str, router_class: Any) -> None:
+    try:
+        inspect.signature(router_class.initialize_state).bind_partial(None, **{KEY: None})
+    except TypeError:
+        raise OptionsError(
+            f"{name}: {router_class.__name__}.initialize_state does not accept the {KEY!r} key, "
+            "so a proxy without serve_ext would fail on it. Add **kwargs to that method."
+        ) from None
+
+
+class LastGood:
+    """Options at run time, where a mistake is logged once and changes nothing."""
+
+    def __init__(self, fallback: DeadlineOptions | None = None) -> None:
+        self._fallback = fallback
+        self._complaint = ""
+        self.value: Options = options.parse(None, fallback)
+
+    def update(self, name: str, config: Any) -> Options:
+        try:
+            self.value, self._complaint = options.parse(raw(config), self._fallback), ""
+        except OptionsError as error:
+            if str(error) != self._complaint:
+                self._complaint = str(error)
+                _log.warn(f"{name}: {error} The last good options stay in force.")
+        return self.value

@@ -1,0 +1,1 @@
+"""The asyncio side of routing. Knows nothing of Ray."""

@@ -1,0 +1,72 @@
+"""The replica's end of fair waiting: holds routers' questions until a slot is theirs."""
+
+import asyncio
+from collections.abc import Callable
+
+from serve_ext._log import contained
+from serve_ext._policy.turns import HOLD_S, Turn, Turns
+
+
+class Line:
+    def __init__(self, ongoing: Callable[[], int], limit: Callable[[], int]) -> None:
+        self._ongoing = ongoing
+        self._limit = limit
+        self._loop = asyncio.get_running_loop()
+        self._turns = Turns()
+        self._waiting: dict[str, asyncio.Future[int]] = {}
+        self._timer: asyncio.Handle | None = None
+
+    async def ask(self, router: str, wants: int, unused: int) -> Turn:
+        """Answer at once if the router wants nothing, or else when it is given slots."""
+        self._turns.give_back(router, unused)
+        granted = 0
+        if wants:
+            granted = await self._wait(router, wants)
+        else:
+            self._serve()
+        return self._turns.answer(router, self._ongoing(), self._free(), granted, self._loop.time())
+
+    def admits(self, router: str) -> bool:
+        if not self._turns:
+            return True
+        self._serve()
+        return self._turns.admits(router, self._free(), self._loop.time())
+
+    def probed(self) -> None:
+        if self._free() <= 0:
+            self._turns.probed_while_full(self._loop.time())
+
+    def slot_freed(self) -> None:
+        if self._turns:
+            # Deferred, so that the slots of one finished batch are shared out together.
+            self._set_timer(self._loop.call_soon(self._serve))
+
+    async def _wait(self, router: str, wants: int) -> int:
+        called = self._waiting[router] = self._loop.create_future()
+        self._turns.join(router, wants, self._loop.time())
+        try:
+            self._serve()
+            if not called.done():
+                await asyncio.wait([called], timeout=HOLD_S)
+        finally:
+            if self._waiting.get(router) is called:
+                del self._waiting[router]
+                self._turns.leave(router)
+        return called.result() if called.done() else 0
+
+    def _free(self) -> int:
+        return self._limit() - self._ongoing()
+
+    def _serve(self) -> None:
+        with contained("sharing a replica between routers"):
+            now = self._loop.time()
+            for router, slots in self._turns.grant(self._free(), now).items():
+                if called := self._waiting.pop(router, None):
+                    called.set_result(slots)
+            lapse = self._turns.next_lapse(now)
+            self._set_timer(None if lapse is None else self._loop.call_at(lapse, self._serve))
+
+    def _set_timer(self, timer: asyncio.Handle | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = timer

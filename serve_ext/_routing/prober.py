@@ -1,0 +1,135 @@
+"""Asks replicas for their load or for a turn: one question at a time, and no answer wasted."""
+
+import asyncio
+from collections.abc import Coroutine, Hashable
+from typing import Any, Protocol
+
+from serve_ext._log import contained
+from serve_ext._policy.options import DeadlineOptions
+from serve_ext._policy.turns import HOLD_S, Turn
+from serve_ext._routing.board import Board, NoLine, Replica
+
+# A question is given up, and may be asked again, this long after its answer was due at the latest.
+_ABANDON_S = 10.0
+# Granted slots that no request has claimed by then go back to the replica.
+_CLAIM_S = 0.005
+_MIN_TICK_S = 0.01
+
+
+class Observer(Protocol):
+    def probe_sent(self, deadline_s: float) -> None: ...
+
+    def probe_answered(self, latency_s: float) -> None: ...
+
+    def probe_missed(self, key: Hashable, deadline_s: float) -> None: ...
+
+    def loop_stalled(self, seconds: float) -> None: ...
+
+    def replicas_full(self, waited_s: float) -> None: ...
+
+    def counted(self, key: Hashable, ongoing: int) -> None: ...
+
+    def failed(self, key: Hashable, error: BaseException) -> None: ...
+
+
+class Prober:
+    def __init__(self, board: Board, observer: Observer, options: DeadlineOptions) -> None:
+        self.options = options
+        self._board = board
+        self._loop = board.loop
+        self._observer = observer
+
+    def probe(self, replica: Replica, unused: int = 0) -> None:
+        if not replica.question:
+            replica.due = self._loop.create_future()
+            self._start(replica, self._probe(replica, unused))
+
+    def join_line(self, replica: Replica, wants: int) -> None:
+        if not replica.question:
+            replica.in_line = True
+            self._start(replica, self._wait_in_line(replica, wants))
+
+    def _start(self, replica: Replica, question: Coroutine[Any, Any, None]) -> None:
+        def finish(task: asyncio.Task[None]) -> None:
+            replica.question = None
+            self._stop_waiting_for(replica)
+            error = None if task.cancelled() else task.exception()
+            with contained("handling a replica's answer"):
+                if isinstance(error, NoLine):
+                    replica.keeps_line = False
+                elif error:
+                    replica.unreachable(self._loop.time())
+                    self._observer.failed(replica.key, error)
+                self._board.file(replica)
+
+        replica.question = self._loop.create_task(question)
+        replica.question.add_done_callback(finish)
+        self._board.file(replica)
+
+    @staticmethod
+    def _stop_waiting_for(replica: Replica) -> None:
+        if replica.due:
+            replica.due.set_result(None)
+            replica.due = None
+
+    async def _probe(self, replica: Replica, unused: int) -> None:
+        options, now = self.options, self._loop.time()
+        deadline_s = replica.deadline.seconds(options, now)
+        stamp = replica.asked(now)
+        self._observer.probe_sent(deadline_s)
+        answer = self._loop.create_task(self._ask_load(replica, deadline_s, unused))
+        latency_s, late = 0.0, False
+        try:
+            while not answer.done():
+                latency_s += await self._tick(answer, deadline_s)
+                if not late and latency_s >= deadline_s and not answer.done():
+                    late = True
+                    replica.deadline.missed()
+                    self._stop_waiting_for(replica)
+                    self._observer.probe_missed(replica.key, deadline_s)
+                if latency_s > options.max_s + _ABANDON_S:
+                    return
+            turn = answer.result()
+        finally:
+            answer.cancel()
+        now = self._loop.time()
+        replica.deadline.answered(options, latency_s, late, now)
+        self._observer.probe_answered(latency_s)
+        if replica.probed(stamp, turn, now):
+            self._observer.counted(replica.key, turn.ongoing)
+
+    async def _ask_load(self, replica: Replica, deadline_s: float, unused: int) -> Turn:
+        # A replica takes plain probes that find it full for a stock router in need of a slot.
+        if replica.keeps_line and (unused or replica.full):
+            try:
+                return await replica.link.ask(0, unused)
+            except NoLine:
+                replica.keeps_line = False
+        return Turn(await replica.link.probe(deadline_s))
+
+    async def _tick(self, answer: asyncio.Task[Turn], deadline_s: float) -> float:
+        """Wait a little for the answer. Return the time taken, less any stall of our own loop."""
+        tick_s = max(_MIN_TICK_S, deadline_s / 8)
+        start = self._loop.time()
+        await asyncio.wait([answer], timeout=tick_s)
+        taken = self._loop.time() - start
+        if taken <= 2 * tick_s:
+            return taken
+        if taken > deadline_s:
+            self._observer.loop_stalled(taken)
+        return tick_s
+
+    async def _wait_in_line(self, replica: Replica, wants: int) -> None:
+        stamp = replica.stamp()
+        patience_s = HOLD_S + self.options.max_s + _ABANDON_S
+        turn = await asyncio.wait_for(replica.link.ask(wants, 0), patience_s)
+        replica.called(stamp, turn, self._loop.time())
+        self._observer.counted(replica.key, turn.ongoing)
+        if turn.granted:
+            self._loop.call_later(_CLAIM_S, self._give_back, replica)
+
+    def _give_back(self, replica: Replica) -> None:
+        unused, replica.granted = replica.granted, 0
+        if unused and replica.key in self._board.replicas:
+            self.probe(replica, unused)
+            self._board.file(replica)

@@ -81,6 +81,8 @@ def local_cluster(dashboard: bool = False, **options: Any) -> Iterator[Cluster]:
     # Under HAProxy, Ray would otherwise drain each replica for 30 s.
     os.environ.setdefault("RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S", "0.1")
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    # Shutting Serve down makes the raylet print notices of retries.
+    ray._private.worker._worker_logs_enabled = False
     context = ray.init(
         address="local",
         num_cpus=8,

@@ -7,29 +7,34 @@ from collections.abc import Iterator
 
 from ray import serve
 
-import serve_ext
 from benchmarks import apps
 from benchmarks.cluster import Cluster
 from benchmarks.report import Row
 
 
+async def _echo(items):
+    return items
+
+
 @serve.deployment(max_ongoing_requests=1000, **apps.QUICK_EXIT)
 class Timer:
     async def __call__(self, size):
-        async def echo(items):
-            return items
-
-        rounds = max(8, 500 // size)
-        functions = {plugin: serve.batch(max_batch_size=size)(echo) for plugin in (False, True)}
-        costs = {False: [], True: []}
-        for _ in range(40):
-            for plugin, function in functions.items():
-                serve_ext.activate() if plugin else serve_ext.deactivate()
+        """The two take turns of a few milliseconds, so that drift in the machine hits both."""
+        stock, ours = (serve.batch(max_batch_size=size)(_echo) for _ in range(2))
+        holder = stock.set_max_batch_size.__self__
+        holder.__class__ = type(
+            "Unhooked", (type(holder),), {"queue": type(holder).queue.__wrapped__}
+        )
+        rounds, costs = max(1, 100 // size), {stock: [], ours: []}
+        for _ in range(400):
+            for function, times in costs.items():
                 start = time.perf_counter()
                 for _ in range(rounds):
                     await asyncio.gather(*map(function, range(size)))
-                costs[plugin].append((time.perf_counter() - start) / rounds / size * 1e6)
-        return [statistics.median(costs[plugin]) for plugin in (False, True)]
+                times.append((time.perf_counter() - start) / rounds / size * 1e6)
+        baseline = statistics.median(costs[stock])
+        ratio = statistics.median(b / a for a, b in zip(costs[stock], costs[ours], strict=True))
+        return baseline, baseline * ratio
 
 
 def queue_cost(cluster: Cluster) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from benchmarks.report import Row
 
 
 async def _cost(replicas: int, clients_per_slot: float) -> float:
-    """Counts the time in our own functions: Ray's default router copies its replica set per pick."""
+    """Only our own functions count: Ray's default router copies its replica set per pick."""
     chance = random.Random(0)
     router = simulation.Router([simulation.Replica(2) for _ in range(replicas)])
     await asyncio.sleep(0.1)

@@ -71,7 +71,7 @@ def frozen_replica(cluster: Cluster) -> Iterator[Row]:
 def storms(cluster: Cluster) -> Iterator[Row]:
     def run(plugin):
         app = partial(apps.batched, lambda items: 0.02, max_ongoing_requests=5)
-        with cluster.serving(app, plugin) as handle, faults.watched_routers() as counts:
+        with faults.watched_routers() as counts, cluster.serving(app, plugin) as handle:
             asyncio.run(load.closed_loop(load.by_handle(handle), 64, 6))
         return counts["rejected"] / counts["accepted"], counts["probes"] / counts["accepted"]
 

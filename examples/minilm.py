@@ -66,7 +66,7 @@ class Encoder:
         return (summed / np.linalg.norm(summed, axis=1, keepdims=True)).round(6).tolist()
 
     def in_sorted_groups(self, texts: list[str]) -> list[list[float]]:
-        """What a careful user writes by hand: texts within twice each other's length run together."""
+        """What a careful user writes: texts within twice each other's length run together."""
         groups: dict[int, list[int]] = {}
         shortest = 0
         for index in sorted(range(len(texts)), key=lambda index: len(texts[index])):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from serve_ext._batching.call import Call
+
 
 class Layout(NamedTuple):
     """Which parameters a call supplies. Only calls of one layout can share a batch."""
@@ -13,7 +15,10 @@ class Layout(NamedTuple):
     keywords: tuple[str, ...]
 
     def columns(self, rows: Sequence[Sequence[Any]]) -> tuple[list[Any], dict[str, Any]]:
-        columns = list(map(list, zip(*rows, strict=True)))
+        """The handler's arguments, from the calls' flattened ones."""
+        columns = [[row[index] for row in rows] for index in range(1, len(rows[0]), 2)]
+        if not self.keywords:
+            return columns, {}
         split = self.positional
         return columns[:split], dict(zip(self.keywords, columns[split:], strict=True))
 
@@ -21,14 +26,22 @@ class Layout(NamedTuple):
 class Binder:
     def __init__(self, handler: Callable[..., Any]) -> None:
         self._signature = inspect.signature(handler)
-        self.is_method = next(iter(self._signature.parameters), None) in ("self", "cls")
-        self.arrange = lru_cache(maxsize=256)(self._arrange)
+        self._is_method = next(iter(self._signature.parameters), None) in ("self", "cls")
+        self._arrangement = lru_cache(maxsize=256)(self._arrange)
+
+    def bind(self, call: Call) -> Layout:
+        """Put the call's arguments in the order of the handler's parameters."""
+        flat = call.flattened_args
+        if call.self_arg is None and self._is_method and flat:
+            # Ray misses the instance under another decorator, or behind `super()`.
+            call.self_arg, flat = flat[1], flat[2:]
+        layout, order = self._arrangement(call.self_arg is not None, *flat[::2])
+        if order:
+            flat = [part for index in order for part in flat[2 * index : 2 * index + 2]]
+        call.flattened_args = flat
+        return layout
 
     def _arrange(self, bound: bool, *names: object) -> tuple[Layout, tuple[int, ...] | None]:
-        """The layout of a call, and the order to put its values in if they are out of order.
-
-        `names` has a string for each keyword argument, and anything else for a positional one.
-        """
         receiver = [None] * bound
         call = self._signature.bind(
             *receiver,

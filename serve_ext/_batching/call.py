@@ -1,60 +1,39 @@
-"""One caller's request, the lane it waits in, and the run that serves it."""
+"""One caller's request, and the run that serves it."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import Any
-
-from serve_ext._batching.arguments import Layout
+from typing import Any, Protocol
 
 
-class Call:
-    __slots__ = ("context", "future", "length", "queued_at", "size", "trace", "values")
+class Call(Protocol):
+    """The record that Ray's wrapper makes for a call. Copying it would cost as much as our queue.
+
+    It is unhashable and compares by its payload, so always go by its identity.
+    """
+
+    future: asyncio.Future[Any]
+    self_arg: Any
+    # Names and values in turn. A positional argument's name is not a string.
+    flattened_args: list[Any]
+    request_context: Any
+    trace_context: Any
+
+    # Ours, each set only where it is needed.
     queued_at: float
+    watched: bool
+    subject: Any
     size: float
     length: float
-
-    def __init__(
-        self, future: asyncio.Future[Any], values: Sequence[Any], context: Any, trace: Any
-    ) -> None:
-        self.future = future
-        self.values = values
-        self.context = context
-        self.trace = trace
-
-    @property
-    def subject(self) -> Any:
-        return self.values[0]
-
-
-class Lane:
-    """Waiting calls that may share a batch, oldest first."""
-
-    def __init__(
-        self, key: Hashable, instance: Any, layout: Layout, on_leave: Callable[["Lane"], None]
-    ) -> None:
-        self.key = key
-        self.instance = instance
-        self.layout = layout
-        # By the future's id, so that a call's own field is our only hold on its future.
-        self.calls: OrderedDict[int, Call] = OrderedDict()
-        self._on_leave = on_leave
-
-    def leave(self, future: asyncio.Future[Any]) -> None:
-        if self.calls.pop(id(future), None):
-            self._on_leave(self)
 
 
 class Run:
     """A batch in progress."""
 
-    def __init__(self, lane: Lane, calls: list[Call]) -> None:
-        self.lane = lane
+    def __init__(self, calls: list[Call]) -> None:
         self.calls = calls
         self.task: asyncio.Task[None] | None = None
-        # Unfinished calls that this run's handler has made to batched functions, by their queue.
-        self.awaits: dict[Call, Any] = {}
+        # Unfinished calls that this run's handler has made to batched functions, with their queues.
+        self.awaits: dict[int, tuple[Call, Any]] = {}
 
 
 current_run: ContextVar[Run | None] = ContextVar("serve_ext_current_run", default=None)

@@ -34,11 +34,11 @@ def watch(parent: Run, call: Call, queue: Queue) -> None:
             timer = queue.loop.call_later(_GRACE_S, check)
 
     def forget(_: object) -> None:
-        parent.awaits.pop(call, None)
+        parent.awaits.pop(id(call), None)
         if timer:
             timer.cancel()
 
-    parent.awaits[call] = queue
+    parent.awaits[id(call)] = (call, queue)
     future.add_done_callback(forget)
     if asyncio.current_task() is parent.task:
         check()
@@ -51,6 +51,6 @@ def _stuck(call: Call, queue: Queue, path: frozenset[Run]) -> bool:
         return False
     blockers = queue.blockers(call)
     return bool(blockers) and all(
-        run in path or any(_stuck(*awaited, path | {run}) for awaited in list(run.awaits.items()))
+        run in path or any(_stuck(*awaited, path | {run}) for awaited in list(run.awaits.values()))
         for run in blockers
     )

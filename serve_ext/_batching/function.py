@@ -3,11 +3,11 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from serve_ext._batching import deadlock
-from serve_ext._batching.arguments import Binder
+from serve_ext._batching.arguments import Binder, Layout
 from serve_ext._batching.call import Call, Run, current_run, fail
 from serve_ext._batching.host import Host, Settings
 from serve_ext._batching.queue import BatchQueue
@@ -37,6 +37,7 @@ class BatchedFunction:
         self.starting = threading.RLock()
         self._binder = Binder(handler)
         self._length_fn = length_fn
+        self.inspects = bool(size_fn or length_fn)
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -46,39 +47,39 @@ class BatchedFunction:
         for queue in list(self.queues.values()):
             queue.wake_from_any_thread()
 
-    def submit(
-        self, call: Call, instance: Any, names: Sequence[object], model: Hashable = None
-    ) -> None:
+    def submit(self, call: Call) -> None:
         """Queue a call. Whatever is wrong with it ends up in its own future."""
+        queue = self.queues.get(call.future.get_loop())
+        if queue is None or not queue.arrivals:
+            queue = self.queue_on(call.future.get_loop())
+            queue.expect_arrivals()
+        if parent := current_run.get():
+            self.host.inherit_model(call)
+            deadlock.watch(parent, call, queue)
+        queue.arrivals.append(call)
+
+    def prepare(self, call: Call) -> Layout | None:
+        """Bind and measure a call. None if that has failed it."""
         try:
-            if instance is None and self._binder.is_method and names:
-                # Ray misses the instance under another decorator, or behind `super()`.
-                instance, call.values, names = call.values[0], call.values[1:], names[1:]
-            layout, order = self._binder.arrange(instance is not None, *names)
-            if order:
-                call.values = [call.values[index] for index in order]
+            layout = self._binder.bind(call)
+            if self.inspects:
+                call.subject = call.flattened_args[1]
             if self.measure:
                 call.size = self.measure.alone(call.subject)
-                if self.refuse_if_oversized(call):
-                    return
+                self.refuse_if_oversized(call)
             if self._length_fn:
                 call.length = amount(self._length_fn(call.subject), "length_fn")
         except BaseException as error:
             fail(call.future, error)
-            return
-        queue = self.queue_on(call.future.get_loop())
-        queue.put(call, (id(instance), model, layout), instance, layout)
-        if parent := current_run.get():
-            deadlock.watch(parent, call, queue)
+        return None if call.future.done() else layout
 
-    def refuse_if_oversized(self, call: Call) -> bool:
+    def refuse_if_oversized(self, call: Call) -> None:
         if call.size > self.ceiling:
             message = (
                 f"Size of item is greater than max_batch_size: batch_size_fn gave {call.size:g}, "
                 f"and the most is {self.ceiling}. Send a smaller item, or raise max_batch_size."
             )
             fail(call.future, RuntimeError(message))
-        return call.future.done()
 
     def queue_on(self, loop: asyncio.AbstractEventLoop) -> BatchQueue:
         queue = self.queues.get(loop)

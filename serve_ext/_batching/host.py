@@ -27,6 +27,9 @@ class Host(Protocol):
     def request_of(self, call: Call) -> Hashable | None:
         """The admitted request that made the call, if one did."""
 
+    def inherit_model(self, call: Call) -> None:
+        """Give a call made inside a handler the model id of that handler's batch."""
+
     def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
         """Sets up the request and trace context that the handler sees."""
 

@@ -3,16 +3,14 @@
 import asyncio
 import math
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from contextvars import Context
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from serve_ext import _log
-from serve_ext._batching.arguments import Layout
-from serve_ext._batching.call import Call, Lane, Run, current_run, fail
-from serve_ext._batching.streams import dropped_unread
+from serve_ext._batching.call import Call, Run, current_run, fail
+from serve_ext._batching.lane import Lane
 from serve_ext._policy.batch_plan import Batch, next_batch
 from serve_ext._policy.batch_tuner import Work
 
@@ -32,27 +30,25 @@ class BatchQueue:
         self.runs: dict[Run, float] = {}
         # Since when this queue has had work that another loop's batch keeps from starting.
         self.blocked_since = math.inf
+        # The calls of this turn of the loop. Sorting them into lanes is cheaper in bulk.
+        self.arrivals: list[Call] = []
+        self._arrived_at = 0.0
         self._function = function
         self._lanes: dict[Hashable, Lane] = {}
         self._free_since = -math.inf
         self._checked_ceiling = function.ceiling
         self._woken: asyncio.Future[None] | None = None
-        # Empty, so that nothing of the first caller's context reaches other callers' batches.
-        self._context = Context()
+        # An empty context, so that nothing of the first caller's reaches other callers' batches.
         self.driver = Context().run(loop.create_task, self._drive())
-        self.driver.add_done_callback(self._stop, context=self._context)
+        self.driver.add_done_callback(self._stop, context=Context())
+        # An idle queue may be collected along with its function, and that is no error.
+        self.driver._log_destroy_pending = False  # type: ignore[attr-defined]
 
-    def put(self, call: Call, key: Hashable, instance: Any, layout: Layout) -> None:
+    def expect_arrivals(self) -> None:
         function = self._function
-        call.queued_at = now = function.clock()
+        self._arrived_at = now = function.clock()
         function.tuner.waits.arrived(now, bool(self._lanes or self.runs), function.wait_s)
-        lane = self._lanes.get(key)
-        if lane is None:
-            lane = self._lanes[key] = Lane(key, instance, layout, self._left)
-        lane.calls[id(call.future)] = call
-        call.future.add_done_callback(lane.leave, context=self._context)
-        if self._woken:
-            self._wake()
+        self._wake()
 
     def wake_from_any_thread(self) -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -60,7 +56,7 @@ class BatchQueue:
 
     def blockers(self, call: Call) -> Collection[Run]:
         runs = self._function.runs()
-        own = [run for run in runs if call in run.calls]
+        own = [run for run in runs if id(call) in map(id, run.calls)]
         return own or (runs if len(runs) >= self._function.concurrency else ())
 
     def _wake(self) -> None:
@@ -75,8 +71,9 @@ class BatchQueue:
 
     async def _drive(self) -> None:
         while True:
+            self._sort_arrivals()
             delay_s = self._start_batches()
-            self._function.host.queue_length(sum(len(lane.calls) for lane in self._lanes.values()))
+            self._function.host.queue_length(sum(map(Lane.watch, self._lanes.values())))
             woken = self._woken = self.loop.create_future()
             if delay_s is None:
                 await woken
@@ -87,30 +84,59 @@ class BatchQueue:
                 finally:
                     timer.cancel()
 
+    def _sort_arrivals(self) -> None:
+        function, arrived_at = self._function, self._arrived_at
+        # A call that is spelled like the one before it needs no binding of its own.
+        names: list[Any] | None = None
+        instance = model = None
+        waiting: dict[int, Call] = {}
+        for call in self.arrivals:
+            given = call.flattened_args
+            if (
+                given[::2] != names
+                or call.self_arg is not instance
+                or call.request_context.multiplexed_model_id != model
+            ):
+                if not (layout := function.prepare(call)):
+                    continue
+                instance, model = call.self_arg, call.request_context.multiplexed_model_id
+                key = (id(instance), model, layout)
+                if key not in self._lanes:
+                    self._lanes[key] = Lane(key, instance, layout, self._left)
+                waiting = self._lanes[key].calls
+                untouched = call.flattened_args is given and not function.inspects
+                names = given[::2] if untouched else None
+            call.queued_at = arrived_at
+            waiting[id(call.future)] = call
+        self.arrivals.clear()
+
     def _start_batches(self) -> float | None:
         """Start all that may start. Return how long until it is worth looking again unprompted."""
         function = self._function
         if function.ceiling != self._checked_ceiling:
             self._checked_ceiling = function.ceiling
             if function.measure:
-                self._drop([call for call in self._queued() if function.refuse_if_oversized(call)])
+                for call in self._queued():
+                    function.refuse_if_oversized(call)
         with function.starting:
             while self._lanes and len(self.runs) < function.concurrency:
                 now = function.clock()
                 if len(function.queues) > 1 and self._must_yield(now):
                     return _OTHER_LOOP_S
                 self.blocked_since = math.inf
-                adaptive = function.host.adaptive(self.loop)
+                lanes = [lane.calls.values() for lane in self._lanes.values()]
+                at_limit, adaptive = self._at_limit(lanes), function.host.adaptive(self.loop)
                 rules = function.tuner.rules(
-                    function.ceiling, function.wait_s, self._at_limit(), adaptive, now
+                    function.ceiling, function.wait_s, at_limit, adaptive, now
                 )
-                plan = next_batch(
-                    [lane.calls.values() for lane in self._lanes.values()], rules, now
-                )
+                plan = next_batch(lanes, rules, now)
                 if not isinstance(plan, Batch):
                     return max(0.0, plan - now)
-                if not self._drop_departed(plan.items):
-                    self._start(plan, rules.size, now)
+                lane = self._lane_of(plan.items[0])
+                if lane.take(plan.items, function.runner.streams):
+                    self._start(lane, plan, rules.size, now)
+                if not lane.calls:
+                    del self._lanes[lane.key]
         self.blocked_since = math.inf
         return None
 
@@ -123,82 +149,61 @@ class BatchQueue:
     def _queued(self) -> list[Call]:
         return [call for lane in self._lanes.values() for call in lane.calls.values()]
 
-    def _at_limit(self) -> bool:
-        host = self._function.host
-        limit = host.limit()
-        groups: list[Collection[Call]] = [lane.calls.values() for lane in self._lanes.values()]
-        groups += [run.calls for run in self.runs]
+    def _at_limit(self, lanes: Sequence[Collection[Call]]) -> bool:
+        function = self._function
+        if not function.measure and len(lanes[0]) >= function.ceiling:
+            return False  # A full batch goes anyway, so spare the count.
+        limit, groups = function.host.limit(), [*lanes, *(run.calls for run in self.runs)]
         if sum(map(len, groups)) < limit:
             return False
-        if not self._function.measure and len(groups[0]) >= self._function.ceiling:
-            return False  # A full batch goes anyway, so spare the count.
-        calls = chain.from_iterable(groups)
-        return (
-            len({host.request_of(call) for call in calls if not call.future.done()} - {None})
-            >= limit
-        )
-
-    def _drop(self, calls: list[Call]) -> None:
-        for call in calls:
-            for lane in list(self._lanes.values()):
-                lane.leave(call.future)
-
-    def _drop_departed(self, calls: list[Call]) -> bool:
-        """Remove callers that have gone without our hearing yet. True if there were any."""
-        lane = self._lane_of(calls[0])
-        streams = self._function.runner.streams
-        if not streams and not any(call.future.done() for call in calls):
-            return False
-        before = len(lane.calls)
-        for key, call in [(id(call.future), call) for call in calls]:
-            if call.future.done() or (streams and dropped_unread(call)):
-                del lane.calls[key]
-        self._left(lane)
-        return len(lane.calls) < before
+        live = (call for calls in groups for call in calls if not call.future.done())
+        return len(set(map(function.host.request_of, live)) - {None}) >= limit
 
     def _lane_of(self, call: Call) -> Lane:
-        return next(lane for lane in self._lanes.values() if id(call.future) in lane.calls)
+        for lane in self._lanes.values():
+            if id(call.future) in lane.calls:
+                return lane
+        raise LookupError("The plan names a call that is not queued.")
 
-    def _start(self, batch: Batch[Call], size_in_use: int, now: float) -> None:
+    def _start(self, lane: Lane, batch: Batch[Call], size_in_use: int, now: float) -> None:
         function, calls = self._function, batch.items
-        lane = self._lane_of(calls[0])
-        run = Run(lane, calls)
+        run = Run(calls)
         self.runs[run] = time.time()
-        waiting, leave = lane.calls, lane.leave
-        for call in calls:
-            del waiting[id(call.future)]
-            call.future.remove_done_callback(leave)
-        self._left(lane)
         work, queued_at = function.tuner.started(batch, now), calls[0].queued_at
         filling_s = now - max(queued_at, self._free_since)
         function.host.batch_started(work, batch.reason, size_in_use, filling_s, now - queued_at)
-        run.task = self.loop.create_task(self._run(run, work))
-        # Covers a task that is cancelled before its first step.
-        run.task.add_done_callback(lambda _: self._finish(run))
+        run.task = self.loop.create_task(self._run(lane, run, work))
+        run.task.add_done_callback(self._ended_abruptly)
 
-    async def _run(self, run: Run, work: Work) -> None:
+    async def _run(self, lane: Lane, run: Run, work: Work) -> None:
         function = self._function
         current_run.set(run)
         start = function.clock()
-        try:
-            clean = await function.runner.run(run.lane, run.calls, self._stopped)
-        finally:
-            self._finish(run)
-        seconds = function.clock() - start
-        function.host.batch_ended(seconds)
+        clean = await function.runner.run(lane, run.calls, self._stopped)
+        now = function.clock()
+        # Before the callers wake, so that their next calls do not seem to overlap this batch.
+        self._finish(run, now)
+        function.host.batch_ended(now - start)
         if clean:
             with _log.contained("learning from a batch"):
-                function.tuner.succeeded(work, seconds, function.wait_s)
+                function.tuner.succeeded(work, now - start, function.wait_s)
 
-    def _finish(self, run: Run) -> None:
-        if self.runs.pop(run, None) is None:
-            return
-        if len(self.runs) + 1 >= self._function.concurrency:
-            self._free_since = self._function.clock()
+    def _ended_abruptly(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            _log.fault("running a batch", error)
+        for run in [run for run in self.runs if run.task is task]:
+            self._abort(run.calls)
+            self._finish(run, self._free_since)
+
+    def _finish(self, run: Run, now: float) -> None:
+        if len(self.runs) >= self._function.concurrency:
+            self._free_since = now
+        del self.runs[run]
+        if run.task:
+            run.task.remove_done_callback(self._ended_abruptly)
         # Tasks that the handler started may keep the run, but must not keep its payloads.
-        calls, run.calls = run.calls, []
-        if not self.loop.is_closed():
-            self._abort(calls)
+        run.calls, run.task = [], None
+        if self._lanes:
             self._wake()
 
     def _stopped(self) -> bool:
@@ -209,7 +214,8 @@ class BatchQueue:
             _log.fault("forming a batch", error)
         if self._function.queues.get(self.loop) is self:
             del self._function.queues[self.loop]
-        self._abort(self._queued())
+        self._abort(self.arrivals + self._queued())
+        self.arrivals.clear()
         self._lanes.clear()
 
     @staticmethod

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import aclosing
 from typing import Any
 
-from serve_ext._batching.call import Call, Lane, fail
+from serve_ext._batching.call import Call, fail
 from serve_ext._batching.host import Host
+from serve_ext._batching.lane import Lane
 from serve_ext._batching.streams import Audience
 from serve_ext._policy.isolation import Isolation
 
@@ -79,7 +80,7 @@ class Runner:
         return untried
 
     def _invoke(self, lane: Lane, calls: Sequence[Call]) -> Any:
-        args, kwargs = lane.layout.columns([call.values for call in calls])
+        args, kwargs = lane.layout.columns([call.flattened_args for call in calls])
         if lane.instance is None:
             return self._handler(*args, **kwargs)
         return self._handler(lane.instance, *args, **kwargs)
@@ -105,11 +106,13 @@ class Runner:
 
     async def _call(self, lane: Lane, calls: Sequence[Call]) -> bool:
         results = self._one_each(await self._invoke(lane, calls), len(calls))
+        if self._isolation:
+            for call, result in zip(calls, results, strict=True):
+                if isinstance(result, BaseException):
+                    fail(call.future, result)
         for call, result in zip(calls, results, strict=True):
-            if self._isolation and isinstance(result, BaseException):
-                fail(call.future, result)
-            elif not call.future.done():
-                call.future.set_result(result)
+            if not (future := call.future).done():
+                future.set_result(result)
         return True
 
     async def _stream(self, lane: Lane, calls: Sequence[Call]) -> bool:

@@ -22,16 +22,6 @@ class _Chunk:
         self.next_future = next_future
 
 
-def dropped_unread(call: Call) -> bool:
-    """Whether a queued stream's consumer is gone: if so, its future dies once we let go of it."""
-    reference = weakref.ref(call.future)
-    del call.future
-    future = reference()
-    if future is not None:
-        call.future = future
-    return future is None
-
-
 class Audience:
     def __init__(
         self, calls: Sequence[Call], raise_errors: bool, on_deserted: Callable[[], object]
@@ -42,8 +32,8 @@ class Audience:
         self._raise_errors = raise_errors
         self._on_deserted = on_deserted
         # Each consumer holds its latest chunk for as long as it is open.
-        self._latest: dict[Call, weakref.ref[_Chunk]] = {}
-        self._listening = set(calls)
+        self._latest: dict[int, weakref.ref[_Chunk]] = {}
+        self._listening = set(map(id, calls))
         self._someone_left = False
         for call in calls:
             self._watch(call)
@@ -61,7 +51,7 @@ class Audience:
                 chunk = _Chunk(result, self._loop.create_future())
                 call.future.set_result(chunk)
                 call.future = chunk.next_future
-                self._latest[call] = weakref.ref(chunk, partial(self._let_go, call))
+                self._latest[id(call)] = weakref.ref(chunk, partial(self._let_go, call))
                 self._watch(call)
 
     def end(self) -> None:
@@ -87,9 +77,9 @@ class Audience:
             self._loop.call_soon_threadsafe(lambda: call.future.cancel())
 
     def _settled(self, call: Call, future: asyncio.Future[Any]) -> None:
-        if future is not call.future or call not in self._listening:
+        if future is not call.future or id(call) not in self._listening:
             return
-        self._listening.remove(call)
+        self._listening.remove(id(call))
         self._someone_left |= future.cancelled()
         # A handler that has ended every stream itself is left to finish, as on stock.
         if self._someone_left and not self._listening:

@@ -13,7 +13,9 @@ EXTENSION = Extension(
         Hook(targets.USER_CODE_WRAPPED, replica.start_locally),
         Hook(targets.BATCH_QUEUE, batch_queue.queue),
         Hook(targets.BATCH_SETTING_CHANGED, batch_queue.change_setting),
+        Hook(targets.BATCH_PICKLED, batch_queue.pickle_holder),
     ),
     needs=targets.BATCH_INTERNALS,
     requires=("propagation",),
+    on_deactivate=batch_queue.remove_queues,
 )

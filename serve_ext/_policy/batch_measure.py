@@ -14,12 +14,9 @@ _SHORT = 16
 
 
 class Measured(Protocol):
-    # The item's size on its own.
+    # What the user's functions are shown, and its size on its own.
+    subject: Any
     size: float
-
-    @property
-    def subject(self) -> Any:
-        """What the user's functions are shown."""
 
 
 T = TypeVar("T", bound=Measured)

@@ -105,7 +105,7 @@ class SizeLearner:
 
     def record(self, size: float, cap: int | None, work: float, seconds: float) -> None:
         """`cap` is the size that held the batch back, if any. `work` is what it got done."""
-        if work <= 0 or seconds <= 0:
+        if work <= 0 or seconds <= 0 or len(self._rungs) == 1:
             return
         index = self._rung_of(cap or size)
         rung, usual = self._rungs[index], self._rungs[self._best]

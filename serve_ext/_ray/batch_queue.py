@@ -6,12 +6,13 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ray import serve
 from ray.serve import context
 from ray.serve._private.tracing_utils import BatchTraceContextManager
 from ray.serve.exceptions import RayServeException
 
 from serve_ext import _log
-from serve_ext._batching.call import Call, current_run
+from serve_ext._batching.call import Call
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._policy import batch_settings
 from serve_ext._policy.batch_plan import Reason
@@ -20,8 +21,8 @@ from serve_ext._ray.batch_report import BatchReport
 from serve_ext._ray.discovery import EXTRAS, shape_of
 from serve_ext._ray.replica import replica
 
-# On Ray's settings holder, beside its own `_queue`.
-_QUEUE = "_serve_ext_queue"
+# On Ray's settings holder. Under the name of the property that we wrap, it is found without a call.
+_QUEUE = "queue"
 
 
 class ServeQueue:
@@ -43,22 +44,7 @@ class ServeQueue:
             size_fn=holder.batch_size_fn,
             **vars(holder).get(EXTRAS, {}),
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A function that was tried out locally can still be deployed. It starts afresh.
-        return type(None), ()
-
-    def put(self, request: Any) -> None:
-        request_context, flat = request.request_context, request.flattened_args
-        if not request_context.multiplexed_model_id and current_run.get():
-            # Inside a handler, only the batch's contexts know the model.
-            outer = context._get_serve_batch_request_context()[0].multiplexed_model_id
-            request_context = dataclasses.replace(request_context, multiplexed_model_id=outer)
-        # Ray's list alternates names and values.
-        call = Call(request.future, flat[1::2], request_context, request.trace_context)
-        self.function.submit(
-            call, request.self_arg, flat[::2], request_context.multiplexed_model_id
-        )
+        self.put = self.function.submit
 
     # Read by Ray's debugging accessors.
 
@@ -75,11 +61,17 @@ class ServeQueue:
 
     def request_of(self, call: Call) -> Hashable | None:
         # Not the id itself, which all the handle calls made for one upstream request share.
-        return id(call.context) if call.context._internal_request_id else None
+        return id(call.request_context) if call.request_context._internal_request_id else None
+
+    def inherit_model(self, call: Call) -> None:
+        own = call.request_context
+        if not own.multiplexed_model_id:
+            model = serve.get_multiplexed_model_id()
+            call.request_context = dataclasses.replace(own, multiplexed_model_id=model)
 
     def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
-        context._set_batch_request_context([call.context for call in calls])
-        scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace)
+        context._set_batch_request_context([call.request_context for call in calls])
+        scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace_context)
         return scope
 
     def batch_started(
@@ -98,6 +90,20 @@ def queue(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
                 ours = holder.__dict__[_QUEUE] = ServeQueue(holder)
                 replica.check(holder)
     return ours or wrapped(*args, **kwargs)
+
+
+def pickle_holder(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
+    """A function that was tried out locally can still be deployed. It starts afresh."""
+    reduced = wrapped(*args, **kwargs)
+    if _QUEUE not in vars(holder):
+        return reduced
+    state = {name: value for name, value in reduced[2].items() if name != _QUEUE}
+    return (*reduced[:2], state, *reduced[3:])
+
+
+def remove_queues() -> None:
+    for holder in list(replica.holders):
+        vars(holder).pop(_QUEUE, None)
 
 
 def change_setting(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> None:

@@ -81,14 +81,15 @@ class BatchReport:
         self.reasons[reason] += 1
         self.sizes.add(work.size)
         self.queued_s.add(queued_s)
-        self.size_in_use = size_in_use
+        changed, self.size_in_use = size_in_use != self.size_in_use, size_in_use
         with _log.contained(_DOING):
             self._filling.observe(filling_s * 1000)
             self._use.observe(work.size / ceiling * 100)
             self._size.observe(work.size)
             self._count.inc()
             self._why[reason].inc()
-            self._in_use.set(size_in_use)
+            if changed:
+                self._in_use.set(size_in_use)
             self._queued.observe(queued_s * 1000)
             if work.padding is not None:
                 self._padding.observe(work.padding * 100)

@@ -76,6 +76,7 @@ USER_CODE_WRAPPED = Target(
 BATCH_QUEUE = Target(_BATCHING, "_LazyBatchQueueWrapper.queue")
 # Not the setters themselves: wrapping those makes the user's class unpicklable.
 BATCH_SETTING_CHANGED = Target(_BATCHING, "_LazyBatchQueueWrapper.__setattr__")
+BATCH_PICKLED = Target(_BATCHING, "_LazyBatchQueueWrapper.__reduce_ex__")
 BATCH_INTERNALS = (
     Target(
         _BATCHING,
@@ -96,6 +97,5 @@ BATCH_INTERNALS = (
     Target(_BATCHING, "_GeneratorResult", ("result", "next_future")),
     Target(_CONTEXT, "_RequestContext", ("multiplexed_model_id", "_internal_request_id")),
     Target(_CONTEXT, "_get_internal_replica_context"),
-    Target(_CONTEXT, "_get_serve_batch_request_context"),
     Target(_CONTEXT, "_set_batch_request_context"),
 )

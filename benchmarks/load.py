@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import statistics
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -61,9 +62,12 @@ async def fixed_rate(
             if due >= begin:
                 result.latencies.append(time.monotonic() - due)
 
-    tasks = []
-    for number in range(int(rate * (warm_up_s + seconds))):
-        due = begin - warm_up_s + number / rate
+    # At random moments, as independent users send them, but the same ones in every run.
+    chance, span_s, tasks = random.Random(0), warm_up_s + seconds, []
+    for number, at in enumerate(
+        sorted(chance.uniform(0, span_s) for _ in range(int(rate * span_s)))
+    ):
+        due = begin - warm_up_s + at
         await asyncio.sleep(due - time.monotonic())
         tasks.append(asyncio.create_task(request(number, due)))
     await _finish(tasks, grace_s)

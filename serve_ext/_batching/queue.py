@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 # Loops do not signal each other, so one that waits for another's batch looks again this often.
 _OTHER_LOOP_S = 0.002
+# Timers may fire a little early, and a shorter sleep would then be a busy loop.
+_SHORTEST_SLEEP_S = 0.001
 _LONGEST_SLEEP_S = 3600.0
+# Calls of one turn of the loop share a reading of the clock. This keeps them in order.
+_APART_S = 1e-7
 _STOPPED = "The batch queue stopped before this call ended. The next call starts a new one."
 
 
@@ -85,7 +89,7 @@ class BatchQueue:
                     timer.cancel()
 
     def _sort_arrivals(self) -> None:
-        function, arrived_at = self._function, self._arrived_at
+        function, queued_at = self._function, self._arrived_at - len(self.arrivals) * _APART_S
         # A call that is spelled like the one before it needs no binding of its own.
         names: list[Any] | None = None
         instance = model = None
@@ -106,7 +110,7 @@ class BatchQueue:
                 waiting = self._lanes[key].calls
                 untouched = call.flattened_args is given and not function.inspects
                 names = given[::2] if untouched else None
-            call.queued_at = arrived_at
+            call.queued_at = queued_at = queued_at + _APART_S
             waiting[id(call.future)] = call
         self.arrivals.clear()
 
@@ -131,7 +135,7 @@ class BatchQueue:
                 )
                 plan = next_batch(lanes, rules, now)
                 if not isinstance(plan, Batch):
-                    return max(0.0, plan - now)
+                    return max(_SHORTEST_SLEEP_S, plan - now)
                 lane = self._lane_of(plan.items[0])
                 if lane.take(plan.items, function.runner.streams):
                     self._start(lane, plan, rules.size, now)

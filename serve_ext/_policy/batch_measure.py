@@ -5,7 +5,7 @@ The function need not be additive. We assume only that a batch never shrinks whe
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from itertools import islice
+from itertools import accumulate, islice, takewhile
 from numbers import Real
 from typing import Any, Protocol, TypeVar
 
@@ -61,9 +61,16 @@ class Measure:
         """The longest prefix within `cap`, and its size. The first item is always taken."""
         best = list(islice(lane, 1))
         size, too_many = best[0].size, len(lane) + 1
+        # For an additive function, the answer is where the items' own sizes pass the cap.
+        totals = accumulate(item.size for item in lane)
+        guess = sum(1 for _ in takewhile(lambda total: total <= cap, totals))
         while len(best) + 1 < too_many:
-            doubling = too_many > len(lane)
-            count = min(2 * len(best), len(lane)) if doubling else (len(best) + too_many) // 2
+            if len(best) <= guess < too_many - 1:
+                count = max(guess, len(best) + 1)
+            elif too_many > len(lane):
+                count = min(max(guess, 2 * len(best)), len(lane))
+            else:
+                count = (len(best) + too_many) // 2
             items = list(islice(lane, count))
             measured = self._together(items)
             if measured <= cap:

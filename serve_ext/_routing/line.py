@@ -64,7 +64,8 @@ class Line:
                 if called := self._waiting.pop(router, None):
                     called.set_result(slots)
             lapse = self._turns.next_lapse(now)
-            self._set_timer(None if lapse is None else self._loop.call_at(lapse, self._serve))
+            # Just after the lapse, as timers may fire a little early.
+            self._set_timer(self._loop.call_at(lapse + 0.001, self._serve) if lapse else None)
 
     def _set_timer(self, timer: asyncio.Handle | None) -> None:
         if self._timer:

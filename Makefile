@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+# A requirement that narrows the Ray under test, such as ray==2.58.*
+RAY ?= ray
+BIN := $(VENV)/bin
+THROUGHPUT_MODE := RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1
+MATRIX_RAYS ?= 2.58 2.59 2.60 2.61
+MATRIX_PYTHONS ?= python3.10 python3.13
+
+.PHONY: test lint unit smoke smoke-haproxy smoke-oldest matrix demo bench compare soak
+
+# One stamp for each extra of setup.cfg. uv installs Ray several times faster than pip.
+.PRECIOUS: $(VENV)/%.installed
+$(VENV)/%.installed: setup.cfg pyproject.toml
+	test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/pip install -q uv; }
+	$(BIN)/uv pip install -q --python $(BIN)/python -e '.[$*]' '$(RAY)'
+	touch $@
+
+test: lint $(VENV)/test.installed
+	$(BIN)/pytest -q
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+unit: $(VENV)/test.installed
+	$(BIN)/pytest -q tests/unit
+
+smoke: $(VENV)/test.installed
+	$(BIN)/pytest -q -m smoke
+
+smoke-haproxy: $(VENV)/test.installed
+	$(THROUGHPUT_MODE) $(BIN)/pytest -q -m smoke
+
+smoke-oldest:
+	$(MAKE) smoke VENV=.venv-oldest RAY='ray==2.58.*'
+
+matrix:
+	set -e; for python in $(MATRIX_PYTHONS); do for ray in $(MATRIX_RAYS); do \
+		$(MAKE) unit smoke PYTHON=$$python VENV=.venv-$$python-$$ray RAY="ray==$$ray.*"; \
+	done; done
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python -m examples.demo
+
+bench: $(VENV)/demo.installed $(VENV)/test.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+compare: $(VENV)/demo.installed $(VENV)/compare.installed
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+soak: $(VENV)/test.installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)

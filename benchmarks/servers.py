@@ -1,0 +1,81 @@
+"""`python -m benchmarks.servers KIND PORT MODEL TOKENIZER`: one contestant of the comparison.
+
+Each serves the same encoder on one thread, in batches of up to 32 with a wait of 10 ms, until it
+is terminated. Only LitServe's and mosec's code paths need those packages.
+"""
+
+import signal
+import sys
+
+from examples import minilm
+
+KIND, PORT, FILES = sys.argv[1], sys.argv[2], tuple(sys.argv[3:5])
+LIFETIME_S = 900
+
+
+def _answers(encoder, texts):
+    return [{"vector": vector, "batch": len(texts)} for vector in encoder(texts)]
+
+
+def ray_serve() -> None:
+    import time
+
+    from benchmarks.cluster import local_cluster
+
+    tuning = {"tuned": {"hand_tuned": True}, "serve_ext": {"length_fn": len}}.get(KIND, {})
+    with local_cluster() as cluster:
+        # After Ray has installed its own handler.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        cluster.port = int(PORT)
+        with cluster.serving(lambda: minilm.app(FILES, **tuning), plugin=KIND == "serve_ext"):
+            time.sleep(LIFETIME_S)
+
+
+# Both peers start their workers by importing this module again, so their classes are top-level.
+if KIND == "mosec":
+    import mosec
+
+    class Worker(mosec.Worker):
+        def __init__(self):
+            super().__init__()
+            self._encoder = minilm.Encoder(FILES)
+
+        def forward(self, data):
+            return _answers(self._encoder, data)
+
+    def main() -> None:
+        import os
+
+        os.environ.update(MOSEC_ADDRESS="127.0.0.1", MOSEC_PORT=PORT, MOSEC_TIMEOUT="60000")
+        server = mosec.Server()
+        server.append_worker(
+            Worker, max_batch_size=minilm.BATCH_SIZE, max_wait_time=10, route="/embed"
+        )
+        server.run()
+
+elif KIND == "litserve":
+    import litserve
+
+    class Api(litserve.LitAPI):
+        def setup(self, device):
+            self._encoder = minilm.Encoder(FILES)
+
+        def decode_request(self, request):
+            return request
+
+        def predict(self, texts):
+            return _answers(self._encoder, texts)
+
+        def encode_response(self, output):
+            return output
+
+    def main() -> None:
+        api = Api(max_batch_size=minilm.BATCH_SIZE, batch_timeout=0.01, api_path="/embed")
+        server = litserve.LitServer(api, accelerator="cpu", timeout=60)
+        server.run(host="127.0.0.1", port=PORT, log_level="error", generate_client_file=False)
+
+else:
+    main = ray_serve
+
+if __name__ == "__main__":
+    main()

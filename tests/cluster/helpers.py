@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import ray
+import requests
+import yaml
+from ray import serve
+
+from benchmarks.cluster import program, wait_until
+
+HAPROXY = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+needs_proxy_router = pytest.mark.skipif(HAPROXY, reason="HAProxy's traffic passes no Serve router")
+
+
+class Logs:
+    """Finds the plugin's lines in what Serve's processes have logged since this was made."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self._starts = {path: path.stat().st_size for path in folder.glob("*.log")}
+
+    def __call__(self, text, component=""):
+        return [
+            line
+            for path in self._folder.glob(f"{component}*.log")
+            for line in path.read_bytes()[self._starts.get(path, 0) :].decode().splitlines()
+            if "serve_ext:" in line and text in line
+        ]
+
+
+def controller():
+    return serve.context._get_global_client()._controller
+
+
+def proxies():
+    return list(ray.get(controller().get_proxies.remote()).values())
+
+
+def inside(actor, function):
+    return ray.get(actor.__ray_call__.remote(lambda _: function()), timeout=60)
+
+
+def routers_in(actor, app="default"):
+    """The routers to that app which the plugin has attached to in that process."""
+
+    def look():
+        module = sys.modules.get("serve_ext._ray.router")
+        return [
+            each for each in (module.snapshot() if module else ()) if each["application"] == app
+        ]
+
+    return inside(actor, look)
+
+
+def replicas(deployment, app="default"):
+    running = ray.get(controller()._all_running_replicas.remote())
+    key = serve._private.common.DeploymentID(deployment, app)
+    return [info.get_actor_handle() for info in running[key]]
+
+
+def post(cluster, body=None, path="/", timeout=60):
+    response = requests.post(cluster.url + path, json=body, timeout=timeout)
+    response.raise_for_status()
+    return response.json()
+
+
+def config(cluster, *applications):
+    return {
+        "http_options": {"host": "127.0.0.1", "port": cluster.port},
+        "grpc_options": serve.context._get_global_client().get_serve_details()["grpc_options"],
+        "applications": list(applications),
+    }
+
+
+def deploy(cluster, folder, content, state="RUNNING"):
+    """Runs `serve deploy`, and waits for every app to reach the state."""
+    path = folder / "serve.yaml"
+    path.write_text(yaml.safe_dump(content))
+    command = [program("serve"), "deploy", str(path), "--address", cluster.dashboard]
+    subprocess.run(command, check=True, capture_output=True, timeout=120)
+    return wait_for_apps([app["name"] for app in content["applications"]], state)
+
+
+def wait_for_apps(names, state="RUNNING"):
+    def reached():
+        apps = serve.status().applications
+        return all(name in apps and apps[name].status == state for name in names) and apps
+
+    return wait_until(reached, 120)
+
+
+def metrics():
+    port = ray.nodes()[0]["MetricsExportPort"]
+    return requests.get(f"http://127.0.0.1:{port}/metrics", timeout=30).text

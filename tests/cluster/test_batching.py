@@ -1,0 +1,213 @@
+"""Batching on real replicas."""
+
+import asyncio
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from ray import serve
+from starlette.responses import StreamingResponse
+
+import serve_ext
+from benchmarks import apps
+from benchmarks.apps import QUICK_EXIT, payload
+from benchmarks.cluster import wait_until
+from tests.cluster.helpers import metrics, post
+
+FOREVER_S = 3600
+
+
+def together(handle, items, **options):
+    responses = [handle.options(**options).remote(item) for item in items]
+    return [response.result(timeout_s=60) for response in responses]
+
+
+@pytest.mark.smoke
+def test_a_batch_fills_behind_a_default_ingress(cluster):
+    serve.run(apps.behind_ingress(apps.batched(lambda items: 0, wait_s=FOREVER_S)))
+    with ThreadPoolExecutor(32) as threads:
+        assert list(threads.map(lambda n: post(cluster, n), range(32))) == [32] * 32
+
+
+def test_a_batch_that_cannot_grow_goes_and_is_counted(cluster):
+    app = apps.batched(lambda items: 0, wait_s=FOREVER_S, length_fn=len, max_ongoing_requests=4)
+    assert together(serve.run(app), ["a"] * 4) == [4] * 4
+    names = (
+        "serve_batch_wait_time_ms serve_batch_execution_time_ms serve_batch_queue_length "
+        "serve_batch_utilization_percent serve_actual_batch_size serve_batches_processed "
+        "serve_ext_batch_size_in_use serve_ext_batch_queue_time_ms serve_ext_batch_padding_percent"
+    )
+    wanted = [(name, "") for name in names.split()] + [("serve_ext_batches", 'reason="limit"')]
+
+    def exported():
+        tags = (
+            'function_name="predict"',
+            'deployment="Model"',
+            'application="default"',
+            "replica=",
+        )
+        lines = [line for line in metrics().splitlines() if all(tag in line for tag in tags)]
+        return all(any(name in line and tag in line for line in lines) for name, tag in wanted)
+
+    wait_until(exported)
+
+
+def test_the_replica_learns_a_size_unless_told_not_to(cluster):
+    def sizes_seen(adaptive):
+        model = apps.batched(lambda items: 0.004 * len(items) ** 2, size=8)._bound_deployment
+        handle = serve.run(serve_ext.options(batching={"adaptive": adaptive})(model).bind())
+        return together(handle, range(160))[-48:-8]
+
+    assert max(sorted(sizes_seen(True))[:20]) <= 2
+    assert min(sorted(sizes_seen(False))[20:]) == 8
+
+
+def test_the_replica_warns_of_what_the_build_cannot_see(cluster):
+    @serve.deployment(**QUICK_EXIT)
+    class Model:
+        def __init__(self):
+            async def late(items):
+                return items
+
+            self.late = serve.batch(max_batch_size=9)(late)
+
+        @serve.batch(max_batch_size=1000, batch_wait_timeout_s=FOREVER_S, batch_size_fn=sum)
+        async def tokens(self, items):
+            return items
+
+        async def __call__(self, size):
+            self.late.set_max_batch_size(size)
+            return await self.tokens(1)
+
+    handle = serve.run(Model.bind())
+    assert len(cluster.said("=5 is below the 9", "replica")) == 1
+    for _ in range(2):
+        together(handle, [12] * 5)
+    assert len(cluster.said("=5 is below the 12", "replica")) == 1
+    assert len(cluster.said("keeps the batches of tokens short", "replica")) == 1
+    assert len(cluster.said("", "replica")) == 3
+
+
+def test_models_contexts_and_handles_work_inside_a_handler(cluster):
+    @serve.deployment(**QUICK_EXIT)
+    class Model:
+        def __init__(self, other):
+            self._other = other
+
+        @serve.batch(max_batch_size=4, batch_wait_timeout_s=FOREVER_S)
+        async def __call__(self, items):
+            pid, *_ = await self._other.remote(0)
+            return [(serve.get_multiplexed_model_id(), sorted(items), pid != os.getpid())] * 4
+
+    handle = serve.run(Model.bind(apps.worker(0, 0)))
+    responses = [handle.options(multiplexed_model_id=f"m{n % 2}").remote(n) for n in range(8)]
+    expected = [("m0", [0, 2, 4, 6], True), ("m1", [1, 3, 5, 7], True)] * 4
+    assert [response.result(timeout_s=60) for response in responses] == expected
+
+
+@serve.deployment(max_ongoing_requests=50, **QUICK_EXIT)
+class Hangs:
+    """Each of these inputs stops a stock replica for good."""
+
+    def __init__(self):
+        self.events = []
+        self.gate = None
+
+    @serve.batch(max_batch_size=10, batch_size_fn=lambda items: sum(map(len, items)))
+    async def sized(self, items):
+        if items == ["block"]:
+            self.gate = asyncio.Event()
+            self.events.append("blocked")
+            await self.gate.wait()
+        if "cancel" in items:
+            raise asyncio.CancelledError
+        if "again" in items:
+            await self.sized("a")
+        self.events += items
+        return items
+
+    @serve.batch()
+    async def stream(self, items):
+        try:
+            for _ in range(36_000):
+                yield items
+                await asyncio.sleep(0.1)
+        finally:
+            self.events.append("closed")
+
+    @serve_ext.batch(isolate_errors=True, max_batch_size=28, batch_wait_timeout_s=FOREVER_S)
+    async def encode(self, texts):
+        return [len(text.encode()) for text in texts]
+
+    async def __call__(self, request):
+        method, item = await payload(request)
+        if method == "stream":
+            return StreamingResponse(self.stream(item))
+        if method == "events":
+            return self.events
+        try:
+            if method == "release":
+                self.gate.set()
+            elif method == "resize":
+                self.sized.set_max_batch_size(item)
+            elif method == "sync":
+                return [await asyncio.to_thread(asyncio.run, self.sized(item))]
+            else:
+                return [await getattr(self, method)(item)]
+        except Exception as error:
+            return [type(error).__name__]
+        except asyncio.CancelledError:
+            self.events.append("left")
+            raise
+        return []
+
+
+@pytest.mark.smoke
+def test_nothing_hangs_over_http(cluster):
+    serve.run(Hangs.bind())
+
+    def call(method, item=None, **how):
+        return post(cluster, [method, item], **how)
+
+    def happened(event, times=1):
+        wait_until(lambda: call("events").count(event) == times)
+
+    with ThreadPoolExecutor(28) as threads:
+        assert list(threads.map(call, ["sized"] * 3, ["a", None, "b"])) == [
+            ["a"],
+            ["TypeError"],
+            ["b"],
+        ]
+        texts = ["\ud83d"] + ["ok"] * 27
+        assert (
+            list(threads.map(call, ["encode"] * 28, texts)) == [["UnicodeEncodeError"]] + [[2]] * 27
+        )
+
+        blocker = threads.submit(call, "sized", "block")
+        happened("blocked")
+        for item in ("x" * 11, "gone"):
+            with contextlib.suppress(requests.Timeout):
+                call("sized", item, timeout=2)
+        happened("left")
+        call("release")
+        assert blocker.result() == ["block"]
+
+    assert [call("resize", size) for size in (0, "16")] == [["ValueError"], ["TypeError"]]
+    assert [call("sized", item) for item in ("cancel", "again")] == [["RuntimeError"]] * 2
+    assert [call("sync", item) for item in "cd"] == [["c"], ["d"]]
+    for times in (1, 2):
+        with requests.post(cluster.url, json=["stream", "s"], stream=True, timeout=60) as response:
+            assert next(response.iter_content(1)) == b"s"
+        happened("closed", times)
+    assert call("sized", "e") == ["e"]
+    assert "gone" not in call("events")
+
+
+def test_a_lone_client_stops_waiting(cluster):
+    handle = serve.run(apps.batched(lambda items: 0, wait_s=0.1), name="lone", route_prefix=None)
+    for _ in range(20):
+        together(handle, [0])
+    tags = ('reason="quiet"', 'application="lone"')
+    wait_until(lambda: any(all(tag in line for tag in tags) for line in metrics().splitlines()))

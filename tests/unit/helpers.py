@@ -1,0 +1,27 @@
+import asyncio
+import functools
+
+from ray.serve import context
+
+from benchmarks.simulation import on_virtual_clock
+
+
+def virtual(test):
+    """Runs an async test on a virtual clock, where a hang raises at once."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        on_virtual_clock(asyncio.wait_for(test(*args, **kwargs), 100_000))
+
+    return run
+
+
+async def outcomes(*calls):
+    return await asyncio.gather(*calls, return_exceptions=True)
+
+
+async def in_request(call, *args, model="", request_id=""):
+    """Makes the call as a replica would for one request. Run it as a task."""
+    request = context._RequestContext(multiplexed_model_id=model, _internal_request_id=request_id)
+    context._serve_request_context.set(request)
+    return await call(*args)

@@ -1,0 +1,226 @@
+import dataclasses
+import pickle
+import subprocess
+import sys
+import textwrap
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import wrapt
+from ray import serve
+from ray.serve._private.build_app import build_app
+from ray.serve._private.config import DeploymentConfig
+
+import serve_ext
+from serve_ext import _registry
+from serve_ext._extensions import batching, config_warnings, propagation, router
+from serve_ext._hooks import Hook, Target
+from serve_ext._ray import marker, sizing
+from tests.unit.test_sizing import Batched, bind, limits
+
+EXTENSIONS = [each.EXTENSION for each in (propagation, router, batching, config_warnings)]
+TARGETS = {hook.target for extension in EXTENSIONS for hook in extension.hooks}
+STORED = Path(__file__).parent.parent / "data" / "stored_format_1.pickle"
+MODEL = """
+@serve.deployment
+class Model:
+    @serve.batch(max_batch_size=8)
+    async def __call__(self, items):
+        return items
+"""
+
+
+def python(*parts, stdin=None):
+    source = "\n".join(map(textwrap.dedent, parts))
+    process = subprocess.run([sys.executable, "-c", source], capture_output=True, input=stdin)
+    assert process.returncode == 0, process.stderr.decode()
+    return process.stdout.decode().split()
+
+
+def states():
+    return {name: status.state for name, status in serve_ext.status().items()}
+
+
+@pytest.fixture
+def inactive(monkeypatch, mocker):
+    serve_ext.deactivate()
+    _registry._warned.clear()
+    yield
+    monkeypatch.undo()
+    mocker.stopall()
+    serve_ext.deactivate()
+    serve_ext.activate()
+
+
+@pytest.mark.parametrize("position", [0, 2], ids=["before ray", "after the decorators"])
+def test_the_import_may_come_anywhere(position):
+    parts = ["from ray import serve", MODEL + "app = Model.bind()"]
+    parts.insert(position, "import serve_ext")
+    parts.append("built = serve._private.build_app.build_app(app, name='a')")
+    show = "print(built.deployments[0].max_ongoing_requests)"
+    assert python(*parts, show) == ["16"]
+
+
+def test_deactivating_restores_ray_and_activating_twice_wraps_once(inactive):
+    originals = {target: target.resolve() for target in TARGETS}
+    assert set(states().values()) == {"disabled"}
+    assert not any(isinstance(each, wrapt.BaseObjectProxy) for each in originals.values())
+    serve_ext.activate()
+    serve_ext.activate()
+    assert set(states().values()) == {"active"}
+    serve_ext.deactivate()
+    assert all(target.resolve() is original for target, original in originals.items())
+
+
+@pytest.mark.parametrize(
+    ("switch", "off", "limit"),
+    [
+        ("1", {"propagation", "router", "batching", "config_warnings"}, 5),
+        ("batching, router", {"batching", "router"}, 5),
+        ("router", {"router"}, 64),
+        ("0", set(), 64),
+    ],
+)
+def test_the_switch(inactive, monkeypatch, switch, off, limit):
+    monkeypatch.setenv("SERVE_EXT_DISABLE", switch)
+    serve_ext.activate()
+    assert {name for name, state in states().items() if state == "disabled"} == off
+    assert limits(bind(Batched)) == [limit]
+
+
+def test_a_misspelt_switch_is_pointed_out(inactive, monkeypatch, said):
+    monkeypatch.setenv("SERVE_EXT_DISABLE", "routr")
+    serve_ext.activate()
+    assert "names 'routr'" in said[0]
+
+
+def test_on_a_ray_that_differs_it_warns_once_and_leaves_serve_stock(inactive, monkeypatch, said):
+    monkeypatch.setattr("ray.serve.batching._GeneratorResult", lambda value, rest: None)
+    serve_ext.activate()
+    serve_ext.activate()
+    assert (states()["batching"], states()["router"]) == ("unsupported", "active")
+    assert len(said) == 1
+    assert "_GeneratorResult(result, next_future), found (value, rest)" in said[0]
+    assert limits(bind(Batched)) == [5]
+
+
+def test_an_extension_that_fails_halfway_is_rolled_back(inactive, mocker):
+    immutable = Hook(Target("builtins", "int.bit_length"), lambda *args: None)
+    broken = dataclasses.replace(batching.EXTENSION, hooks=(*batching.EXTENSION.hooks, immutable))
+    mocker.patch.object(batching, "EXTENSION", broken)
+    serve_ext.activate()
+    assert states()["batching"] == "unsupported"
+    assert limits(bind(Batched)) == [5]
+
+
+def test_a_third_partys_broken_extension_harms_no_other(inactive, mocker):
+    points = [
+        EntryPoint("theirs", "no_such_module:X", "g"),
+        *_registry.entry_points(group=_registry._GROUP),
+    ]
+    mocker.patch.object(_registry, "entry_points", return_value=points)
+    mocker.patch.dict(_registry._statuses)
+    serve_ext.activate()
+    assert [name for name, state in states().items() if state != "active"] == ["theirs"]
+
+
+@pytest.mark.parametrize("theirs_first", [True, False])
+def test_foreign_wrappers_on_the_same_targets_coexist(inactive, theirs_first):
+    calls = []
+
+    def theirs(wrapped, instance, args, kwargs):
+        calls.append(1)
+        return wrapped(*args, **kwargs)
+
+    functions = [target for target in TARGETS if callable(target.resolve())]
+    if not theirs_first:
+        serve_ext.activate()
+    handles = {
+        each: wrapt.wrap_function_wrapper(each.module, each.path, theirs) for each in functions
+    }
+    try:
+        serve_ext.activate()
+        assert set(states().values()) == {"active"}
+        assert limits(bind(Batched)) == [64]
+        serve_ext.deactivate()
+        calls.clear()
+        assert limits(bind(Batched)) == [5]
+        assert calls
+    finally:
+        for target, handle in handles.items():
+            wrapt.unwrap_object(target.module, target.path, handle)
+
+
+def test_a_fault_at_build_time_leaves_the_app_deployable(mocker, faults):
+    mocker.patch.object(sizing, "survey", side_effect=ZeroDivisionError)
+    assert limits(bind(Batched)) == [5]
+    assert faults.pop() == "sizing an app's limits"
+
+
+def test_local_testing_mode():
+    @serve_ext.options(batching={"adaptive": False})
+    @serve.deployment
+    class Model:
+        @serve_ext.batch(max_batch_size=8, batch_wait_timeout_s=60, isolate_errors=True)
+        async def __call__(self, items):
+            return [8 // item for item in items]
+
+    handle = serve.run(Model.bind(), _local_testing_mode=True)
+    bad, *good = [handle.remote(item) for item in range(8)]
+    assert [each.result(timeout_s=30) for each in good] == [8, 4, 2, 2, 1, 1, 1]
+    with pytest.raises(ZeroDivisionError):
+        bad.result(timeout_s=30)
+
+
+# What the controller checkpoints.
+
+
+def test_what_format_1_stored_still_loads():
+    """The file is never to be regenerated: it stands for checkpoints that users hold."""
+    names, payload = pickle.loads(STORED.read_bytes())
+    config = DeploymentConfig()
+    config.user_configured_option_names.update(names)
+    assert all(marker.is_marked(config, name) for name in states())
+    assert any(isinstance(name, marker.Marker) for name in names)
+    assert pickle.loads(payload) == {"serve_ext": {"deadline": {"max_s": 5}}}
+    node = sizing.node("Model", config, marker.read_note(config))
+    assert (node.batches[0].size, node.calls, node.limit) == (32, ("Other",), 5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "installed", "imported"), [(1, True, True), (1, False, False), (0, True, False)]
+)
+def test_a_loader_imports_only_in_workers_and_survives_a_missing_package(mode, installed, imported):
+    script = f"""
+        import pickle, sys, ray
+        worker = ray._private.worker
+        worker.global_worker.mode = [worker.SCRIPT_MODE, worker.WORKER_MODE][{mode}]
+        if not {installed}:
+            sys.meta_path.insert(0, type("No", (), dict(find_spec=lambda name, *_: exec(
+                "raise ImportError" if name == "serve_ext" else ""))))
+        names, payload = pickle.load(sys.stdin.buffer)
+        worker.global_worker.mode = None
+        plain = all(type(name) is str for name in names)
+        print("serve_ext" in sys.modules, not plain, list(pickle.loads(payload)))
+    """
+    assert python(script, stdin=STORED.read_bytes()) == [str(imported)] * 2 + ["['serve_ext']"]
+
+
+def test_a_worker_that_only_a_loader_activated_builds_stock_apps(mocker):
+    mocker.patch.object(serve_ext, "_imported_by_loader", True, create=True)
+    assert marker.asked_for()
+    ours = {name: module for name, module in sys.modules.items() if name.startswith("serve_ext")}
+    mocker.patch.object(marker, "sys", modules=ours)
+    deployment = build_app(bind(Batched), name="app").deployments[0]
+    assert not marker.is_marked(deployment._deployment_config)
+
+
+def test_imports_point_one_way():
+    package = Path(serve_ext.__file__).parent
+    for path in package.rglob("*.py"):
+        layer, source = path.relative_to(package).parts[0], path.read_text()
+        assert layer == "_ray" or "ray.serve._private" not in source, path
+        if layer in ("_policy", "_routing", "_batching"):
+            assert not any(f"{word} ray" in source for word in ("\nimport", "\nfrom")), path
+            assert "serve_ext._ray" not in source, path

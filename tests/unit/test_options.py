@@ -1,0 +1,99 @@
+import math
+
+import pytest
+from ray import serve
+from ray.serve._private.build_app import build_app
+from ray.serve.config import RequestRouterConfig
+from ray.serve.request_router import RequestRouter
+
+import serve_ext
+from serve_ext._policy.options import DeadlineOptions, parse
+from serve_ext._ray.stored_options import LastGood
+
+
+class Strict(RequestRouter):
+    def initialize_state(self, depth=1):
+        pass
+
+    async def choose_replicas(self, candidate_replicas, pending_request=None):
+        return [candidate_replicas]
+
+
+def deployment(**options):
+    return serve.deployment(**options)(lambda: None)
+
+
+def router_config(deployment):
+    return deployment._deployment_config.request_router_config
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"deadline": {"maximum_s": 1}}, "no key 'maximum_s'. Did you mean 'max_s'"),
+        ({"deadline": {"initial_s": "1"}}, "initial_s is '1'. Use a number"),
+        ({"deadline": {"initial_s": True}}, "initial_s is True"),
+        ({"deadline": {"max_s": math.nan}}, "max_s is nan"),
+        ({"deadline": {"max_s": math.inf}}, "max_s is inf"),
+        ({"deadline": {"max_s": 10**400}}, "max_s is 1000"),
+        ({"deadline": {"initial_s": -1}}, "initial_s is -1"),
+        ({"deadline": {"multiplier": 0.5}}, "1 or more"),
+        ({"deadline": {"initial_s": 2, "max_s": 1}}, "Raise max_s or lower initial_s"),
+        ({"deadline": 3}, "Use a mapping"),
+        ({"batching": {"on_conflict": "raise"}}, "'warn' or 'error'"),
+        ({"batching": {"adaptive": "no"}}, "true or false"),
+    ],
+)
+def test_bad_options_fail_at_once_with_the_key_and_the_remedy(given, message):
+    with pytest.raises(ValueError, match=message):
+        serve_ext.options(**given)
+
+
+def test_rays_variables_set_the_defaults(monkeypatch):
+    assert parse(None).deadline == DeadlineOptions(0.1, 2, 1.0, True)
+    monkeypatch.setenv("RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S", "0.3")
+    monkeypatch.setenv("RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S", "7")
+    assert parse({}).deadline == DeadlineOptions(initial_s=0.3, max_s=7)
+    assert parse({"deadline": {"initial_s": 9}}).deadline == DeadlineOptions(initial_s=9, max_s=9)
+
+
+def test_options_merge_and_keep_the_users_router_config():
+    original = deployment(
+        request_router_config={"max_backoff_s": 3, "request_router_kwargs": {"a": 1}}
+    )
+    once = serve_ext.options(deadline={"max_s": 5})(original)
+    twice = router_config(serve_ext.options(deadline={"multiplier": 3})(once))
+    ours = {"deadline": {"max_s": 5, "multiplier": 3}}
+    assert (twice.max_backoff_s, twice.request_router_kwargs) == (3, {"a": 1, "serve_ext": ours})
+    assert router_config(original).request_router_kwargs == {"a": 1}
+
+
+def test_options_in_the_wrong_place():
+    with pytest.raises(TypeError, match=r"above @serve\.deployment"):
+        serve_ext.options()(type("Model", (), {}))
+
+
+def test_a_router_that_would_choke_on_our_key_is_caught_and_never_given_it():
+    strict = deployment(request_router_config=RequestRouterConfig(request_router_class=Strict))
+    with pytest.raises(ValueError, match=r"Add \*\*kwargs"):
+        serve_ext.options(deadline={"max_s": 5})(strict)
+    assert (
+        router_config(build_app(strict.bind(), name="a").deployments[0]).request_router_kwargs == {}
+    )
+
+
+def test_options_written_by_hand_are_checked_at_build_time():
+    bad = deployment(
+        request_router_config={"request_router_kwargs": {"serve_ext": {"dedline": {}}}}
+    )
+    with pytest.raises(ValueError, match="Did you mean 'deadline'"):
+        build_app(bad.bind(), name="a")
+
+
+def test_at_run_time_bad_options_are_logged_once_and_change_nothing(said):
+    options = LastGood()
+    for max_s in (5, "long", "long"):
+        section = {"request_router_kwargs": {"serve_ext": {"deadline": {"max_s": max_s}}}}
+        config = deployment(request_router_config=section)._deployment_config
+        assert options.update("Model", config).deadline.max_s == 5
+    assert len(said) == 1

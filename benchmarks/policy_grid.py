@@ -82,12 +82,15 @@ def simulate(
     knows_lengths: bool = False,
     warm_up_s: float = 10,
     seconds: float = 60,
+    # To go on from an earlier run.
     tuner: Tuner | None = None,
+    start_s: float = 0,
 ) -> Outcome:
-    end_s, tuner = warm_up_s + seconds, tuner or Tuner(knows_lengths=knows_lengths)
+    end_s, tuner = start_s + warm_up_s + seconds, tuner or Tuner(knows_lengths=knows_lengths)
     lengths, noise, turnaround = (random.Random(seed + n) for n in (1, 2, 3))
-    due, queue = _schedule(cost, arrivals, seed, end_s), deque()
-    now, latencies, sizes = 0.0, [], []
+    due = [start_s + at for at in _schedule(cost, arrivals, seed, warm_up_s + seconds)]
+    queue: deque[Item] = deque()
+    now, measured_from, latencies, sizes = start_s, start_s, [], []
 
     def admit(until: float, running: bool) -> None:
         while due and due[0] <= until:
@@ -105,18 +108,21 @@ def simulate(
             continue
         for item in plan.items:
             queue.remove(item)
-        work, taken = tuner.started(plan, now), cost([item.length for item in plan.items], noise)
+        work, taken = (
+            tuner.started(plan, wait_s, now),
+            cost([item.length for item in plan.items], noise),
+        )
         now += taken
         admit(now, running=True)
-        tuner.succeeded(work, taken, wait_s)
-        if now >= warm_up_s:
+        tuner.succeeded(work, taken, wait_s, now)
+        if now >= start_s + warm_up_s:
             latencies += [now - item.queued_at for item in plan.items]
             sizes.append(len(plan.items))
         else:
             measured_from = now
         for _ in plan.items if arrivals.clients else ():
             heapq.heappush(due, now + turnaround.uniform(0.001, 0.003))
-    rate = len(latencies) / (now - (measured_from if warm_up_s else 0))
+    rate = len(latencies) / (now - measured_from)
     return Outcome(rate, statistics.quantiles(latencies, n=100)[98], sizes)
 
 

@@ -173,7 +173,7 @@ class BatchQueue:
         function, calls = self._function, batch.items
         run = Run(calls)
         self.runs[run] = time.time()
-        work, queued_at = function.tuner.started(batch, now), calls[0].queued_at
+        work, queued_at = function.tuner.started(batch, function.wait_s, now), calls[0].queued_at
         filling_s = now - max(queued_at, self._free_since)
         function.host.batch_started(work, batch.reason, size_in_use, filling_s, now - queued_at)
         run.task = self.loop.create_task(self._run(lane, run, work))
@@ -190,7 +190,7 @@ class BatchQueue:
         function.host.batch_ended(now - start)
         if clean:
             with _log.contained("learning from a batch"):
-                function.tuner.succeeded(work, now - start, function.wait_s)
+                function.tuner.succeeded(work, now - start, function.wait_s, now)
 
     def _ended_abruptly(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

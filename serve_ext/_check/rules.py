@@ -118,8 +118,6 @@ class Checker:
             section = self._schema.sections[name]
             if not options.nearest(key, section.keys, cutoff=0.85):
                 return None
-        if name == "application" and key in ("host", "port"):
-            message = f"{key} belongs under http_options. {self._ray} rejects it. Move it there."
         return Fault(key_node, code, message)
 
     def _values(

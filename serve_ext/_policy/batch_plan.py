@@ -31,6 +31,8 @@ class Rules(NamedTuple):
     size_to_take: Callable[[float], int]
     # From this time on, no further arrival is expected.
     quiet_at: float = math.inf
+    # Calls queued before the first time are held until the second, unless their batch is full.
+    regroup: tuple[float, float] = (-math.inf, -math.inf)
     # Every request that the replica admits is here already.
     at_limit: bool = False
     # With a batch_size_fn, sizes are in its units. Otherwise they count items.
@@ -66,7 +68,8 @@ def next_batch(lanes: Iterable[Collection[T]], rules: Rules, now: float) -> Batc
         if reason := _reason(lane, queued_at, rules, now):
             chosen, oldest = (lane, reason), queued_at
         else:
-            ask_at = min(ask_at, queued_at + rules.wait_s, rules.quiet_at)
+            due_at = min(queued_at + rules.wait_s, rules.quiet_at)
+            ask_at = min(ask_at, max(due_at, _held_until(queued_at, rules)))
     return _take(*chosen, rules) if chosen else ask_at
 
 
@@ -75,9 +78,15 @@ def _reason(lane: Collection[T], queued_at: float, rules: Rules, now: float) -> 
         return "full"
     if rules.at_limit:
         return "limit"
+    if now < _held_until(queued_at, rules):
+        return None
     if now >= queued_at + rules.wait_s:
         return "timeout"
     return "quiet" if now >= rules.quiet_at else None
+
+
+def _held_until(queued_at: float, rules: Rules) -> float:
+    return rules.regroup[1] if queued_at < rules.regroup[0] else -math.inf
 
 
 def _take(lane: Collection[T], reason: Reason, rules: Rules) -> Batch[T]:

@@ -16,12 +16,15 @@ _WINDOW = 64
 _SAMPLES_TO_WIN = 3
 # A smaller size must be this much cheaper to be used, and promise twice as much to be tried.
 _MARGIN = 0.05
-_STANDARD_ERRORS = 1.5
-_PRIOR_VARIATION = 0.2
+# In standard errors. Leaving the size that the user set takes the most proof.
+_ERRORS_TO_TRY = 1.5
+_ERRORS_TO_MOVE = 1.0
+_ERRORS_TO_LEAVE = 2.5
 # What is known of a rung is doubted by a factor of e after this many full batches of work.
-_DOUBT_BATCHES = 500
-# This many surprising batches in a row, all on one side, mean that the workload has changed.
-_SURPRISES = 4
+_DOUBT_BATCHES = 1500
+# The workload has changed when a size's cost moves this far from the mean of its first samples.
+_CHANGE = math.log(1.25)
+_SAMPLES_TO_SETTLE = 16
 
 
 class _Rung:
@@ -32,6 +35,7 @@ class _Rung:
         self.cost = 0.0
         self.size = 0.0
         self.seen_at = 0.0
+        self._settled = (0.0, 0.0)
         self._work = 0.0
         self._variance = 0.0
 
@@ -46,6 +50,13 @@ class _Rung:
         self.cost += error * min(1.0, work / self._work / self.samples)
         self._variance += (error * (cost - self.cost) - self._variance) / self.samples
 
+    def has_moved(self) -> bool:
+        cost, error = self._settled
+        if self.samples <= _SAMPLES_TO_SETTLE or not cost:
+            self._settled = (self.cost, self.error)
+            return False
+        return abs(math.log(self.cost / cost)) > max(_CHANGE, 3 * error)
+
     def forget(self) -> None:
         self.samples = 0
 
@@ -55,9 +66,9 @@ class _Rung:
 
     @property
     def variation(self) -> float:
-        """Standard deviation relative to the mean. A prior of one sample keeps it from zero."""
+        """Standard deviation relative to the mean. Until samples tell, items are taken to vary."""
         observed = max(0.0, self._variance) / self.cost**2
-        return math.sqrt((observed * self.samples + _PRIOR_VARIATION**2) / self.samples)
+        return math.sqrt(observed + 1 / min(self.cap, 25) / self.samples)
 
     @property
     def error(self) -> float:
@@ -74,8 +85,6 @@ class SizeLearner:
         self._busy_s = 0.0
         self._saved_s = 0.0
         self._work_done = 0.0  # In full batches.
-        self._surprises = 0
-        self._tolerance = 0.0
 
     @property
     def size(self) -> int:
@@ -90,18 +99,26 @@ class SizeLearner:
             return self.size
         if reach == len(self._rungs) - 1 and not self._rungs[reach].cost:
             return self._caps[reach]  # Stock's choice needs no excuse.
-        trial, lowest = self.size, usual.cost * (1 - 2 * _MARGIN)
+        hopeful = []
         # A batch takes no less time than a smaller one, which bounds the cost of unseen rungs.
         least_time = 0.0
-        for rung in self._rungs[: reach + 1]:
+        for index, rung in enumerate(self._rungs[: reach + 1]):
             hope = least_time / rung.cap
-            if rung.samples:
+            # The way back up must not be barred by one slow batch, or by old ones.
+            unproven = not rung.cost or (index == self._best + 1 and rung.samples < 2)
+            if rung.samples and not unproven:
                 doubt = (self._work_done - rung.seen_at) / _DOUBT_BATCHES
-                hope = rung.cost * math.exp(-_STANDARD_ERRORS * rung.error - doubt)
-                least_time = max(least_time, hope * min(rung.size, rung.cap))
-            if rung is not usual and hope < lowest and self._affordable(rung, usual):
-                trial, lowest = rung.cap, hope
-        return trial
+                cost = rung.cost * math.exp(-doubt)
+                hope = cost * math.exp(-_ERRORS_TO_TRY * rung.error)
+                least_time = max(least_time, cost * min(rung.size, rung.cap))
+                if rung.samples >= _SAMPLES_TO_WIN and rung.error + doubt < 0.7 * usual.error:
+                    continue  # It is the usual size that we know too little about.
+            promises = rung is not usual and hope < usual.cost * (1 - 2 * _MARGIN)
+            if promises and self._affordable(rung, usual, unproven):
+                hopeful.append(rung)
+        # Small batches are the quickest to learn from.
+        trial = min(hopeful, key=lambda rung: (rung.samples + 1) * rung.cap, default=None)
+        return trial.cap if trial else self.size
 
     def record(self, size: float, cap: int | None, work: float, seconds: float) -> None:
         """`cap` is the size that held the batch back, if any. `work` is what it got done."""
@@ -112,44 +129,28 @@ class SizeLearner:
         self._busy_s += seconds
         self._work_done += size / self._caps[-1]
         self._saved_s = min(self._saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
-        if rung is usual:
-            self._watch_for_change(rung, seconds / work)
-        elif cap and usual.samples:
-            self._saved_s -= max(0.0, seconds - work * usual.cost)
+        if rung is not usual and cap and usual.samples:
+            self._saved_s -= seconds - work * usual.cost
         if self._work_done - rung.seen_at > _DOUBT_BATCHES / 4:
             rung.samples = min(rung.samples, _SAMPLES_TO_WIN)
         rung.add(size, work, seconds)
         rung.seen_at = self._work_done
+        if rung.has_moved():
+            for each in self._rungs:
+                each.forget()
         if self._busy_s >= _EVIDENCE_S:
             self._reconsider()
 
     def _rung_of(self, size: float) -> int:
         return min(bisect_left(self._caps, size), len(self._caps) - 1)
 
-    def _affordable(self, rung: _Rung, usual: _Rung) -> bool:
+    def _affordable(self, rung: _Rung, usual: _Rung, unproven: bool) -> bool:
         if rung.cap < usual.cap:
             return True
         # One large batch of a harmful size takes long, so its loss must be saved up first.
-        expected = rung.cost if rung.cost else 1.5 * usual.cost
+        expected = 1.5 * usual.cost if unproven else rung.cost
         loss_s = (expected - usual.cost) * rung.cap * usual.work_per_size
         return loss_s <= self._saved_s
-
-    def _watch_for_change(self, rung: _Rung, cost: float) -> None:
-        if rung.samples < _SAMPLES_TO_WIN:
-            return
-        deviation = math.log(cost / rung.cost)
-        if not self._surprises:
-            # Fixed for the streak, or the surprises would widen it and hide each other.
-            self._tolerance = max(2 * rung.variation, 4 * _MARGIN)
-        if abs(deviation) < self._tolerance:
-            self._surprises = 0
-            return
-        side = 1 if deviation > 0 else -1
-        self._surprises = self._surprises + side if self._surprises * side > 0 else side
-        if abs(self._surprises) >= _SURPRISES:
-            self._surprises = 0
-            for each in self._rungs:
-                each.forget()
 
     def _reconsider(self) -> None:
         seen = [index for index in range(self._best + 1) if self._rungs[index].samples]
@@ -161,7 +162,10 @@ class SizeLearner:
             if index == holder or rung.samples < _SAMPLES_TO_WIN:
                 continue
             advantage = math.log(rival.cost / rung.cost)
-            doubt = _STANDARD_ERRORS * math.hypot(rung.error, rival.error)
-            # Going up, towards what the user set, takes less proof than going down.
-            if advantage > (doubt + _MARGIN if index < holder else doubt / 2):
+            # A few samples can agree by luck, so they are given at least the rival's spread.
+            own_error = max(rung.variation, rival.variation) / math.sqrt(rung.samples)
+            error = math.hypot(own_error, rival.error)
+            leaves_ceiling = self._best == len(self._rungs) - 1
+            proof = (_ERRORS_TO_LEAVE if leaves_ceiling else _ERRORS_TO_MOVE) * error
+            if advantage > proof + (_MARGIN if index < holder else 0):
                 holder = self._best = index

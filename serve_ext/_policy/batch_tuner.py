@@ -9,6 +9,8 @@ from serve_ext._policy.batch_size import SizeLearner
 from serve_ext._policy.batch_wait import WaitLearner
 from serve_ext._policy.padding import OverheadLearner
 
+_LONGEST_REGROUP_S = 0.25
+
 
 class Work(NamedTuple):
     """What one batch amounts to, without its payloads."""
@@ -16,8 +18,12 @@ class Work(NamedTuple):
     size: float
     cap: int | None
     units: float
-    # The share of the padded length that is padding, where lengths are known.
-    padding: float | None
+    # Calls queued before this time would have been in the batch, had we not cut it short.
+    cut_before: float
+    # Where lengths are known: the longest, the sum of them all, and the padded sum.
+    longest: float = 0
+    useful: float = 0
+    padded: float = 0
 
 
 class Tuner:
@@ -28,6 +34,7 @@ class Tuner:
         self._ceiling = 1
         self._sizes = SizeLearner(1)
         self._warm = False
+        self._regroup = (-math.inf, -math.inf)
 
     def rules(
         self, ceiling: int, wait_s: float, at_limit: bool, adaptive: bool, now: float
@@ -35,17 +42,15 @@ class Tuner:
         if ceiling != self._ceiling:
             self._ceiling, self._sizes = ceiling, SizeLearner(ceiling)
         if not adaptive:
-            # An endless overhead asks for full batches, still of the nearest lengths.
-            overhead = (lambda _: math.inf) if self._overhead else None
             return Rules(
                 ceiling,
                 wait_s,
                 ceiling,
                 lambda _: ceiling,
-                math.inf,
-                at_limit,
-                self._measure,
-                overhead,
+                at_limit=at_limit,
+                measure=self._measure,
+                # An endless overhead asks for full batches, still of the nearest lengths.
+                overhead=(lambda _: math.inf) if self._overhead else None,
             )
         return Rules(
             ceiling,
@@ -53,27 +58,44 @@ class Tuner:
             self._sizes.size,
             self._sizes.size_to_take,
             self.waits.quiet_at(now, wait_s),
+            self._regroup,
             at_limit,
             self._measure,
             self._overhead.overhead if self._overhead else None,
         )
 
-    def started(self, batch: Batch[T], now: float) -> Work:
-        self.waits.went(now, early=batch.reason == "quiet")
-        items = batch.items
-        if self._overhead:
-            lengths = [item.length for item in items]
-            padded = max(lengths) * len(items)
-            return Work(batch.size, batch.cap, padded, 1 - sum(lengths) / padded if padded else 0)
+    def started(self, batch: Batch[T], wait_s: float, now: float) -> Work:
+        items, early = batch.items, batch.reason == "quiet"
+        self.waits.went(now, early)
+        cut_before = -math.inf
+        if early:
+            cut_before = items[0].queued_at + wait_s
+        elif batch.cap and batch.cap < self._sizes.size:
+            cut_before = math.inf
         units = sum(item.size for item in items) if self._measure else len(items)
-        return Work(batch.size, batch.cap, units, None)
+        if not self._overhead:
+            return Work(batch.size, batch.cap, units, cut_before)
+        lengths = [item.length for item in items]
+        longest = max(lengths)
+        return Work(
+            batch.size, batch.cap, units, cut_before, longest, sum(lengths), longest * len(items)
+        )
 
-    def succeeded(self, work: Work, seconds: float, wait_s: float) -> None:
+    def succeeded(self, work: Work, seconds: float, wait_s: float, now: float) -> None:
         self.waits.ran(seconds, wait_s)
         if not self._warm:
             # The first call pays for loading and compiling.
             self._warm = True
             return
-        self._sizes.record(work.size, work.cap, work.units, seconds)
+        units, size_before = work.units, self._sizes.size
         if self._overhead:
-            self._overhead.record(work.units, seconds)
+            units *= self._overhead.weight(work.longest, work.padded)
+            self._overhead.record(work.longest, work.padded, seconds)
+        self._sizes.record(work.size, work.cap, units, seconds)
+
+        # Clients that wait for their answers come back together. Once split into two groups,
+        # they take turns at the model for good, so give the first time to rejoin the second.
+        cut_before = now if self._sizes.size > size_before else min(work.cut_before, now)
+        if cut_before > -math.inf:
+            pause_s = min(max(min(wait_s, seconds), seconds / 4), _LONGEST_REGROUP_S)
+            self._regroup = (cut_before, now + pause_s)

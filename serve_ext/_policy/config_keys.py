@@ -18,6 +18,7 @@ class Section:
     children: Mapping[str, str] = field(default_factory=dict)
     # Whether Ray fails on other keys, where it usually ignores them.
     strict: bool = False
+    refused: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def explain(schema: Schema, name: str, key: Any, value: Any) -> Complaint:
     shown = (
         key if isinstance(key, str) and re.fullmatch(r"[\w.-]{1,80}", key) else reprlib.repr(key)
     )
-    if section.strict:
+    if section.strict or key in section.refused:
         effect = f"Ray {schema.ray_version} rejects it."
     else:
         is_simple = isinstance(value, int | float | str)

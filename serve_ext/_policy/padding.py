@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from serve_ext._policy.recent import Recent
+
 _MEMORY = 0.98
 _EVIDENCE_BATCHES = 8
 _EVIDENCE_S = 0.5
@@ -40,12 +42,19 @@ class OverheadLearner:
     """Fits seconds = fixed + slope x padded length, over recent batches."""
 
     def __init__(self) -> None:
-        self._batches = 0
+        self._longest = Recent()
         self._busy_s = 0.0
         self._weight = self._mean_x = self._mean_y = self._xx = self._xy = 0.0
 
-    def record(self, padded: float, seconds: float) -> None:
-        self._batches += 1
+    def weight(self, longest: float, padded: float) -> float:
+        """How costly a batch's lengths make it, against one as large of the usual length."""
+        overhead = self.overhead(longest)
+        if not (longest and self._longest.count) or overhead == math.inf:
+            return 1.0
+        return (overhead + padded) / (overhead + padded * self._longest.mean / longest)
+
+    def record(self, longest: float, padded: float, seconds: float) -> None:
+        self._longest.add(longest)
         self._busy_s += seconds
         self._weight = self._weight * _MEMORY + 1
         dx = padded - self._mean_x
@@ -56,7 +65,7 @@ class OverheadLearner:
 
     def overhead(self, mean_length: float) -> float:
         """The fixed cost of a batch, in units of length."""
-        if self._batches < _EVIDENCE_BATCHES or self._busy_s < _EVIDENCE_S or self._xx <= 0:
+        if self._longest.count < _EVIDENCE_BATCHES or self._busy_s < _EVIDENCE_S or self._xx <= 0:
             return mean_length
         slope = self._xy / self._xx
         if slope <= 0:

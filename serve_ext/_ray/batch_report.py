@@ -91,8 +91,8 @@ class BatchReport:
             if changed:
                 self._in_use.set(size_in_use)
             self._queued.observe(queued_s * 1000)
-            if work.padding is not None:
-                self._padding.observe(work.padding * 100)
+            if work.padded:
+                self._padding.observe(100 - work.useful / work.padded * 100)
 
     def ended(self, seconds: float) -> None:
         self.run_s.add(seconds)

@@ -98,7 +98,7 @@ def asked_for() -> bool:
     """
     package = sys.modules.get("serve_ext")
     if not getattr(package, "_imported_by_loader", False):
-        return package is not None
+        return True
     ours = {id(package), *(id(getattr(package, name)) for name in vars(package)["__all__"])}
     return any(
         id(value) in ours

@@ -1,6 +1,7 @@
 """Valid keys and values, taken from the installed Ray's own models. Imports nothing they name."""
 
 import inspect
+import json
 import warnings
 from collections.abc import Iterator
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any
 import pydantic
 import ray
 from ray.serve import config, schema
-from ray.serve._private.config import DeploymentConfig, ReplicaConfig
+from ray.serve._private.config import ReplicaConfig
 from ray.serve._private.utils import validate_route_prefix
 from ray.serve.deployment import Deployment
 
@@ -58,12 +59,11 @@ def load() -> Schema:
     sections = {}
     for name, model in models.items():
         # The application's model has these two only in order to refuse them.
-        keys = frozenset(model.model_fields) - (
-            {"host", "port"} if name == "application" else set()
-        )
+        refused = frozenset(("host", "port") if name == "application" else ())
         sections[name] = Section(
             place=_PLACES.get(name, f"under {name}"),
-            keys=keys,
+            keys=frozenset(model.model_fields) - refused,
+            refused=refused,
             children={
                 key: LISTS.get(key, key)
                 for key in model.model_fields
@@ -118,9 +118,9 @@ def _is_needed(model: Any, key: str | None) -> bool:
 
 
 def _rejections_at_deploy(values: dict[str, Any]) -> Iterator[tuple[str | None, str]]:
-    if values.get("user_config") is not None:
-        for _, why in _errors(DeploymentConfig, user_config=values["user_config"]):
-            yield "user_config", why
+    # Not through DeploymentConfig, which takes 25 ms to pickle its default router.
+    for _, why in _errors(json.dumps, values.get("user_config")):
+        yield "user_config", why
     for key in ("placement_group_strategy", "max_replicas_per_node"):
         if key in values:
             # The bundles that a strategy needs may be set in the code.

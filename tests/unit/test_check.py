@@ -50,7 +50,7 @@ def codes(result):
         (deployment("runtime_env: {}"), "misplaced-key", "under ray_actor_options"),
         (deployment("max_batch_size: 8"), "misplaced-key", "@serve.batch"),
         (deployment("serve_ext: {}"), "misplaced-key", "request_router_kwargs"),
-        (APP + "    port: 80\n", "misplaced-key", "http_options. Ray"),
+        (APP + "    port: 80\n", "misplaced-key", "belongs under http_options"),
         (deployment("maxConcurrentQueries: 9"), "removed-key", "Use max_ongoing_requests"),
         (deployment("route_prefix: /a"), "removed-key", "on the application"),
         ("import_path: module:app\n", "removed-key", "under applications"),
@@ -99,9 +99,8 @@ def test_findings(check, text, code, says):
 @pytest.mark.parametrize(
     "text",
     [
-        deployment(
-            "user_config: {max_concurrent_queries: 1}, ray_actor_options: {resources: {a: 1}}"
-        ),
+        deployment("user_config: {max_concurrent_queries: 1}"),
+        deployment("ray_actor_options: {resources: {mine: 1}, runtime_env: {anything: 1}}"),
         deployment(
             "num_replicas: ${N}, autoscaling_config: {min_replicas: 9, max_replicas: '${M}'}"
         ),
@@ -109,9 +108,7 @@ def test_findings(check, text, code, says):
         deployment("autoscaling_config: {smoothing_factor: 2, target_ongoing_requests: 50}"),
         deployment("num_replicas: auto, autoscaling_config: {min_replicas: 3}"),
         deployment("autoscaling_config: null, user_config: {template: '{{ messages }}'}"),
-        deployment(
-            "autoscaling_config: {policy: {policy_function: 'trap:f', policy_kwargs: {}}}"
-        ),
+        deployment("autoscaling_config: {policy: {policy_function: 'trap:f'}}"),
         deployment("request_router_config: {request_router_class: 'trap:Router'}"),
         deployment("deployment_actors: [{name: a, actor_class: 'trap:Actor'}]"),
         APP + "    autoscaling_policy: {policy_function: 'trap:f'}\n",
@@ -188,8 +185,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (APP + "    args: &a [*a]\n", "invalid-yaml", 4),
         (APP + "# \x00\n", "invalid-yaml", 4),
         (APP.encode() + b"# caf\xe9\n", "unreadable", 4),
-        ("[" * 1_000_000, "too-large", 1),
-        (BOMB, "too-large", 17),
+        ("- " * 1_000_000, "too-large", 1),
+        (BOMB, "too-large", 16),
         (b"#" * (16 * 2**20 + 1), "too-large", 1),
         (None, "unreadable", 1),
     ],

@@ -40,7 +40,10 @@ KEYS = {
     *(key for _, key in config_keys._REMOVED),
     "numReplicas",
 }
-REPLICA = ReplicaConfig.create("module.Model")
+BUILT = DeploymentInfo(DeploymentConfig(), ReplicaConfig.create("a.B"), 0, "job", route_prefix="/")
+ROUTER = {
+    "Model": BUILT.deployment_config.request_router_config.get_serialized_request_router_cls()
+}
 
 
 def effect(section=None, key=None, value=3):
@@ -48,8 +51,7 @@ def effect(section=None, key=None, value=3):
     if section:
         SECTIONS[section](config)[key] = value
     parsed = ServeDeploySchema.model_validate(config)
-    infos = {"Model": DeploymentInfo(DeploymentConfig(), REPLICA, 0, "job", route_prefix="/")}
-    info = override_deployment_info(infos, parsed.applications[0])["Model"]
+    info = override_deployment_info({"Model": BUILT}, parsed.applications[0], None, ROUTER)["Model"]
     rest = parsed.model_dump(exclude={"applications": {0: {"deployments"}}})
     return rest, info.deployment_config.model_dump(), vars(info.replica_config), info.route_prefix
 

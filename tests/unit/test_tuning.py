@@ -50,8 +50,10 @@ def test_slow_first_calls_do_not_mislead(slow_calls):
 
 def test_it_follows_a_changing_workload():
     tuner = Tuner()
-    for curve, size in (("flat", 32), ("padded", 1), ("flat", 32), ("stepped", 8)):
-        sizes = simulate(COSTS[curve], BUSY, tuner=tuner, warm_up_s=30, seconds=20).sizes
+    phases = (("flat", 32), ("padded", 1), ("flat", 32), ("stepped", 8))
+    for number, (curve, size) in enumerate(phases):
+        how = {"tuner": tuner, "start_s": 60 * number, "warm_up_s": 30, "seconds": 20}
+        sizes = simulate(COSTS[curve], BUSY, **how).sizes
         assert statistics.median(sizes) in (size, size + 1)
 
 

@@ -7,7 +7,7 @@ THROUGHPUT_MODE := RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1
 MATRIX_RAYS ?= 2.58 2.59 2.60 2.61
 MATRIX_PYTHONS ?= python3.10 python3.13
 
-.PHONY: test lint unit smoke smoke-haproxy smoke-oldest matrix demo bench compare soak
+.PHONY: test lint unit smoke smoke-haproxy smoke-oldest installed matrix demo bench compare soak
 
 # One stamp for each extra of setup.cfg. uv installs Ray several times faster than pip.
 .PRECIOUS: $(VENV)/%.installed
@@ -35,6 +35,15 @@ smoke-haproxy: $(VENV)/test.installed
 
 smoke-oldest:
 	$(MAKE) smoke VENV=.venv-oldest RAY='ray==2.58.*'
+
+# Builds a wheel from the committed HEAD, and uses it from another folder.
+installed: $(VENV)/test.installed
+	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
+	$(BIN)/uv venv -q --python $(BIN)/python $$away; \
+	$(BIN)/uv pip install -q --python $$away/bin/python "git+file://$(CURDIR)"; \
+	cd $$away; test -f lib/*/site-packages/serve_ext/py.typed; \
+	bin/python -c 'import serve_ext; assert {s.state for s in serve_ext.status().values()} == {"active"}'; \
+	bin/serve-ext check --strict "$(CURDIR)/examples"
 
 matrix:
 	set -e; for python in $(MATRIX_PYTHONS); do for ray in $(MATRIX_RAYS); do \

@@ -102,7 +102,8 @@ def test_findings(check, text, code, says):
         deployment("user_config: {max_concurrent_queries: 1}"),
         deployment("ray_actor_options: {resources: {mine: 1}, runtime_env: {anything: 1}}"),
         deployment(
-            "num_replicas: ${N}, autoscaling_config: {min_replicas: 9, max_replicas: '${M}'}"
+            "num_replicas: ${N}, autoscaling_config: {max_replicas: '${M}'}"),
+        deployment("autoscaling_config: {min_replicas: 9, max_replicas: ${M}}"
         ),
         deployment("ray_actor_options: ${OPTIONS}"),
         deployment("autoscaling_config: {smoothing_factor: 2, target_ongoing_requests: 50}"),

@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,8 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private.node import Node
+from ray._private.parameter import RayParams
 
 import serve_ext
 
@@ -64,16 +65,34 @@ class Cluster:
     def second_node(self) -> Iterator[str]:
         """Adds a node with the resource "second". Yields the URL of the proxy that it may get."""
         port = free_port()
-        command = [program("ray"), "start", "--block", f"--address={self.address}", "--num-cpus=4"]
-        command += [f"--object-store-memory={OBJECT_STORE_BYTES}", '--resources={"second": 100}']
-        command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-        environment = {**os.environ, "RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(port)}
-        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as node:
-            try:
-                wait_until(lambda: "second" in ray.cluster_resources())
-                yield f"http://127.0.0.1:{port}"
-            finally:
-                node.terminate()
+        # As ray.cluster_utils does it. `ray start` makes no second node on a loopback cluster.
+        parameters = RayParams(
+            gcs_address=self.address,
+            node_ip_address="127.0.0.1",
+            num_cpus=4,
+            object_store_memory=OBJECT_STORE_BYTES,
+            resources={"second": 100},
+            dashboard_agent_listen_port=0,
+            min_worker_port=0,
+            max_worker_port=0,
+            env_vars={
+                "RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(port),
+                "RAY_SERVE_WORKER_PROXY_GRPC_PORT": str(free_port()),
+                **_haproxy_ports(),
+            },
+        )
+        node = Node(parameters, head=False, shutdown_at_exit=False)
+        try:
+            wait_until(lambda: "second" in ray.cluster_resources())
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            node.kill_all_processes(check_alive=False, allow_graceful=True)
+            wait_until(lambda: "second" not in ray.cluster_resources())
+
+
+def _haproxy_ports() -> dict[str, str]:
+    """Each node's HAProxy needs ports of its own when they share a machine."""
+    return {f"RAY_SERVE_HAPROXY_{use}_PORT": str(free_port()) for use in ("STATS", "METRICS")}
 
 
 @contextmanager

@@ -33,15 +33,21 @@ class Result:
 
 
 async def closed_loop(send: Send, clients: int, seconds: float, warm_up_s: float = 2) -> Result:
+    """The rate is taken from answer to answer, so that it matters little where a batch ends."""
     result, numbers = Result(seconds), itertools.count()
-    begin = time.monotonic() + warm_up_s
+    since = time.monotonic()
+    begin = since + warm_up_s
 
     async def client() -> None:
+        nonlocal since
         while (start := time.monotonic()) < begin + seconds:
             answer = await send(next(numbers))
-            if begin <= (now := time.monotonic()) < begin + seconds:
+            if (now := time.monotonic()) < begin:
+                since = now
+            elif now < begin + seconds:
                 result.latencies.append(now - start)
                 result.answers.append(answer)
+                result.seconds = now - since
 
     await _finish([asyncio.create_task(client()) for _ in range(clients)], warm_up_s + seconds)
     return result

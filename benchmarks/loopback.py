@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
@@ -21,6 +22,9 @@ def confine() -> None:
     os.environ.update(
         HOME=scratch,
         RAY_TMPDIR=scratch,
+        # Ray's default varies by release. Child processes keep their parent's token.
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(),
         RAY_USAGE_STATS_ENABLED="0",
         # Despite its name, this makes Ray bind 127.0.0.1 on Linux too.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

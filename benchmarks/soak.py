@@ -127,14 +127,21 @@ def _controller():
 
 
 def _replica(app: str):
-    running = ray.get(_controller()._all_running_replicas.remote())
-    return running[DeploymentID("Model", app)][0].get_actor_handle()
+    def find():
+        return ray.get(_controller()._all_running_replicas.remote()).get(DeploymentID("Model", app))
+
+    return wait_until(find)[0].get_actor_handle()
 
 
 def _proxy(on_head: bool):
     head = ray.get_runtime_context().get_node_id()
-    proxies = ray.get(_controller().get_proxies.remote())
-    return next(proxy for node, proxy in proxies.items() if (node == head) == on_head)
+
+    def find():
+        # A controller that has just restarted lists none at first.
+        proxies = ray.get(_controller().get_proxies.remote())
+        return [proxy for node, proxy in proxies.items() if (node == head) == on_head]
+
+    return wait_until(find)[0]
 
 
 def _deploy(app, name: str) -> None:

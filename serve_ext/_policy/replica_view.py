@@ -35,6 +35,7 @@ class ReplicaView:
         # While in line, only the slots that the replica grants may be used.
         self.in_line = False
         self.granted = 0
+        self.known_since = -math.inf
         self._claimed = 0
         self._settled = 0
         self._messages = 0
@@ -105,6 +106,8 @@ class ReplicaView:
 
     def reported(self, stamp: Stamp, count: int, now: float) -> bool:
         """Take a total from the replica. False if newer knowledge has overtaken it."""
+        if not self.known(now):
+            self.known_since = now
         self._heard_at = now
         self._unanswered_since = math.inf
         if stamp.order < self._newest_report:

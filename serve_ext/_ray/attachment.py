@@ -7,7 +7,7 @@ on the class. If our code fails, the wrappers come off and the router goes on as
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -29,6 +29,7 @@ _searching: ContextVar[tuple[Any, Any, Search] | None] = ContextVar("searching",
 # In a request's task: the send whose acceptance is awaited.
 _sending: ContextVar[tuple[Replica, Stamp] | None] = ContextVar("sending", default=None)
 _LAST_CHOICE = "_serve_ext_last_choice"
+_SPARE_TASK_S = 0.005
 
 
 def obstacle(router: Any) -> str | None:
@@ -156,24 +157,40 @@ class Attachment:
         return chosen
 
     async def _next_round(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            request = args[1] if len(args) > 1 else kwargs.get("pending_request")
-            task, current = asyncio.current_task(), _searching.get()
-            if not current or current[0] is not task or current[1] is not request:
-                current = None
-            if not current or current[2].found:
-                age_s = max(0.0, time.time() - request.created_at) if request else 0.0
-                current = (task, request, Search(since=self._loop.time() - age_s))
-                _searching.set(current)
-            await self._dispatcher.pause(current[2])
-        except Exception as error:
-            self._fail(error)
-        if not self._router.curr_replicas:
-            # They went during the pause, and Ray never shows a router an empty list.
-            return []
-        if "candidate_replicas" in kwargs:
-            kwargs = {**kwargs, "candidate_replicas": self._router._replicas_list}
-        return await wrapped(*args, **kwargs)
+        request = args[1] if len(args) > 1 else kwargs.get("pending_request")
+        while True:
+            try:
+                search = await self._search_for(request)
+                await self._dispatcher.pause(search)
+            except Exception as error:
+                self._fail(error)
+                return await wrapped(*args, **kwargs)
+            if not self._router.curr_replicas:
+                # They went during the pause, and Ray never shows a router an empty list.
+                return []
+            if "candidate_replicas" in kwargs:
+                kwargs = {**kwargs, "candidate_replicas": self._router._replicas_list}
+            ranks = await wrapped(*args, **kwargs)
+            try:
+                offer = (replica.replica_id for rank in ranks for replica in rank)
+                if isinstance(ranks, Sequence) and self._dispatcher.passes_over(search, offer):
+                    continue
+            except Exception as error:
+                self._fail(error)
+            return ranks
+
+    async def _search_for(self, request: Any) -> Search:
+        task, current = asyncio.current_task(), _searching.get()
+        if current and current[0] is task and current[1] is request:
+            if not current[2].found:
+                return current[2]
+            if request is None:
+                # Ray 2.58 keeps spare tasks finding replicas for no request, without a pause.
+                await asyncio.sleep(_SPARE_TASK_S)
+        age_s = max(0.0, time.time() - request.created_at) if request else 0.0
+        search = Search(since=self._loop.time() - age_s)
+        _searching.set((task, request, search))
+        return search
 
     def _note_pool(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         pool = wrapped(*args, **kwargs)

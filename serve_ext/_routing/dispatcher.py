@@ -54,11 +54,8 @@ class Dispatcher:
 
     async def select(self, search: Search, offer: Iterable[Hashable]) -> Hashable | None:
         board, now = self._board, self._loop.time()
-        replicas = [board.replicas[key] for key in offer if key in board.replicas]
+        replicas = self._note(search, offer)
         for replica in replicas:
-            search.repeats = search.repeats + 1 if replica.key in search.offered else 0
-            search.offered[replica.key] = replica
-            board.file(replica)
             if self._needs_probe(replica, now):
                 self._prober.probe(replica)
 
@@ -75,6 +72,17 @@ class Dispatcher:
         board.file(best)
         return best.key
 
+    def passes_over(self, search: Search, offer: Iterable[Hashable]) -> bool:
+        """Whether to ask again at once, unseen by Ray, which warns of every 50th vain attempt."""
+        if search.rounds == 1 or search.pool is not None:
+            return False
+        board, now = self._board, self._loop.time()
+        keys = [key for key in offer if key in board.replicas]
+        if any(key in board.free or self._needs_probe(board.replicas[key], now) for key in keys):
+            return False
+        self._note(search, keys)
+        return True
+
     async def pause(self, search: Search) -> None:
         if search.rounds and not self._worth_another_round(search):
             self._ask_around(search)
@@ -85,6 +93,14 @@ class Dispatcher:
             search.rounds, search.repeats, search.offered = 0, 0, {}
         search.rounds += 1
         search.pool, search.seen = None, self._board.news
+
+    def _note(self, search: Search, offer: Iterable[Hashable]) -> list[Replica]:
+        replicas = [self._board.replicas[key] for key in offer if key in self._board.replicas]
+        for replica in replicas:
+            search.repeats = search.repeats + 1 if replica.key in search.offered else 0
+            search.offered[replica.key] = replica
+            self._board.file(replica)
+        return replicas
 
     def _needs_probe(self, replica: Replica, now: float) -> bool:
         if replica.key in self._board.unsure:
@@ -126,6 +142,8 @@ class Dispatcher:
             return False
         if search.pool is not None:
             return search.rounds < _POOLS and not self._anywhere(search)
+        if len(search.offered) >= len(self._board.replicas):
+            return False
         return search.rounds < _MAX_ROUNDS and search.repeats < _REPEATS * len(search.offered)
 
     def _ask_around(self, search: Search) -> None:
@@ -142,9 +160,11 @@ class Dispatcher:
                 self._prober.probe(replica)
 
     def _explain(self, search: Search) -> None:
-        now = self._loop.time()
-        waited_s = now - search.since
-        if waited_s >= _LONG_WAIT_S and search.offered:
-            replicas = search.offered.values()
-            if all(replica.known(now) and not self._silent(replica, now) for replica in replicas):
-                self._observer.replicas_full(waited_s)
+        now, replicas = self._loop.time(), search.offered.values()
+        if now - search.since < _LONG_WAIT_S or not replicas:
+            return
+        # Time spent waiting for a replica to start, or to answer, has another cause.
+        waited_s = now - max(search.since, *(replica.known_since for replica in replicas))
+        answering = all(each.known(now) and not self._silent(each, now) for each in replicas)
+        if waited_s >= _LONG_WAIT_S and answering:
+            self._observer.replicas_full(waited_s)

@@ -92,5 +92,9 @@ def wait_for_apps(names, state="RUNNING"):
 
 
 def metrics():
-    port = ray.nodes()[0]["MetricsExportPort"]
-    return requests.get(f"http://127.0.0.1:{port}/metrics", timeout=30).text
+    head = ray.get_runtime_context().get_node_id()
+    port = next(node["MetricsExportPort"] for node in ray.nodes() if node["NodeID"] == head)
+    token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+    response = requests.get(f"http://127.0.0.1:{port}/metrics", headers=token, timeout=30)
+    response.raise_for_status()
+    return response.text

@@ -9,6 +9,7 @@ from ray import serve
 from benchmarks import apps, faults
 from benchmarks.cluster import plugin_active, program
 from tests.cluster.helpers import inside, post, replicas
+from tests.cluster.stock_app import build
 
 
 @pytest.mark.smoke
@@ -17,17 +18,14 @@ def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
         command, environment = [program("serve-ext"), "doctor", *flags], {**os.environ, **variables}
         return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
 
-    def app():
-        return apps.behind_ingress(apps.batched(lambda items: 0.05))
-
-    serve.run(app())
+    serve.run(apps.behind_ingress(apps.batched(lambda items: 0.05)))
     with plugin_active(False):
-        serve.run(app(), name="stock", route_prefix="/stock")
-    assert post(cluster, 0) == post(cluster, 0, "/stock") == 1
+        serve.run(build({}), name="stock", route_prefix="/stock")
+    assert post(cluster, 0) == 1
 
     process = doctor("--format=json", RAY_ADDRESS=cluster.address)
     assert process.returncode == 0, process.stdout + process.stderr
-    _, ours, stock_ingress, stock = json.loads(process.stdout)["deployments"]
+    _, ours, stock = json.loads(process.stdout)["deployments"]
     assert ours["max_ongoing_requests"] == {"value": 64, "set_by": "serve_ext"}
     assert (len(ours["plugin"]["active"]), ours["plugin"]["inactive"]) == (3, [])
     (batch,) = ours["batches"]
@@ -38,12 +36,11 @@ def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
     )
     assert min(batch["model_ms"], batch["queue_ms"]) > 0 <= ours["router_wait_ms"]
     assert (stock["plugin"]["active"], stock["max_ongoing_requests"]["set_by"]) == ([], "default")
-    assert "Set max_ongoing_requests=64" in stock["advice"]
-    assert stock_ingress["advice"]
+    assert "Set max_ongoing_requests=16" in stock["advice"]
     assert not inside(replicas("Model", "stock")[0], lambda: "serve_ext._registry" in sys.modules)
 
     with faults.frozen(inside(replicas("Model")[0], os.getpid)):
         process = doctor()
     assert process.returncode == 1, process.stdout + process.stderr
     assert "gave no answer within 5 s" in process.stdout
-    assert "predict: 32 configured" in process.stdout
+    assert "predict: 8 configured" in process.stdout

@@ -91,6 +91,7 @@ def test_routers_on_two_nodes_take_turns(cluster):
             senders += [by_url(cluster.url), by_url(second_url)]
         assert min(shares(*senders, each=30)) > 0.5 / len(senders)
         serve.delete("nodes")
+        ray.kill(caller)
     wait_until(lambda: len(proxies()) == 1)
 
 

@@ -101,12 +101,10 @@ def test_findings(check, text, code, says):
     [
         deployment("user_config: {max_concurrent_queries: 1}"),
         deployment("ray_actor_options: {resources: {mine: 1}, runtime_env: {anything: 1}}"),
-        deployment(
-            "num_replicas: ${N}, autoscaling_config: {max_replicas: '${M}'}"),
-        deployment("autoscaling_config: {min_replicas: 9, max_replicas: ${M}}"
-        ),
+        deployment("num_replicas: ${N}, autoscaling_config: {max_replicas: '${M}'}"),
+        deployment("autoscaling_config: {min_replicas: 9, max_replicas: ${M}}"),
         deployment("ray_actor_options: ${OPTIONS}"),
-        deployment("autoscaling_config: {smoothing_factor: 2, target_ongoing_requests: 50}"),
+        deployment("autoscaling_config: {smoothing_factor: 2, target_ongoing_requests: 9}"),
         deployment("num_replicas: auto, autoscaling_config: {min_replicas: 3}"),
         deployment("autoscaling_config: null, user_config: {template: '{{ messages }}'}"),
         deployment("autoscaling_config: {policy: {policy_function: 'trap:f'}}"),
@@ -116,7 +114,7 @@ def test_findings(check, text, code, says):
         APP + "    args: {llm_configs: [{deployment_config: {mine: 1}}]}\n",
         "shared: &shared {num_replicas: 2}\n" + deployment("<<: *shared, num_replicas: 3"),
         "name: a\nimage_uri: b\nworking_dir: .\n" + APP + "    runtime_env: {working_dir: .}\n",
-        "name: a\ncloud: b\nray_serve_config: {import_path: 'a:b', runtime_env: {working_dir: .}}\n",
+        "cloud: b\nray_serve_config: {import_path: 'a:b', runtime_env: {working_dir: .}}\n",
         "applications:\n  - {name: not serve, buildpack: python}\n",
         "kind: RayService\nspec: {serveConfigV2: '${CONFIG}'}\n",
         "",

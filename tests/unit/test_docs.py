@@ -39,7 +39,9 @@ def test_yaml_examples_are_clean(text, tmp_path, capsys):
 
 @pytest.mark.parametrize("session", blocks("console"))
 def test_the_checker_prints_what_the_manual_shows(session, tmp_path, monkeypatch, capsys):
-    name, content, command, output = re.fullmatch(r"\$ cat (.*?)\n(.*)\$ serve-ext (.*?)\n(.*)", session, re.S).groups()
+    name, content, command, output = re.fullmatch(
+        r"\$ cat (.*?)\n(.*)\$ serve-ext (.*?)\n(.*)", session, re.S
+    ).groups()
     monkeypatch.chdir(tmp_path)
     Path(name).write_text(content)
     main(command.split())
@@ -47,8 +49,13 @@ def test_the_checker_prints_what_the_manual_shows(session, tmp_path, monkeypatch
 
 
 def test_every_code_option_and_metric_is_listed():
-    assert dict(re.findall(r"\| `([a-z-]+)` \| (error|warning) ", PAGES["check.md"].read_text())) == SEVERITIES
-    options = {f"{name}.{key}" for name, section in vars(Options()).items() for key in vars(section)}
+    assert (
+        dict(re.findall(r"\| `([a-z-]+)` \| (error|warning) ", PAGES["check.md"].read_text()))
+        == SEVERITIES
+    )
+    options = {
+        f"{name}.{key}" for name, section in vars(Options()).items() for key in vars(section)
+    }
     assert set(re.findall(r"\| `(\w+\.\w+)` ", PAGES["options.md"].read_text())) == options
     source = "".join(path.read_text() for path in ROOT.glob("serve_ext/_ray/*_report.py"))
     listed = re.findall(r"\| `(serve_ext_\w+)` ", PAGES["operations.md"].read_text())

@@ -16,6 +16,9 @@ from serve_ext._policy.replica_view import ReplicaView
 from serve_ext._policy.turns import Turn
 from tests.unit.helpers import virtual
 
+# Older releases of Ray lose requests when replicas leave, unless the router serves in order.
+OUT_OF_ORDER_IS_SAFE = hasattr(RequestRouter, "_cancel_routing_task_for_pending_request")
+
 
 class AtRandom(RequestRouter):
     """Like most users' routers, it never asks Ray to back off."""
@@ -264,7 +267,8 @@ async def test_random_schedules(seed):
 
     live = [new_replica() for _ in range(random.randint(1, 4))]
     everyone = list(live)
-    routers = [Router(live, **random.choice(KINDS)) for _ in range(random.randint(1, 3))]
+    kinds = [kind for kind in KINDS if OUT_OF_ORDER_IS_SAFE or kind.get("kind") is not AtRandom]
+    routers = [Router(live, **random.choice(kinds)) for _ in range(random.randint(1, 3))]
     requests, cancelled = [], set()
     for _ in range(150):
         replica, event = random.choice(live), random.random()

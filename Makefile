@@ -9,11 +9,11 @@ MATRIX_PYTHONS ?= python3.10 python3.13
 
 .PHONY: test lint unit smoke smoke-haproxy smoke-oldest installed matrix demo bench compare soak
 
-# One stamp for each extra of setup.cfg. uv installs Ray several times faster than pip.
+# One stamp for each extra of setup.cfg. Compiling now saves each of Ray's processes seconds.
 .PRECIOUS: $(VENV)/%.installed
 $(VENV)/%.installed: setup.cfg pyproject.toml
 	test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/pip install -q uv; }
-	$(BIN)/uv pip install -q --python $(BIN)/python -e '.[$*]' '$(RAY)'
+	$(BIN)/uv pip install -q --compile-bytecode --python $(BIN)/python -e '.[$*]' '$(RAY)'
 	touch $@
 
 test: lint $(VENV)/test.installed

@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import psutil
 import requests
 
 from benchmarks import load
@@ -32,9 +33,9 @@ SERVERS = {
 }
 TEXTS = {"short": minilm.short_text, "mixed": minilm.mixed_text}
 LOADS = {
-    "1 client, median ms": {"clients": 1, "warm_up_s": 1, "seconds": 2},
-    "20 req/s, median ms": {"load": load.fixed_rate, "rate": 20, "warm_up_s": 1, "seconds": 3},
-    "64 clients, req/s": {"clients": 64, "warm_up_s": 3, "seconds": 7},
+    "1 client, median ms": {"clients": 1, "warm_up_s": 1, "seconds": 1.5},
+    "20 req/s, median ms": {"load": load.fixed_rate, "rate": 20, "warm_up_s": 0.5, "seconds": 2.5},
+    "64 clients, req/s": {"clients": 64, "warm_up_s": 2, "seconds": 6},
 }
 Figures = dict[tuple[str, str, str], list[float]]
 
@@ -53,13 +54,24 @@ def _running(name: str, files: tuple[str, str]) -> Iterator[str]:
         return False
 
     with subprocess.Popen(
-        command, env={**os.environ, **variables}, stdout=quiet, stderr=quiet
+        command,
+        env={**os.environ, **variables, "TMPDIR": os.environ["HOME"]},
+        stdout=quiet,
+        stderr=quiet,
     ) as server:
         try:
             wait_until(answers, 120)
             yield url
         finally:
-            server.terminate()
+            _stop(psutil.Process(server.pid))
+
+
+def _stop(server: psutil.Process) -> None:
+    """With its own descendants: LitServe leaves its workers behind."""
+    family = [server, *server.children(recursive=True)]
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 async def _vectors(url: str) -> list[list[float]]:

@@ -1,10 +1,10 @@
 """`python -m benchmarks.servers KIND PORT MODEL TOKENIZER`: one contestant of the comparison.
 
 Each serves the same encoder on one thread, in batches of up to 32 with a wait of 10 ms, until it
-is terminated. Only LitServe's and mosec's code paths need those packages.
+is killed. Only LitServe's and mosec's code paths need those packages.
 """
 
-import signal
+import json
 import sys
 
 from examples import minilm
@@ -24,8 +24,6 @@ def ray_serve() -> None:
 
     tuning = {"tuned": {"hand_tuned": True}, "serve_ext": {"length_fn": len}}.get(KIND, {})
     with local_cluster() as cluster:
-        # After Ray has installed its own handler.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         cluster.port = int(PORT)
         with cluster.serving(lambda: minilm.app(FILES, **tuning), plugin=KIND == "serve_ext"):
             time.sleep(LIFETIME_S)
@@ -39,6 +37,10 @@ if KIND == "mosec":
         def __init__(self):
             super().__init__()
             self._encoder = minilm.Encoder(FILES)
+
+        def serialize(self, data):
+            # The default indents its JSON, which the others do not pay for.
+            return json.dumps(data).encode()
 
         def forward(self, data):
             return _answers(self._encoder, data)

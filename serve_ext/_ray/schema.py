@@ -110,6 +110,9 @@ def rejections(name: str, values: dict[str, Any]) -> Iterator[tuple[str | None, 
         remaining = {key: value for key, value in remaining.items() if key not in keyed}
     if name == "deployment":
         yield from _rejections_at_deploy(remaining)
+    elif name == "autoscaling_config" and remaining.get("target_ongoing_requests", 0) is None:
+        # Older models allow it, and the controller then fails to compare it with the limit.
+        yield "target_ongoing_requests", "it must be a number, not null"
 
 
 def _is_needed(model: Any, key: str | None) -> bool:

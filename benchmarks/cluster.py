@@ -16,6 +16,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 import serve_ext
+from serve_ext._hooks import wrap
 
 OBJECT_STORE_BYTES = 200_000_000
 THROUGHPUT_MODE = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
@@ -95,6 +96,10 @@ def _haproxy_ports() -> dict[str, str]:
     return {f"RAY_SERVE_HAPROXY_{use}_PORT": str(free_port()) for use in ("STATS", "METRICS")}
 
 
+def _on_the_router_thread(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    return wrapped(*args, **kwargs, _run_router_in_separate_loop=True)
+
+
 @contextmanager
 def local_cluster(dashboard: bool = False, **options: Any) -> Iterator[Cluster]:
     # Under HAProxy, Ray would otherwise drain each replica for 30 s.
@@ -112,9 +117,12 @@ def local_cluster(dashboard: bool = False, **options: Any) -> Iterator[Cluster]:
         logging_level=logging.ERROR,
         **options,
     )
+    # In throughput mode a handle binds to its first caller's loop, and the driver has many.
+    undo = wrap(serve.handle.DeploymentHandle, "_init", _on_the_router_thread)
     try:
         yield Cluster(context)
     finally:
+        undo()
         serve.shutdown()
         ray.shutdown()
 

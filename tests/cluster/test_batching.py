@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import pytest
 import requests
@@ -147,6 +149,8 @@ class Hangs:
             return StreamingResponse(self.stream(item))
         if method == "events":
             return self.events
+        if item == "gone":
+            self.events.append("got gone")
         try:
             if method == "release":
                 self.gate.set()
@@ -187,9 +191,10 @@ def test_nothing_hangs_over_http(cluster):
 
         blocker = threads.submit(call, "sized", "block")
         happened("blocked")
-        for item in ("x" * 11, "gone"):
-            with contextlib.suppress(requests.Timeout):
-                call("sized", item, timeout=2)
+        assert call("sized", "x" * 11) == ["RuntimeError"]
+        with contextlib.closing(HTTPConnection("127.0.0.1", cluster.port)) as client:
+            client.request("POST", "/", json.dumps(["sized", "gone"]))
+            happened("got gone")
         happened("left")
         call("release")
         assert blocker.result() == ["block"]

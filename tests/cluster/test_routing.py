@@ -60,10 +60,12 @@ def by_url(url):
 def test_a_backlog_goes_in_order_without_sleeps_or_storms(cluster):
     with faults.watched_routers() as counts:
         handle = run(apps.worker(0.01, 0.03, max_ongoing_requests=1, **NO_SLEEP), "backlog")
+        # Ray keeps no order among requests that meet a router still starting.
+        handle.remote(0).result(timeout_s=60)
         responses = [handle.remote(n) for n in range(64)]
         starts = [response.result(timeout_s=60)[1] for response in responses]
     assert starts == sorted(starts)
-    assert counts["accepted"] == 64
+    assert counts["accepted"] == 65
     assert counts["rejected"] + counts["probes"] < 8
 
 

@@ -8,7 +8,7 @@ from serve_ext._log import FAULT
 from tests.cluster.helpers import Logs
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def ray_cluster():
     # Replicas under HAProxy would otherwise hold their log lines back.
     os.environ["RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE"] = "1"

@@ -104,6 +104,8 @@ def _on_the_router_thread(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 def local_cluster(dashboard: bool = False, **options: Any) -> Iterator[Cluster]:
     # Under HAProxy, Ray would otherwise drain each replica for 30 s.
     os.environ.setdefault("RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S", "0.1")
+    # On a busy machine a proxy starts slowly. By default Ray kills it, and `serve.start` fails.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     # Shutting Serve down makes the raylet print notices of retries.
     ray._private.worker._worker_logs_enabled = False

@@ -12,13 +12,14 @@ from bisect import bisect_left
 _EVIDENCE_S = 1.0
 _TRIAL_SHARE = 0.03
 _MOST_SAVED_S = 10.0
-_WINDOW = 64
+# A rung remembers about this many seconds of its batches, within these counts.
+_WINDOW_S, _LEAST_WINDOW, _MOST_WINDOW = 8.0, 64, 256
 _SAMPLES_TO_WIN = 3
-# A smaller size must be this much cheaper to be used, and promise twice as much to be tried.
+# To replace the ceiling, a size must be this much cheaper. A trial must promise twice as much.
 _MARGIN = 0.05
 # In standard errors. Leaving the size that the user set takes the most proof.
 _ERRORS_TO_TRY = 1.5
-_ERRORS_TO_MOVE = 1.0
+_ERRORS_TO_MOVE = 0.5
 _ERRORS_TO_LEAVE = 2.5
 # What is known of a rung is doubted by a factor of e after this many full batches of work.
 _DOUBT_BATCHES = 1500
@@ -43,7 +44,8 @@ class _Rung:
         cost = seconds / work
         if self.samples == 1 and cost < self.cost / 3:
             self.forget()  # The first batch of a new shape may have been compiled.
-        self.samples = min(self.samples + 1, _WINDOW)
+        window = _WINDOW_S / (self.cost * self._work or seconds)
+        self.samples = min(self.samples + 1, int(max(_LEAST_WINDOW, min(window, _MOST_WINDOW))))
         self.size += (size - self.size) / self.samples
         self._work += (work - self._work) / self.samples
         error = cost - self.cost
@@ -113,11 +115,13 @@ class SizeLearner:
                 least_time = max(least_time, cost * min(rung.size, rung.cap))
                 if rung.samples >= _SAMPLES_TO_WIN and rung.error + doubt < 0.7 * usual.error:
                     continue  # It is the usual size that we know too little about.
+            elif self._best < index and self._is_uphill(index):
+                continue
             promises = rung is not usual and hope < usual.cost * (1 - 2 * _MARGIN)
             if promises and self._affordable(rung, usual, unproven):
                 hopeful.append(rung)
-        # Small batches are the quickest to learn from.
-        trial = min(hopeful, key=lambda rung: (rung.samples + 1) * rung.cap, default=None)
+        # Small batches are by far the quickest to learn from.
+        trial = min(hopeful, key=lambda rung: (rung.samples + 1) * rung.cap**2, default=None)
         return trial.cap if trial else self.size
 
     def record(self, size: float, cap: int | None, work: float, seconds: float) -> None:
@@ -144,6 +148,14 @@ class SizeLearner:
     def _rung_of(self, size: float) -> int:
         return min(bisect_left(self._caps, size), len(self._caps) - 1)
 
+    def _is_uphill(self, index: int) -> bool:
+        """Whether an unseen rung lies between two that are both worse than the usual size."""
+        usual_cost = self._rungs[self._best].cost
+        below, above = self._rungs[self._best + 1 : index], self._rungs[index + 1 :]
+        return all(
+            any(rung.samples and rung.cost > usual_cost for rung in side) for side in (below, above)
+        )
+
     def _affordable(self, rung: _Rung, usual: _Rung, unproven: bool) -> bool:
         if rung.cap < usual.cap:
             return True
@@ -167,5 +179,11 @@ class SizeLearner:
             error = math.hypot(own_error, rival.error)
             leaves_ceiling = self._best == len(self._rungs) - 1
             proof = (_ERRORS_TO_LEAVE if leaves_ceiling else _ERRORS_TO_MOVE) * error
-            if advantage > proof + (_MARGIN if index < holder else 0):
+            if advantage > proof + (_MARGIN if leaves_ceiling else 0):
+                if index > holder:
+                    # If bigger has become better, what we knew of still bigger sizes is stale.
+                    for larger in self._rungs[index + 1 :]:
+                        larger.forget()
                 holder = self._best = index
+                # What the trials gained on the old size must not pay for trials against the new.
+                self._saved_s = min(self._saved_s, _TRIAL_SHARE * self._busy_s)

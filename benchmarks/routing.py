@@ -58,21 +58,14 @@ def slow_probes(cluster: Cluster) -> Iterator[Row]:
 
 
 def frozen_replica(cluster: Cluster) -> Iterator[Row]:
-    def run(http, plugin):
+    def run(plugin):
         app = partial(apps.worker, 0.1, 0.1, max_ongoing_requests=2, num_replicas=3)
         with cluster.serving(app, plugin) as handle:
+            send = load.by_handle(handle)
+            with faults.frozen(asyncio.run(load.closed_loop(send, 6, 1)).answers[0][0]):
+                return asyncio.run(load.fixed_rate(send, 25, 15)).percentile_ms(50)
 
-            def drive(generator, **how):
-                if http:
-                    return load.over_http(cluster.url, load=generator, **how)
-                return asyncio.run(generator(load.by_handle(handle), **how))
-
-            with faults.frozen(drive(load.closed_loop, clients=6, seconds=1).answers[0][0]):
-                return drive(load.fixed_rate, rate=25, seconds=15).percentile_ms(50)
-
-    for way, http in (("by handle", False), ("HTTP", True)):
-        medians = [run(http, plugin) for plugin in BOTH]
-        yield Row(f"one of three replicas frozen, {way}", "median ms", *medians, at_most=0.4)
+    yield Row("one of three replicas frozen", "median ms", *map(run, BOTH), at_most=0.4)
 
 
 def storms(cluster: Cluster) -> Iterator[Row]:

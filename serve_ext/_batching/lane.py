@@ -20,14 +20,13 @@ class Lane:
         self.calls: dict[int, Call] = {}
         self._on_leave = on_leave
 
-    def watch(self) -> int:
-        """Listen for new calls' cancellation, and count all. Calls that go at once skip this."""
+    def watch(self) -> None:
+        """Listen for new calls' cancellation. Calls that go at once skip this."""
         for call in reversed(self.calls.values()):
             if hasattr(call, "watched"):
                 break
             call.watched = True
             call.future.add_done_callback(self._leave)
-        return len(self.calls)
 
     def take(self, calls: list[Call], streams: bool) -> bool:
         """Remove a planned batch. If some of its callers have gone, remove only those: False."""

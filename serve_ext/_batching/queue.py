@@ -77,7 +77,11 @@ class BatchQueue:
         while True:
             self._sort_arrivals()
             delay_s = self._start_batches()
-            self._function.host.queue_length(sum(map(Lane.watch, self._lanes.values())))
+            queued = 0
+            for lane in self._lanes.values():
+                lane.watch()
+                queued += len(lane.calls)
+            self._function.host.queue_length(queued)
             woken = self._woken = self.loop.create_future()
             if delay_s is None:
                 await woken
@@ -128,15 +132,16 @@ class BatchQueue:
                 if len(function.queues) > 1 and self._must_yield(now):
                     return _OTHER_LOOP_S
                 self.blocked_since = math.inf
-                lanes = [lane.calls.values() for lane in self._lanes.values()]
-                at_limit, adaptive = self._at_limit(lanes), function.host.adaptive(self.loop)
+                lanes = list(self._lanes.values())
+                waiting = [lane.calls.values() for lane in lanes]
+                at_limit, adaptive = self._at_limit(waiting), function.host.adaptive(self.loop)
                 rules = function.tuner.rules(
                     function.ceiling, function.wait_s, at_limit, adaptive, now
                 )
-                plan = next_batch(lanes, rules, now)
+                plan = next_batch(waiting, rules, now)
                 if not isinstance(plan, Batch):
                     return max(_SHORTEST_SLEEP_S, plan - now)
-                lane = self._lane_of(plan.items[0])
+                lane = lanes[plan.lane]
                 if lane.take(plan.items, function.runner.streams):
                     self._start(lane, plan, rules.size, now)
                 if not lane.calls:
@@ -162,12 +167,6 @@ class BatchQueue:
             return False
         live = (call for calls in groups for call in calls if not call.future.done())
         return len(set(map(function.host.request_of, live)) - {None}) >= limit
-
-    def _lane_of(self, call: Call) -> Lane:
-        for lane in self._lanes.values():
-            if id(call.future) in lane.calls:
-                return lane
-        raise LookupError("The plan names a call that is not queued.")
 
     def _start(self, lane: Lane, batch: Batch[Call], size_in_use: int, now: float) -> None:
         function, calls = self._function, batch.items

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from serve_ext._terminal import printable
+
 # Users name these codes in their files and scripts. Add to them, but never rename one.
 SEVERITIES = {
     "misplaced-key": "error",
@@ -48,11 +50,6 @@ def with_snippet(found: Finding, source_line: str) -> Finding:
     start = max(0, found.column - _SNIPPET_WIDTH * 2 // 3)
     snippet = source_line[start : start + _SNIPPET_WIDTH]
     return found._replace(snippet=snippet, caret=found.column - 1 - start)
-
-
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal, or forge a line of output."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _as_text(findings: Sequence[Finding]) -> str:

@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 from typing import Any
 
-from serve_ext._check.findings import printable
+from serve_ext._terminal import printable
 
 _SET_BY = {
     "default": "Ray's default",

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from serve_ext._policy.batch_measure import Measure, Measured
+from serve_ext._policy.batch_wait import NO_REGROUP, Regroup
 from serve_ext._policy.padding import similar_to_oldest
 
 Reason = Literal["full", "limit", "timeout", "quiet"]
@@ -31,8 +32,7 @@ class Rules(NamedTuple):
     size_to_take: Callable[[float], int]
     # From this time on, no further arrival is expected.
     quiet_at: float = math.inf
-    # Calls queued before the first time are held until the second, unless their batch is full.
-    regroup: tuple[float, float] = (-math.inf, -math.inf)
+    regroup: Regroup = NO_REGROUP
     # Every request that the replica admits is here already.
     at_limit: bool = False
     # With a batch_size_fn, sizes are in its units. Otherwise they count items.
@@ -42,9 +42,13 @@ class Rules(NamedTuple):
 
 
 class Batch(Generic[T]):
-    __slots__ = ("cap", "items", "reason", "size")
+    __slots__ = ("cap", "items", "lane", "reason", "size")
 
-    def __init__(self, items: list[T], size: float, cap: int | None, reason: Reason) -> None:
+    def __init__(
+        self, lane: int, items: list[T], size: float, cap: int | None, reason: Reason
+    ) -> None:
+        # The position, among those given, of the lane that the items are in.
+        self.lane = lane
         self.items = items
         self.size = size
         # The size that held this batch back, if one did.
@@ -59,17 +63,17 @@ def next_batch(lanes: Iterable[Collection[T]], rules: Rules, now: float) -> Batc
     with the oldest call goes, and that call goes with it. So a call is passed over by no more
     batches than there were calls ahead of it, once its wait is over.
     """
-    chosen: tuple[Collection[T], Reason] | None = None
+    chosen: tuple[int, Collection[T], Reason] | None = None
     oldest = ask_at = math.inf
-    for lane in lanes:
+    for index, lane in enumerate(lanes):
         queued_at = next(iter(lane)).queued_at
         if queued_at >= oldest:
             continue
         if reason := _reason(lane, queued_at, rules, now):
-            chosen, oldest = (lane, reason), queued_at
+            chosen, oldest = (index, lane, reason), queued_at
         else:
             due_at = min(queued_at + rules.wait_s, rules.quiet_at)
-            ask_at = min(ask_at, max(due_at, _held_until(queued_at, rules)))
+            ask_at = min(ask_at, max(due_at, rules.regroup.held_until(queued_at)))
     return _take(*chosen, rules) if chosen else ask_at
 
 
@@ -78,18 +82,14 @@ def _reason(lane: Collection[T], queued_at: float, rules: Rules, now: float) -> 
         return "full"
     if rules.at_limit:
         return "limit"
-    if now < _held_until(queued_at, rules):
+    if now < rules.regroup.held_until(queued_at):
         return None
     if now >= queued_at + rules.wait_s:
         return "timeout"
     return "quiet" if now >= rules.quiet_at else None
 
 
-def _held_until(queued_at: float, rules: Rules) -> float:
-    return rules.regroup[1] if queued_at < rules.regroup[0] else -math.inf
-
-
-def _take(lane: Collection[T], reason: Reason, rules: Rules) -> Batch[T]:
+def _take(index: int, lane: Collection[T], reason: Reason, rules: Rules) -> Batch[T]:
     measure = rules.measure
     cap = rules.size_to_take(measure.backlog(lane, rules.ceiling) if measure else len(lane))
 
@@ -106,7 +106,8 @@ def _take(lane: Collection[T], reason: Reason, rules: Rules) -> Batch[T]:
         candidates = _grouped(window, len(window) if measure else cap, rules.overhead)
         items, size = longest_fit(candidates)
         items.sort(key=lambda item: item.queued_at)
-    return Batch(items, size, cap if size >= cap or len(items) < len(candidates) else None, reason)
+    held_back = size >= cap or len(items) < len(candidates)
+    return Batch(index, items, size, cap if held_back else None, reason)
 
 
 def _grouped(items: Sequence[T], most: int, overhead: Callable[[float], float]) -> list[T]:

@@ -7,6 +7,7 @@ small share of the model's time.
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
 
 # Nothing changes until the model has worked this long.
 _EVIDENCE_S = 1.0
@@ -26,6 +27,14 @@ _DOUBT_BATCHES = 1500
 # The workload has changed when a size's cost moves this far from the mean of its first samples.
 _CHANGE = math.log(1.25)
 _SAMPLES_TO_SETTLE = 16
+# A rung needs no more trials once it is known this well, against the error of the usual size.
+_KNOWN_ENOUGH = 0.7
+# An untried larger size is budgeted at this many times the usual cost.
+_UNTRIED_COST = 1.5
+# Averaging is taken to smooth out no more items than this.
+_MOST_SMOOTHED = 25
+# A first batch that cost this many times the second may have been compiled for its shape.
+_COMPILED = 3
 
 
 class _Rung:
@@ -42,8 +51,8 @@ class _Rung:
 
     def add(self, size: float, work: float, seconds: float) -> None:
         cost = seconds / work
-        if self.samples == 1 and cost < self.cost / 3:
-            self.forget()  # The first batch of a new shape may have been compiled.
+        if self.samples == 1 and cost < self.cost / _COMPILED:
+            self.forget()
         window = _WINDOW_S / (self.cost * self._work or seconds)
         self.samples = min(self.samples + 1, int(max(_LEAST_WINDOW, min(window, _MOST_WINDOW))))
         self.size += (size - self.size) / self.samples
@@ -70,7 +79,7 @@ class _Rung:
     def variation(self) -> float:
         """Standard deviation relative to the mean. Until samples tell, items are taken to vary."""
         observed = max(0.0, self._variance) / self.cost**2
-        return math.sqrt(observed + 1 / min(self.cap, 25) / self.samples)
+        return math.sqrt(observed + 1 / min(self.cap, _MOST_SMOOTHED) / self.samples)
 
     @property
     def error(self) -> float:
@@ -101,25 +110,13 @@ class SizeLearner:
             return self.size
         if reach == len(self._rungs) - 1 and not self._rungs[reach].cost:
             return self._caps[reach]  # Stock's choice needs no excuse.
-        hopeful = []
-        # A batch takes no less time than a smaller one, which bounds the cost of unseen rungs.
-        least_time = 0.0
-        for index, rung in enumerate(self._rungs[: reach + 1]):
-            hope = least_time / rung.cap
-            # The way back up must not be barred by one slow batch, or by old ones.
-            unproven = not rung.cost or (index == self._best + 1 and rung.samples < 2)
-            if rung.samples and not unproven:
-                doubt = (self._work_done - rung.seen_at) / _DOUBT_BATCHES
-                cost = rung.cost * math.exp(-doubt)
-                hope = cost * math.exp(-_ERRORS_TO_TRY * rung.error)
-                least_time = max(least_time, cost * min(rung.size, rung.cap))
-                if rung.samples >= _SAMPLES_TO_WIN and rung.error + doubt < 0.7 * usual.error:
-                    continue  # It is the usual size that we know too little about.
-            elif self._best < index and self._is_uphill(index):
-                continue
-            promises = rung is not usual and hope < usual.cost * (1 - 2 * _MARGIN)
-            if promises and self._affordable(rung, usual, unproven):
-                hopeful.append(rung)
+        hopeful = [
+            self._rungs[index]
+            for index, hope in self._hopes(reach, usual)
+            if hope < usual.cost * (1 - 2 * _MARGIN)
+            and self._rungs[index] is not usual
+            and self._affordable(index, usual)
+        ]
         # Small batches are by far the quickest to learn from.
         trial = min(hopeful, key=lambda rung: (rung.samples + 1) * rung.cap**2, default=None)
         return trial.cap if trial else self.size
@@ -148,6 +145,26 @@ class SizeLearner:
     def _rung_of(self, size: float) -> int:
         return min(bisect_left(self._caps, size), len(self._caps) - 1)
 
+    def _hopes(self, reach: int, usual: _Rung) -> Iterator[tuple[int, float]]:
+        """The rungs that a trial could teach us about, each with the least that it might cost."""
+        # A batch takes no less time than a smaller one, which bounds the cost of unseen rungs.
+        least_time = 0.0
+        for index, rung in enumerate(self._rungs[: reach + 1]):
+            if not rung.samples or self._is_unproven(index):
+                if not (self._best < index and self._is_uphill(index)):
+                    yield index, least_time / rung.cap
+                continue
+            doubt = (self._work_done - rung.seen_at) / _DOUBT_BATCHES
+            cost = rung.cost * math.exp(-doubt)
+            least_time = max(least_time, cost * min(rung.size, rung.cap))
+            if rung.samples < _SAMPLES_TO_WIN or rung.error + doubt >= _KNOWN_ENOUGH * usual.error:
+                yield index, cost * math.exp(-_ERRORS_TO_TRY * rung.error)
+
+    def _is_unproven(self, index: int) -> bool:
+        # The way back up must not be barred by one slow batch, or by old ones.
+        rung = self._rungs[index]
+        return not rung.cost or (index == self._best + 1 and rung.samples < 2)
+
     def _is_uphill(self, index: int) -> bool:
         """Whether an unseen rung lies between two that are both worse than the usual size."""
         usual_cost = self._rungs[self._best].cost
@@ -156,11 +173,12 @@ class SizeLearner:
             any(rung.samples and rung.cost > usual_cost for rung in side) for side in (below, above)
         )
 
-    def _affordable(self, rung: _Rung, usual: _Rung, unproven: bool) -> bool:
+    def _affordable(self, index: int, usual: _Rung) -> bool:
+        rung = self._rungs[index]
         if rung.cap < usual.cap:
             return True
         # One large batch of a harmful size takes long, so its loss must be saved up first.
-        expected = 1.5 * usual.cost if unproven else rung.cost
+        expected = _UNTRIED_COST * usual.cost if self._is_unproven(index) else rung.cost
         loss_s = (expected - usual.cost) * rung.cap * usual.work_per_size
         return loss_s <= self._saved_s
 

@@ -6,10 +6,8 @@ from typing import NamedTuple
 from serve_ext._policy.batch_measure import Measure
 from serve_ext._policy.batch_plan import Batch, Rules, T
 from serve_ext._policy.batch_size import SizeLearner
-from serve_ext._policy.batch_wait import WaitLearner
+from serve_ext._policy.batch_wait import NO_REGROUP, Regroup, WaitLearner
 from serve_ext._policy.padding import OverheadLearner
-
-_LONGEST_REGROUP_S = 0.25
 
 
 class Work(NamedTuple):
@@ -34,7 +32,7 @@ class Tuner:
         self._ceiling = 1
         self._sizes = SizeLearner(1)
         self._warm = False
-        self._regroup = (-math.inf, -math.inf)
+        self._regroup = NO_REGROUP
 
     def rules(
         self, ceiling: int, wait_s: float, at_limit: bool, adaptive: bool, now: float
@@ -93,9 +91,7 @@ class Tuner:
             self._overhead.record(work.longest, work.padded, seconds)
         self._sizes.record(work.size, work.cap, units, seconds)
 
-        # Clients that wait for their answers come back together. Once split into two groups,
-        # they take turns at the model for good, so give the first time to rejoin the second.
+        # A size that has just grown leaves every waiting call in too small a group.
         cut_before = now if self._sizes.size > size_before else min(work.cut_before, now)
         if cut_before > -math.inf:
-            pause_s = min(max(min(wait_s, seconds), seconds / 4), _LONGEST_REGROUP_S)
-            self._regroup = (cut_before, now + pause_s)
+            self._regroup = Regroup.after(cut_before, seconds, wait_s, now)

@@ -1,6 +1,7 @@
-"""Learns how long after the latest arrival another one is still worth waiting for."""
+"""How long a batch that is not full should wait for more calls."""
 
 import math
+from typing import NamedTuple
 
 _MARGIN = 3.0
 # Evidence is counted in batches. A slow model needs more: going too early costs a whole run.
@@ -9,6 +10,29 @@ _MOST_EVIDENCE = 128
 _EVIDENCE_PER_COST = 10
 # One full wait is tried again after this many waits' worth of time.
 _RETRY_EVERY = 30
+_LONGEST_REGROUP_S = 0.25
+
+
+class Regroup(NamedTuple):
+    """Holds back the calls that a batch left behind, unless their own batch is full.
+
+    Clients that wait for their answers come back together. Once split into two groups, they take
+    turns at the model for good, so the first group is given time to rejoin the second.
+    """
+
+    queued_before: float
+    until: float
+
+    @classmethod
+    def after(cls, cut_before: float, run_s: float, wait_s: float, now: float) -> "Regroup":
+        pause_s = max(min(wait_s, run_s), run_s / 4)
+        return cls(cut_before, now + min(pause_s, _LONGEST_REGROUP_S))
+
+    def held_until(self, queued_at: float) -> float:
+        return self.until if queued_at < self.queued_before else -math.inf
+
+
+NO_REGROUP = Regroup(-math.inf, -math.inf)
 
 
 class WaitLearner:

@@ -2,22 +2,12 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
-from ray import serve
-from ray.serve import context
-from ray.serve._private.tracing_utils import BatchTraceContextManager
-from ray.serve.exceptions import RayServeException
-
 from serve_ext import _log
-from serve_ext._batching.call import Call
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._policy import batch_settings
-from serve_ext._policy.batch_plan import Reason
-from serve_ext._policy.batch_tuner import Work
-from serve_ext._ray.batch_report import BatchReport
+from serve_ext._ray.batch_host import ServeHost
 from serve_ext._ray.discovery import EXTRAS, shape_of
 from serve_ext._ray.replica import replica
 
@@ -26,21 +16,15 @@ _QUEUE = "queue"
 
 
 class ServeQueue:
-    """Both Ray's queue as its wrapper sees it, and the host as our queue sees it."""
-
-    bad_result: type[Exception] = RayServeException
+    """Our queue, as Ray's wrapper sees it."""
 
     def __init__(self, holder: Any) -> None:
-        self._name = getattr(holder.handle_batch_func, "__name__", "unknown")
-        self.report = BatchReport(self._name)
-        self.queue_length = self.report.queue_length
-        self.batch_ended = self.report.ended
-        self.limit = replica.limit
-        self.adaptive = replica.adaptive
+        host = ServeHost(holder)
+        self.report = host.report
         self.function = BatchedFunction(
             holder.handle_batch_func,
             holder,
-            self,
+            host,
             size_fn=holder.batch_size_fn,
             **vars(holder).get(EXTRAS, {}),
         )
@@ -56,30 +40,6 @@ class ServeQueue:
     @property
     def _handle_batch_task(self) -> asyncio.Task[None]:
         return self.function.queue_on(asyncio.get_running_loop()).driver
-
-    # The host.
-
-    def request_of(self, call: Call) -> Hashable | None:
-        # Not the id itself, which all the handle calls made for one upstream request share.
-        return id(call.request_context) if call.request_context._internal_request_id else None
-
-    def inherit_model(self, call: Call) -> None:
-        own = call.request_context
-        if not own.multiplexed_model_id:
-            model = serve.get_multiplexed_model_id()
-            call.request_context = dataclasses.replace(own, multiplexed_model_id=model)
-
-    def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
-        context._set_batch_request_context([call.request_context for call in calls])
-        scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace_context)
-        return scope
-
-    def batch_started(
-        self, work: Work, reason: Reason, size_in_use: int, filling_s: float, queued_s: float
-    ) -> None:
-        self.report.started(work, reason, size_in_use, self.function.ceiling, filling_s, queued_s)
-        if reason == "limit" and self.function.measure:
-            replica.short_batch(self._name, work.size, self.function.ceiling)
 
 
 def queue(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:

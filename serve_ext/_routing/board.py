@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Protocol
 
@@ -61,6 +61,10 @@ class Board:
         self.unsure.pop(key, None)
         if (replica := self.replicas.pop(key, None)) and replica.question:
             replica.question.cancel()
+
+    def look_up(self, keys: Iterable[Hashable]) -> list[Replica]:
+        """Those that are still here."""
+        return [self.replicas[key] for key in keys if key in self.replicas]
 
     def file(self, replica: Replica) -> None:
         """Call this after any change to a replica."""

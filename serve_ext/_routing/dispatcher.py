@@ -54,7 +54,8 @@ class Dispatcher:
 
     async def select(self, search: Search, offer: Iterable[Hashable]) -> Hashable | None:
         board, now = self._board, self._loop.time()
-        replicas = self._note(search, offer)
+        replicas = board.look_up(offer)
+        self._note(search, replicas)
         for replica in replicas:
             if self._needs_probe(replica, now):
                 self._prober.probe(replica)
@@ -77,10 +78,10 @@ class Dispatcher:
         if search.rounds == 1 or search.pool is not None:
             return False
         board, now = self._board, self._loop.time()
-        keys = [key for key in offer if key in board.replicas]
-        if any(key in board.free or self._needs_probe(board.replicas[key], now) for key in keys):
+        replicas = board.look_up(offer)
+        if any(each.key in board.free or self._needs_probe(each, now) for each in replicas):
             return False
-        self._note(search, keys)
+        self._note(search, replicas)
         return True
 
     async def pause(self, search: Search) -> None:
@@ -94,13 +95,11 @@ class Dispatcher:
         search.rounds += 1
         search.pool, search.seen = None, self._board.news
 
-    def _note(self, search: Search, offer: Iterable[Hashable]) -> list[Replica]:
-        replicas = [self._board.replicas[key] for key in offer if key in self._board.replicas]
+    def _note(self, search: Search, replicas: list[Replica]) -> None:
         for replica in replicas:
             search.repeats = search.repeats + 1 if replica.key in search.offered else 0
             search.offered[replica.key] = replica
             self._board.file(replica)
-        return replicas
 
     def _needs_probe(self, replica: Replica, now: float) -> bool:
         if replica.key in self._board.unsure:

@@ -1,0 +1,6 @@
+"""What the commands share in printing."""
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal, or forge a line of output."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -6,8 +6,12 @@ BIN := $(VENV)/bin
 THROUGHPUT_MODE := RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1
 MATRIX_RAYS ?= 2.58 2.59 2.60 2.61
 MATRIX_PYTHONS ?= python3.10 python3.13
+# Ray publishes no wheel for these.
+NO_WHEEL := python3.10-2.61
+MATRIX := $(filter-out $(NO_WHEEL),$(foreach python,$(MATRIX_PYTHONS),$(MATRIX_RAYS:%=$(python)-%)))
 
-.PHONY: test lint unit smoke smoke-haproxy smoke-oldest installed matrix demo bench compare soak
+.PHONY: test lint unit smoke smoke-haproxy test-haproxy smoke-oldest installed matrix
+.PHONY: demo bench compare soak
 
 # One stamp for each extra of setup.cfg. Compiling now saves each of Ray's processes seconds.
 .PRECIOUS: $(VENV)/%.installed
@@ -33,6 +37,9 @@ smoke: $(VENV)/test.installed
 smoke-haproxy: $(VENV)/test.installed
 	$(THROUGHPUT_MODE) $(BIN)/pytest -q -m smoke
 
+test-haproxy: $(VENV)/test.installed
+	$(THROUGHPUT_MODE) $(BIN)/pytest -q tests/cluster
+
 smoke-oldest:
 	$(MAKE) smoke VENV=.venv-oldest RAY='ray==2.58.*'
 
@@ -46,9 +53,10 @@ installed: $(VENV)/test.installed
 	bin/serve-ext check --strict "$(CURDIR)/examples"
 
 matrix:
-	set -e; for python in $(MATRIX_PYTHONS); do for ray in $(MATRIX_RAYS); do \
-		$(MAKE) unit smoke PYTHON=$$python VENV=.venv-$$python-$$ray RAY="ray==$$ray.*"; \
-	done; done
+	failed=; for pair in $(MATRIX); do \
+		$(MAKE) unit smoke PYTHON=$${pair%-*} VENV=.venv-$$pair RAY="ray==$${pair##*-}.*" \
+			|| failed="$$failed $$pair"; \
+	done; echo "Ran: $(MATRIX). Failed:$${failed:- none}."; test -z "$$failed"
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo

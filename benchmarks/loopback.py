@@ -4,6 +4,7 @@ import atexit
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def confine() -> None:
         RAY_USAGE_STATS_ENABLED="0",
         # Despite its name, this makes Ray bind 127.0.0.1 on Linux too.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        # So that Ray's jobs find this environment's commands.
+        PATH=os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", ""))),
         # So that Ray's workers can import the apps.
         PYTHONPATH=os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))),
     )

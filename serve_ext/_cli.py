@@ -11,6 +11,7 @@ from serve_ext._check.files import Check
 from serve_ext._check.findings import FORMATS, SEVERITIES
 from serve_ext._doctor import table
 from serve_ext._doctor.diagnosis import diagnose
+from serve_ext._doctor.facts import Unreachable
 
 _FINE, _FAULTS, _INCOMPLETE = 0, 1, 2
 
@@ -45,10 +46,14 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _doctor(arguments: argparse.Namespace) -> int:
     # Here, so that `check` works on a Ray whose cluster internals have moved.
-    from serve_ext._ray.cluster import Unreachable, gather
+    from serve_ext._ray import cluster, connection, doctor_job
 
     try:
-        report = diagnose(gather(arguments.address, arguments.timeout))
+        address = connection.find(arguments.address, arguments.timeout)
+        if connection.is_url(address):
+            report = doctor_job.report(address, arguments.timeout)
+        else:
+            report = diagnose(cluster.gather(address, arguments.timeout))
         code = _FAULTS if report["problems"] else _FINE
     except Unreachable as error:
         report, code = {"deployments": [], "problems": [str(error)]}, _INCOMPLETE
@@ -111,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     doctor.set_defaults(run=_doctor)
     add = doctor.add_argument
-    add("--address", help="HOST:PORT of the cluster (default: RAY_ADDRESS, or the local one)")
+    add("--address", help="HOST:PORT or dashboard URL (default: RAY_ADDRESS, or the local cluster)")
     add("--format", choices=["text", "json"], default="text")
     add("--timeout", type=_seconds, default=5.0, metavar="SECONDS", help="to wait for each answer")
     return parser

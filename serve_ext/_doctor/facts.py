@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+class Unreachable(Exception):
+    """Nothing could be learned. The message gives the cause and the remedy."""
+
+
 @dataclass(frozen=True)
 class Process:
     name: str

@@ -1,32 +1,18 @@
 """Gathers the doctor's facts from a running cluster. Changes nothing there."""
 
-import logging
-import os
-import socket
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Future, TimeoutError
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 import ray
-from ray._private.services import get_ray_address_from_environment
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
-from serve_ext._doctor.facts import Cluster, Deployment, Process
+from serve_ext._doctor.facts import Cluster, Deployment, Process, Unreachable
 from serve_ext._ray import inside, marker, sizing
-
-_CONNECT_S = 20.0
-_HINT = "Pass --address HOST:PORT or set RAY_ADDRESS, on a node of the cluster."
+from serve_ext._ray.connection import joined
 
 
-class Unreachable(Exception):
-    pass
-
-
-def gather(address: str | None, timeout_s: float) -> Cluster:
-    with _connected(address, timeout_s):
+def gather(address: str, timeout_s: float) -> Cluster:
+    with joined(address, timeout_s):
         try:
             controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
         except ValueError:
@@ -116,57 +102,3 @@ def _look_inside(actors: dict[str, Any], timeout_s: float) -> dict[str, Process]
             return Process(name, problem=f"could not be read ({type(error).__name__})")
 
     return {name: result(name) for name in actors}
-
-
-@contextmanager
-def _connected(address: str | None, timeout_s: float) -> Iterator[None]:
-    if ray.is_initialized():
-        yield
-        return
-    address = _resolve(address or os.environ.get("RAY_ADDRESS") or "auto", timeout_s)
-    joined: Future[None] = Future()
-
-    def join() -> None:
-        try:
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-            joined.set_result(None)
-        except Exception as error:
-            joined.set_exception(error)
-
-    # Ray retries for minutes, and has no way to be told otherwise.
-    threading.Thread(target=join, daemon=True).start()
-    try:
-        with redirect_stdout(None):
-            joined.result(_CONNECT_S + timeout_s)
-    except TimeoutError:
-        raise Unreachable(f"{address} does not answer as a Ray cluster. {_HINT}") from None
-    except Exception as error:
-        raise Unreachable(
-            f"Could not join the cluster at {address}: {error} "
-            "If it needs a token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
-        ) from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
-
-
-def _resolve(address: str, timeout_s: float) -> str:
-    if address == "local":
-        raise Unreachable(f"The address 'local' would start a new cluster. {_HINT}")
-    if address.startswith(("http://", "https://", "ray://")):
-        raise Unreachable(f"{address} is a dashboard or Ray Client address, not the GCS's. {_HINT}")
-    try:
-        if address == "auto":
-            os.environ.pop("RAY_ADDRESS", None)
-            address = get_ray_address_from_environment("auto", None)
-    except ConnectionError:
-        raise Unreachable(f"No Ray cluster is running on this machine. {_HINT}") from None
-    try:
-        parts = urlsplit(f"//{address}")
-        if not (parts.hostname and parts.port):
-            raise ValueError("it needs a host and a port")
-        socket.create_connection((parts.hostname, parts.port), timeout_s).close()
-    except (OSError, ValueError) as error:
-        raise Unreachable(f"No Ray cluster answers at {address}: {error}. {_HINT}") from None
-    return address

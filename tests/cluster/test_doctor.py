@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from ray import serve
+from ray.job_submission import JobSubmissionClient
 
 from benchmarks import apps, faults
 from benchmarks.cluster import plugin_active, program
@@ -12,12 +13,13 @@ from tests.cluster.helpers import inside, post, replicas
 from tests.cluster.stock_app import build
 
 
+def doctor(*flags, **variables):
+    command, environment = [program("serve-ext"), "doctor", *flags], {**os.environ, **variables}
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+
+
 @pytest.mark.smoke
 def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
-    def doctor(*flags, **variables):
-        command, environment = [program("serve-ext"), "doctor", *flags], {**os.environ, **variables}
-        return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
-
     serve.run(apps.behind_ingress(apps.batched(lambda items: 0.05)))
     with plugin_active(False):
         serve.run(build({}), name="stock", route_prefix="/stock")
@@ -44,3 +46,27 @@ def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
     assert process.returncode == 1, process.stdout + process.stderr
     assert "gave no answer within 5 s" in process.stdout
     assert "predict: 8 configured" in process.stdout
+
+
+def test_the_doctor_through_the_dashboard(cluster):
+    serve.run(apps.batched(lambda items: 0, max_ongoing_requests=4))
+    process = doctor("--address", cluster.dashboard, RAY_ADDRESS="local")
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert "4, set in the code" in process.stdout
+    assert not [
+        job for job in JobSubmissionClient(cluster.dashboard).list_jobs() if job.submission_id
+    ]
+
+    serve.shutdown()
+    process = doctor(RAY_ADDRESS=cluster.dashboard)
+    assert (process.returncode, process.stdout) == (
+        2,
+        "Ray is up, but Serve is not. Deploy an app first.\n",
+    )
+
+
+@pytest.mark.parametrize("way", ["address", "dashboard"])
+def test_the_doctor_with_the_wrong_token(ray_cluster, way):
+    process = doctor("--address", getattr(ray_cluster, way), RAY_AUTH_TOKEN="wrong")
+    assert process.returncode == 2
+    assert "RAY_AUTH_TOKEN" in process.stdout

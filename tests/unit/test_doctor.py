@@ -49,9 +49,11 @@ def test_advice(facts, advice):
     ("flags", "says"),
     [
         ([f"--address=127.0.0.1:{free_port()}"], "No Ray cluster answers"),
+        ([f"--address=http://127.0.0.1:{free_port()}"], "Could not reach"),
+        (["--address=ftp://127.0.0.1:1"], "must begin with"),
         (["--address=local"], "would start"),
     ],
-    ids=["closed port", "local"],
+    ids=["closed port", "closed dashboard", "scheme", "local"],
 )
 def test_without_a_cluster_it_says_so(flags, says):
     command = [program("serve-ext"), "doctor", "--format=json", *flags]

@@ -1,0 +1,46 @@
+"""Runs the doctor on a cluster's head, as a Ray job, for those who can reach only a URL."""
+
+import json
+import re
+import time
+from contextlib import suppress
+from typing import Any
+
+from ray.job_submission import JobSubmissionClient
+
+from serve_ext._doctor.facts import Unreachable
+from serve_ext._ray.connection import JOIN_S, reach
+
+_START_S = 30.0
+_POLL_S = 0.25
+# The doctor waits for the cluster, for the controller, and for the processes.
+_WAITS = 3
+_OUT_OF_REACH = 2
+_REPORT = re.compile(r'^\{\s*"deployments"', re.MULTILINE)
+
+
+def report(address: str, timeout_s: float) -> dict[str, Any]:
+    client = reach(address, lambda: JobSubmissionClient(address), JOIN_S + timeout_s)
+    within_s = _START_S + JOIN_S + _WAITS * timeout_s
+    exit_code, output = reach(address, lambda: _run(client, timeout_s), within_s)
+    if not (start := _REPORT.search(output)):
+        last_line = (output.strip().splitlines() or ["no output"])[-1].rstrip(".")
+        raise Unreachable(
+            f"The doctor could not run on the head of {address}: {last_line:.300}. "
+            "Install serve_ext there, with serve-ext on its PATH."
+        )
+    result: dict[str, Any] = json.JSONDecoder().raw_decode(output, start.start())[0]
+    if exit_code == _OUT_OF_REACH:
+        raise Unreachable(" ".join(result["problems"]))
+    return result
+
+
+def _run(client: Any, timeout_s: float) -> tuple[int | None, str]:
+    job = client.submit_job(entrypoint=f"serve-ext doctor --format json --timeout {timeout_s}")
+    while not (info := client.get_job_info(job)).status.is_terminal():
+        time.sleep(_POLL_S)
+    output = client.get_job_logs(job)
+    # A partial report counts as a failed job, which should not be left to alarm anyone.
+    with suppress(RuntimeError):
+        client.delete_job(job)
+    return info.driver_exit_code, output or info.message or ""

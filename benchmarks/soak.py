@@ -33,6 +33,11 @@ from benchmarks.cluster import Cluster, local_cluster, plugin_active, wait_until
 
 HANG_S = 120
 MOST_GROWTH = {"MiB": 30, "tasks": 10, "our objects": 100}
+_BAD_ITEM = "a bad item"
+
+
+def _is_bad(number: int) -> bool:
+    return number % 17 == 0
 
 
 def model(replicas: int = 2, max_s: float = 1, **options):
@@ -42,8 +47,8 @@ def model(replicas: int = 2, max_s: float = 1, **options):
         @serve_ext.batch(max_batch_size=2, isolate_errors=True, length_fn=lambda n: n % 7)
         async def double(self, numbers):
             await asyncio.sleep(0.1)
-            if any(number % 17 == 0 for number in numbers):
-                raise ValueError("a bad item")
+            if any(map(_is_bad, numbers)):
+                raise ValueError(_BAD_ITEM)
             return [2 * number for number in numbers]
 
         @serve.batch(max_batch_size=2)
@@ -117,7 +122,9 @@ class Load:
         except (aiohttp.ClientError, ray.exceptions.RayError, RayServeException):
             return "explicit error"
         except Exception as error:
-            return f"UNEXPECTED {error!r}"
+            # Over gRPC, a handle raises the handler's own exception.
+            is_own = _is_bad(number) and str(error) == _BAD_ITEM
+            return "explicit error" if is_own else f"UNEXPECTED {error!r}"
         expected = f"{number}," * 3 if streams else str(2 * number)
         return "right" if answer == expected else f"WRONG {answer!r} for {expected!r}"
 
@@ -135,13 +142,14 @@ def _replica(app: str):
 
 def _proxy(on_head: bool):
     head = ray.get_runtime_context().get_node_id()
+    (node,) = [
+        each["NodeID"]
+        for each in ray.nodes()
+        if each["Alive"] and (each["NodeID"] == head) == on_head
+    ]
 
-    def find():
-        # A controller that has just restarted lists none at first.
-        proxies = ray.get(_controller().get_proxies.remote())
-        return [proxy for node, proxy in proxies.items() if (node == head) == on_head]
-
-    return wait_until(find)[0]
+    # A controller that has just restarted lists none at first.
+    return wait_until(lambda: ray.get(_controller().get_proxies.remote()).get(node))
 
 
 def _deploy(app, name: str) -> None:

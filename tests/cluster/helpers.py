@@ -35,7 +35,9 @@ def controller():
 
 
 def proxies():
-    return list(ray.get(controller().get_proxies.remote()).values())
+    """One for each node. Beside HAProxy, the head has a fallback proxy too."""
+    by_node = ray.get(controller().get_proxies.remote())
+    return [proxy for node, proxy in by_node.items() if not node.startswith("fallback")]
 
 
 def inside(actor, function):

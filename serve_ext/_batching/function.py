@@ -38,6 +38,8 @@ class BatchedFunction:
         self._binder = Binder(handler)
         self._length_fn = length_fn
         self.inspects = bool(size_fn or length_fn)
+        # Some handler has called this function.
+        self.is_nested = False
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -54,6 +56,7 @@ class BatchedFunction:
             queue = self.queue_on(call.future.get_loop())
             queue.expect_arrivals()
         if parent := current_run.get():
+            self.is_nested = True
             self.host.inherit_model(call)
             deadlock.watch(parent, call, queue)
         queue.arrivals.append(call)

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from serve_ext import _log
 from serve_ext._batching.call import Call, Run, current_run, fail
+from serve_ext._batching.handover import Handover
 from serve_ext._batching.lane import Lane
+from serve_ext._batching.runner import Results
 from serve_ext._policy.batch_plan import Batch, next_batch
 from serve_ext._policy.batch_tuner import Work
 
@@ -40,6 +42,7 @@ class BatchQueue:
         self._function = function
         self._lanes: dict[Hashable, Lane] = {}
         self._free_since = -math.inf
+        self._handover = Handover(function, loop)
         self._checked_ceiling = function.ceiling
         self._woken: asyncio.Future[None] | None = None
         # An empty context, so that nothing of the first caller's reaches other callers' batches.
@@ -118,7 +121,7 @@ class BatchQueue:
             waiting[id(call.future)] = call
         self.arrivals.clear()
 
-    def _start_batches(self) -> float | None:
+    def _start_batches(self, only_full: bool = False) -> float | None:
         """Start all that may start. Return how long until it is worth looking again unprompted."""
         function = self._function
         if function.ceiling != self._checked_ceiling:
@@ -141,6 +144,8 @@ class BatchQueue:
                 plan = next_batch(waiting, rules, now)
                 if not isinstance(plan, Batch):
                     return max(_SHORTEST_SLEEP_S, plan - now)
+                if only_full and plan.reason != "full":
+                    break
                 lane = lanes[plan.lane]
                 if lane.take(plan.items, function.runner.streams):
                     self._start(lane, plan, rules.size, now)
@@ -182,14 +187,37 @@ class BatchQueue:
         function = self._function
         current_run.set(run)
         start = function.clock()
-        clean = await function.runner.run(lane, run.calls, self._stopped)
+        calls = run.calls
+        results = await function.runner.run(lane, calls, self._stopped)
         now = function.clock()
-        # Before the callers wake, so that their next calls do not seem to overlap this batch.
-        self._finish(run, now)
-        function.host.batch_ended(now - start)
-        if clean:
-            with _log.contained("learning from a batch"):
-                function.tuner.succeeded(work, now - start, function.wait_s, now)
+        try:
+            # Before the callers wake, so that their next calls do not seem to overlap this batch.
+            self._finish(run, now)
+            function.host.batch_ended(now - start)
+            if results is not None:
+                with _log.contained("learning from a batch"):
+                    function.tuner.succeeded(work, now - start, function.wait_s, now)
+            # A call that arrived meanwhile shows that the handler leaves the loop free.
+            if results and self._lanes and self._arrived_at > start:
+                with _log.contained("starting a batch early"):
+                    # In an empty context, as this one is the handler's.
+                    if Context().run(self._hand_over, calls, results, now - start):
+                        results = None
+        finally:
+            if results:
+                function.runner.answer(calls, results)
+
+    def _hand_over(self, calls: list[Call], results: Results, run_s: float) -> bool:
+        """Start a full batch ahead of the last one's answers. False if none was started."""
+        if self._stopped() or not self._handover.is_worth_trying(results):
+            return False
+        running = len(self.runs)
+        self._sort_arrivals()
+        self._start_batches(only_full=True)
+        if len(self.runs) == running:
+            return False
+        self._handover.answer_soon(calls, results, run_s, next(reversed(self.runs)))
+        return True
 
     def _ended_abruptly(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

@@ -12,6 +12,8 @@ from serve_ext._batching.lane import Lane
 from serve_ext._batching.streams import Audience
 from serve_ext._policy.isolation import Isolation
 
+Results = Sequence[Any]
+
 _WITHHELD = (
     "The batched function failed with {kind}, and this call could not be retried alone. "
     "The message is withheld, as it may quote another caller's input."
@@ -29,8 +31,13 @@ class Runner:
         self._host = host
         self._isolation = Isolation() if isolate_errors else None
 
-    async def run(self, lane: Lane, calls: list[Call], stopped: Callable[[], bool]) -> bool:
-        """Settle every call. True if the handler got through the whole batch at the first try."""
+    async def run(
+        self, lane: Lane, calls: list[Call], stopped: Callable[[], bool]
+    ) -> Results | None:
+        """If the handler gets through the batch at the first try, return what is left to `answer`.
+
+        Otherwise settle every call.
+        """
         groups: list[Sequence[Call]] = [calls]
         failures = 0
         while groups:
@@ -41,7 +48,7 @@ class Runner:
                 continue
             try:
                 with self._host.scope(group):
-                    finished = await (self._stream if self.streams else self._call)(lane, group)
+                    results = await (self._stream if self.streams else self._call)(lane, group)
             except BaseException as error:
                 failures += 1
                 groups = self._after_failure(error, group, groups, len(calls), failures, stopped())
@@ -50,8 +57,19 @@ class Runner:
                 if self._isolation:
                     self._isolation.succeeded()
                 if group is calls:
-                    return finished
-        return False
+                    return results
+                if results:
+                    self.answer(group, results)
+        return None
+
+    def answer(self, calls: Sequence[Call], results: Results) -> None:
+        if self._isolation:
+            for call, result in zip(calls, results, strict=True):
+                if isinstance(result, BaseException):
+                    fail(call.future, result)
+        for call, result in zip(calls, results, strict=True):
+            if not (future := call.future).done():
+                future.set_result(result)
 
     def _after_failure(
         self,
@@ -85,7 +103,7 @@ class Runner:
             return self._handler(*args, **kwargs)
         return self._handler(lane.instance, *args, **kwargs)
 
-    def _one_each(self, results: Any, count: int) -> Sequence[Any]:
+    def _one_each(self, results: Any, count: int) -> Results:
         if type(results) is not list:
             # A table has a length in rows, but yields the names of its columns.
             yields_keys = isinstance(results, Mapping) or hasattr(results, "columns")
@@ -104,18 +122,10 @@ class Runner:
         checked: list[Any] = results
         return checked
 
-    async def _call(self, lane: Lane, calls: Sequence[Call]) -> bool:
-        results = self._one_each(await self._invoke(lane, calls), len(calls))
-        if self._isolation:
-            for call, result in zip(calls, results, strict=True):
-                if isinstance(result, BaseException):
-                    fail(call.future, result)
-        for call, result in zip(calls, results, strict=True):
-            if not (future := call.future).done():
-                future.set_result(result)
-        return True
+    async def _call(self, lane: Lane, calls: Sequence[Call]) -> Results:
+        return self._one_each(await self._invoke(lane, calls), len(calls))
 
-    async def _stream(self, lane: Lane, calls: Sequence[Call]) -> bool:
+    async def _stream(self, lane: Lane, calls: Sequence[Call]) -> Results | None:
         started = False
 
         async def pump() -> BaseException | None:
@@ -140,10 +150,10 @@ class Runner:
         finally:
             audience.disband()
         if audience.deserted:
-            return False
+            return None
         if error and started:
             raise _PartlyStreamed from error
         if error:
             raise error
         audience.end()
-        return True
+        return ()

@@ -66,6 +66,34 @@ def test_the_replica_learns_a_size_unless_told_not_to(cluster):
     assert min(sorted(sizes_seen(False))[20:]) == 8
 
 
+def test_a_full_batch_starts_before_the_last_one_is_answered(cluster):
+    @serve.deployment(max_ongoing_requests=10, **QUICK_EXIT)
+    class Model:
+        def __init__(self):
+            self.calls = self.runs = 0
+
+        @serve.batch(max_batch_size=2, batch_wait_timeout_s=FOREVER_S)
+        async def predict(self, items):
+            self.runs += 1
+            while self.calls < 4:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.1)
+            return items
+
+        async def __call__(self, item):
+            self.calls += 1
+            return await self.predict(item), self.runs
+
+        async def started(self):
+            return self.runs
+
+    handle = serve.run(Model.bind())
+    responses = [handle.remote(item) for item in "ab"]
+    wait_until(lambda: handle.started.remote().result(timeout_s=60))
+    responses += [handle.remote(item) for item in "cd"]
+    assert [each.result(timeout_s=60) for each in responses] == [(item, 2) for item in "abcd"]
+
+
 def test_the_replica_warns_of_what_the_build_cannot_see(cluster):
     @serve.deployment(**QUICK_EXIT)
     class Model:

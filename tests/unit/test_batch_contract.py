@@ -128,7 +128,7 @@ async def test_setters_work_before_first_use_and_after():
 
 @virtual
 async def test_request_and_trace_contexts_reach_the_handler(mocker):
-    tracing = mocker.patch("serve_ext._ray.batch_queue.BatchTraceContextManager")
+    tracing = mocker.patch("serve_ext._ray.batch_host.BatchTraceContextManager")
     mocker.patch.object(batching, "get_trace_context", side_effect=["first", "second"])
 
     @serve.batch

@@ -1,0 +1,40 @@
+"""Holds a finished batch's answers for a moment, while the next batch gets under way."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from serve_ext._batching.call import Call, Run
+from serve_ext._batching.runner import Results
+from serve_ext._policy.handover import HandoverLearner, head_start_s, is_plain
+
+if TYPE_CHECKING:
+    from serve_ext._batching.function import BatchedFunction
+
+
+class Handover:
+    def __init__(self, function: "BatchedFunction", loop: asyncio.AbstractEventLoop) -> None:
+        self._function = function
+        self._loop = loop
+        self._learner = HandoverLearner()
+
+    def is_worth_trying(self, results: Results) -> bool:
+        function = self._function
+        # To the deadlock check, a held answer would look like a wait for the next batch.
+        if function.is_nested or not function.host.adaptive(self._loop):
+            return False
+        return self._learner.may_try() and is_plain(results)
+
+    def answer_soon(self, calls: list[Call], results: Results, run_s: float, next_run: Run) -> None:
+        function, pause_s = self._function, head_start_s(run_s)
+        held_at = function.clock()
+        # A copy, as the handler may refill its list.
+        results = tuple(results)
+
+        def answer() -> None:
+            function.runner.answer(calls, results)
+            self._loop.call_later(pause_s, learn, function.clock() - held_at)
+
+        def learn(held_s: float) -> None:
+            self._learner.tried(held_s, run_s, overtaken=next_run.task is None)
+
+        self._loop.call_later(pause_s, answer)

@@ -35,15 +35,15 @@ TEXTS = {"short": minilm.short_text, "mixed": minilm.mixed_text}
 LOADS = {
     "1 client, median ms": {"clients": 1, "warm_up_s": 1, "seconds": 1.5},
     "20 req/s, median ms": {"load": load.fixed_rate, "rate": 20, "warm_up_s": 0.5, "seconds": 2.5},
-    "64 clients, req/s": {"clients": 64, "warm_up_s": 2, "seconds": 6},
+    "64 clients, req/s": {"clients": 64, "warm_up_s": 2, "seconds": 10},
 }
 Figures = dict[tuple[str, str, str], list[float]]
 
 
 @contextmanager
-def _running(name: str, files: tuple[str, str]) -> Iterator[str]:
+def _running(name: str, arguments: list[str]) -> Iterator[str]:
     (kind, variables), port = SERVERS[name], free_port()
-    command = [sys.executable, "-m", "benchmarks.servers", kind, str(port), *files]
+    command = [sys.executable, "-m", "benchmarks.servers", kind, str(port), *arguments]
     url, quiet = f"http://127.0.0.1:{port}/embed", subprocess.DEVNULL
 
     def answers() -> bool:
@@ -79,13 +79,23 @@ async def _vectors(url: str) -> list[list[float]]:
         return [answer["vector"] for answer in await asyncio.gather(*map(send, range(20)))]
 
 
-def measure(names: list[str], rounds: int) -> Figures:
+def _reserve_a_core() -> int:
+    """Keeps this process, and all that it starts, off one core."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(cores) < 2:
+        raise SystemExit("--own-core needs Linux and two cores. Run without it.")
+    os.sched_setaffinity(0, cores[1:])
+    return cores[0]
+
+
+def measure(names: list[str], rounds: int, own_core: bool = False) -> Figures:
     files, figures = minilm.download(), defaultdict(list)
+    arguments = [*files, str(_reserve_a_core())] if own_core else [*files]
     encoder = minilm.Encoder(files)
     expected = [encoder([minilm.mixed_text(number)])[0] for number in range(20)]
     for number in range(rounds):
         for name in names if number % 2 == 0 else names[::-1]:
-            with _running(name, files) as url:
+            with _running(name, arguments) as url:
                 if not np.allclose(asyncio.run(_vectors(url)), expected, atol=1e-4):
                     raise SystemExit(f"{name} returned different vectors.")
                 for text, body in TEXTS.items():
@@ -129,6 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 11), metavar="1..10")
     parser.add_argument("--only", action="append", choices=SERVERS, metavar="SERVER")
+    parser.add_argument("--own-core", action="store_true", help="give the model a core to itself")
     parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "comparison.png")
     arguments = parser.parse_args()
     names = []
@@ -138,9 +149,9 @@ def main() -> None:
             print(f'Leaving {name} out: it needs the "compare" extra.', file=sys.stderr)
         else:
             names.append(name)
-    figures = measure(names, arguments.rounds)
+    figures = measure(names, arguments.rounds, arguments.own_core)
     print_tables(names, figures)
-    if not arguments.only and find_spec("matplotlib"):
+    if not (arguments.only or arguments.own_core) and find_spec("matplotlib"):
         draw(names, figures, arguments.chart)
 
 

@@ -1,16 +1,27 @@
-"""`python -m benchmarks.servers KIND PORT MODEL TOKENIZER`: one contestant of the comparison.
+"""`python -m benchmarks.servers KIND PORT MODEL TOKENIZER [CORE]`: a contestant of the comparison.
 
 Each serves the same encoder on one thread, in batches of up to 32 with a wait of 10 ms, until it
 is killed. Only LitServe's and mosec's code paths need those packages.
 """
 
 import json
+import os
 import sys
+import time
+from functools import partial
 
 from examples import minilm
 
 KIND, PORT, FILES = sys.argv[1], sys.argv[2], tuple(sys.argv[3:5])
+MODEL_CORES = set(map(int, sys.argv[5:6]))
 LIFETIME_S = 900
+
+
+class Encoder(minilm.Encoder):
+    def __call__(self, texts):
+        if MODEL_CORES:
+            os.sched_setaffinity(0, MODEL_CORES)  # Of this thread alone.
+        return super().__call__(texts)
 
 
 def _answers(encoder, texts):
@@ -18,14 +29,13 @@ def _answers(encoder, texts):
 
 
 def ray_serve() -> None:
-    import time
-
     from benchmarks.cluster import local_cluster
 
     tuning = {"tuned": {"hand_tuned": True}, "serve_ext": {"length_fn": len}}.get(KIND, {})
     with local_cluster() as cluster:
         cluster.port = int(PORT)
-        with cluster.serving(lambda: minilm.app(FILES, **tuning), plugin=KIND == "serve_ext"):
+        app = partial(minilm.app, FILES, kind=Encoder, **tuning)
+        with cluster.serving(app, plugin=KIND == "serve_ext"):
             time.sleep(LIFETIME_S)
 
 
@@ -36,7 +46,7 @@ if KIND == "mosec":
     class Worker(mosec.Worker):
         def __init__(self):
             super().__init__()
-            self._encoder = minilm.Encoder(FILES)
+            self._encoder = Encoder(FILES)
 
         def serialize(self, data):
             # The default indents its JSON, which the others do not pay for.
@@ -46,8 +56,6 @@ if KIND == "mosec":
             return _answers(self._encoder, data)
 
     def main() -> None:
-        import os
-
         os.environ.update(MOSEC_ADDRESS="127.0.0.1", MOSEC_PORT=PORT, MOSEC_TIMEOUT="60000")
         server = mosec.Server()
         server.append_worker(
@@ -60,7 +68,7 @@ elif KIND == "litserve":
 
     class Api(litserve.LitAPI):
         def setup(self, device):
-            self._encoder = minilm.Encoder(FILES)
+            self._encoder = Encoder(FILES)
 
         def decode_request(self, request):
             return request

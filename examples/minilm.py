@@ -79,7 +79,9 @@ class Encoder:
         return [vectors[index] for index in range(len(texts))]
 
 
-def app(files: tuple[str, str], length_fn: Any = None, hand_tuned: bool = False) -> Any:
+def app(
+    files: tuple[str, str], length_fn: Any = None, hand_tuned: bool = False, kind: type = Encoder
+) -> Any:
     from ray import serve
     from starlette.responses import JSONResponse
 
@@ -93,7 +95,7 @@ def app(files: tuple[str, str], length_fn: Any = None, hand_tuned: bool = False)
     @serve.deployment(graceful_shutdown_timeout_s=1, **tuning)
     class Embedder:
         def __init__(self):
-            encoder = Encoder(files)
+            encoder = kind(files)
             self._encode = encoder.in_sorted_groups if hand_tuned else encoder
             self._thread = ThreadPoolExecutor(1)
 

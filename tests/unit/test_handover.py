@@ -99,7 +99,7 @@ async def test_it_backs_off_from_a_handler_that_awaits_and_then_blocks(awaits_s)
     @serve.batch(max_batch_size=1)
     async def function(items):
         if len(calls) < 200:
-            calls.append(asyncio.ensure_future(call()))
+            calls.append(contextvars.Context().run(asyncio.ensure_future, call()))
         await asyncio.sleep(awaits_s)
         block(RUN_S)
         return [now()]

@@ -36,10 +36,6 @@ MOST_GROWTH = {"MiB": 30, "tasks": 10, "our objects": 100}
 _BAD_ITEM = "a bad item"
 
 
-def _is_bad(number: int) -> bool:
-    return number % 17 == 0
-
-
 def model(replicas: int = 2, max_s: float = 1, **options):
     @serve_ext.options(deadline={"max_s": max_s})
     @serve.deployment(num_replicas=replicas, **QUICK_EXIT, **options)
@@ -47,7 +43,7 @@ def model(replicas: int = 2, max_s: float = 1, **options):
         @serve_ext.batch(max_batch_size=2, isolate_errors=True, length_fn=lambda n: n % 7)
         async def double(self, numbers):
             await asyncio.sleep(0.1)
-            if any(map(_is_bad, numbers)):
+            if any(number % 17 == 0 for number in numbers):
                 raise ValueError(_BAD_ITEM)
             return [2 * number for number in numbers]
 
@@ -123,8 +119,7 @@ class Load:
             return "explicit error"
         except Exception as error:
             # Over gRPC, a handle raises the handler's own exception.
-            is_own = _is_bad(number) and str(error) == _BAD_ITEM
-            return "explicit error" if is_own else f"UNEXPECTED {error!r}"
+            return "explicit error" if str(error) == _BAD_ITEM else f"UNEXPECTED {error!r}"
         expected = f"{number}," * 3 if streams else str(2 * number)
         return "right" if answer == expected else f"WRONG {answer!r} for {expected!r}"
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import textwrap
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, TimeoutError
@@ -18,6 +19,7 @@ from serve_ext._doctor.facts import Unreachable
 T = TypeVar("T")
 
 JOIN_S = 20.0
+_LONGEST_CAUSE = 120
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HINT = "Pass --address with the head's HOST:PORT or its dashboard's URL, or set RAY_ADDRESS."
 _TOKEN_HINT = "If it needs a token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
@@ -76,10 +78,9 @@ def reach(address: str, action: Callable[[], T], within_s: float) -> T:
             f"{address} did not answer as a Ray cluster within {within_s:g} s. {_HINT}"
         ) from None
     except Exception as error:
-        why = " ".join(str(error).split()).rstrip(".")
+        why = textwrap.shorten(str(error), _LONGEST_CAUSE).rstrip(".")
         raise Unreachable(
-            f"Could not reach the cluster at {address}: {why:.300}. Check the address. "
-            + _TOKEN_HINT
+            f"Could not reach the cluster at {address}: {why}. Check the address. {_TOKEN_HINT}"
         ) from None
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 import time
-from contextlib import suppress
 from typing import Any
 
 from ray.job_submission import JobSubmissionClient
@@ -39,8 +38,5 @@ def _run(client: Any, timeout_s: float) -> tuple[int | None, str]:
     job = client.submit_job(entrypoint=f"serve-ext doctor --format json --timeout {timeout_s}")
     while not (info := client.get_job_info(job)).status.is_terminal():
         time.sleep(_POLL_S)
-    output = client.get_job_logs(job)
-    # A partial report counts as a failed job, which should not be left to alarm anyone.
-    with suppress(RuntimeError):
-        client.delete_job(job)
-    return info.driver_exit_code, output or info.message or ""
+    # The job stays listed. If it were deleted now, Ray's monitor would write it back as failed.
+    return info.driver_exit_code, client.get_job_logs(job) or info.message or ""

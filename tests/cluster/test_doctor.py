@@ -5,7 +5,6 @@ import sys
 
 import pytest
 from ray import serve
-from ray.job_submission import JobSubmissionClient
 
 from benchmarks import apps, faults
 from benchmarks.cluster import plugin_active, program
@@ -53,9 +52,6 @@ def test_the_doctor_through_the_dashboard(cluster):
     process = doctor("--address", cluster.dashboard, RAY_ADDRESS="local")
     assert process.returncode == 0, process.stdout + process.stderr
     assert "4, set in the code" in process.stdout
-    assert not [
-        job for job in JobSubmissionClient(cluster.dashboard).list_jobs() if job.submission_id
-    ]
 
     serve.shutdown()
     process = doctor(RAY_ADDRESS=cluster.dashboard)

@@ -27,7 +27,7 @@ from ray.serve.exceptions import RayServeException
 from starlette.responses import StreamingResponse
 
 import serve_ext
-from benchmarks import faults
+from benchmarks import faults, stacks
 from benchmarks.apps import QUICK_EXIT, payload
 from benchmarks.cluster import Cluster, local_cluster, plugin_active, wait_until
 
@@ -71,6 +71,7 @@ class Load:
 
     def __init__(self, urls: list[str]) -> None:
         self.outcomes: Counter[str] = Counter()
+        self.latest_fault = "none"
         self._urls = urls
         self._handle = serve.get_app_handle("victim")
         self._numbers = itertools.count(1)
@@ -94,7 +95,10 @@ class Load:
                 request = self._request(session, kind, url, next(self._numbers))
                 patience_s = chance.uniform(0, 0.1) if kind == "disconnect" else HANG_S
                 task = asyncio.ensure_future(request)
+                sent = f'{kind} request for {url}, sent after "{self.latest_fault}"'
                 await asyncio.wait([task], timeout=patience_s)
+                if not task.done() and kind != "disconnect":
+                    print(f"HUNG: {sent}", await asyncio.to_thread(stacks.describe), sep="\n")
                 if task.cancel():
                     self.outcomes["disconnected" if kind == "disconnect" else "HUNG"] += 1
                 else:
@@ -214,6 +218,7 @@ def soak(cluster: Cluster, rounds: int) -> list[str]:
             with load.running():
                 for index, (name, fault) in enumerate(_faults(number).items()):
                     print(f"round {number + 1}: {name}", flush=True)
+                    load.latest_fault = name
                     fault()
                     time.sleep(2)
                     if index % 2:

@@ -97,12 +97,14 @@ class Load:
                 task = asyncio.ensure_future(request)
                 sent = f'{kind} request for {url}, sent after "{self.latest_fault}"'
                 await asyncio.wait([task], timeout=patience_s)
-                if not task.done() and kind != "disconnect":
-                    print(f"HUNG: {sent}", await asyncio.to_thread(stacks.describe), sep="\n")
-                if task.cancel():
-                    self.outcomes["disconnected" if kind == "disconnect" else "HUNG"] += 1
-                else:
+                if task.done():
                     self.outcomes["explicit error" if task.cancelled() else task.result()] += 1
+                elif kind == "disconnect":
+                    self.outcomes["disconnected"] += 1
+                else:
+                    self.outcomes["HUNG"] += 1
+                    print(f"HUNG: {sent}", await asyncio.to_thread(stacks.describe), sep="\n")
+                task.cancel()
                 await asyncio.sleep(0.1)
 
         async with aiohttp.ClientSession() as session:

@@ -1,11 +1,10 @@
 """Batching on real replicas."""
 
 import asyncio
-import contextlib
 import json
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 
 import pytest
 import requests
@@ -220,8 +219,11 @@ def test_nothing_hangs_over_http(cluster):
         blocker = threads.submit(call, "sized", "block")
         happened("blocked")
         assert call("sized", "x" * 11) == ["RuntimeError"]
-        with contextlib.closing(HTTPConnection("127.0.0.1", cluster.port)) as client:
-            client.request("POST", "/", json.dumps(["sized", "gone"]))
+        with socket.create_connection(("127.0.0.1", cluster.port)) as client:
+            # In one packet: HAProxy does not pass on a disconnect if the body came after the head.
+            body = json.dumps(["sized", "gone"])
+            head = f"POST / HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+            client.sendall((head + body).encode())
             happened("got gone")
         happened("left")
         call("release")

@@ -6,7 +6,6 @@ update, or if memory or tasks grow from the first round to the last.
 
 import argparse
 import asyncio
-import gc
 import itertools
 import os
 import random
@@ -18,16 +17,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import aiohttp
-import psutil
 import ray
 import requests
 from ray import serve
-from ray.serve._private.common import DeploymentID
 from ray.serve.exceptions import RayServeException
 from starlette.responses import StreamingResponse
 
 import serve_ext
-from benchmarks import faults, stacks
+from benchmarks import faults, vitals
+from benchmarks.actors import controller, inside, proxies, replicas
 from benchmarks.apps import QUICK_EXIT, payload
 from benchmarks.cluster import Cluster, local_cluster, plugin_active, wait_until
 
@@ -36,9 +34,9 @@ MOST_GROWTH = {"MiB": 30, "tasks": 10, "our objects": 100}
 _BAD_ITEM = "a bad item"
 
 
-def model(replicas: int = 2, max_s: float = 1, **options):
+def model(num_replicas: int = 2, max_s: float = 1, **options):
     @serve_ext.options(deadline={"max_s": max_s})
-    @serve.deployment(num_replicas=replicas, **QUICK_EXIT, **options)
+    @serve.deployment(num_replicas=num_replicas, **QUICK_EXIT, **options)
     class Model:
         @serve_ext.batch(max_batch_size=2, isolate_errors=True, length_fn=lambda n: n % 7)
         async def double(self, numbers):
@@ -103,7 +101,7 @@ class Load:
                     self.outcomes["disconnected"] += 1
                 else:
                     self.outcomes["HUNG"] += 1
-                    print(f"HUNG: {sent}", await asyncio.to_thread(stacks.describe), sep="\n")
+                    print(f"HUNG: {sent}", await asyncio.to_thread(vitals.all_stacks), sep="\n")
                 task.cancel()
                 await asyncio.sleep(0.1)
 
@@ -130,15 +128,8 @@ class Load:
         return "right" if answer == expected else f"WRONG {answer!r} for {expected!r}"
 
 
-def _controller():
-    return serve.context._get_global_client()._controller
-
-
 def _replica(app: str):
-    def find():
-        return ray.get(_controller()._all_running_replicas.remote()).get(DeploymentID("Model", app))
-
-    return wait_until(find)[0].get_actor_handle()
+    return replicas("Model", app)[0]
 
 
 def _proxy(on_head: bool):
@@ -150,7 +141,7 @@ def _proxy(on_head: bool):
     ]
 
     # A controller that has just restarted lists none at first.
-    return wait_until(lambda: ray.get(_controller().get_proxies.remote()).get(node))
+    return wait_until(lambda: proxies().get(node))
 
 
 def _deploy(app, name: str) -> None:
@@ -159,33 +150,20 @@ def _deploy(app, name: str) -> None:
 
 def _faults(number: int) -> dict[str, Callable[[], object]]:
     def freeze():
-        with faults.frozen(ray.get(_replica("victim").__ray_call__.remote(lambda _: os.getpid()))):
+        with faults.frozen(inside(_replica("victim"), os.getpid)):
             time.sleep(3)
 
     def remove_plugin():
         with plugin_active(False):
-            _deploy(model(replicas=1), "victim")
+            _deploy(model(num_replicas=1), "victim")
 
     return {
         "freeze a replica": freeze,
         "kill a replica": lambda: ray.kill(_replica("victim")),
-        "restart the controller": lambda: ray.kill(_controller(), no_restart=False),
+        "restart the controller": lambda: ray.kill(controller(), no_restart=False),
         "restart a proxy": lambda: ray.kill(_proxy(on_head=True)),
         "scale down and remove the plugin": remove_plugin,
         "scale up with new options": lambda: _deploy(model(max_s=2 + number), "victim"),
-    }
-
-
-def _footprint(_actor: object = None) -> dict[str, int]:
-    gc.collect()
-    objects = gc.get_objects()
-    kinds = Counter(map(type, objects))
-    return {
-        "MiB": psutil.Process().memory_info().rss >> 20,
-        "tasks": sum(not each.done() for each in objects if type(each) is asyncio.Task),
-        "our objects": sum(
-            n for kind, n in kinds.items() if str(kind.__module__).startswith("serve_ext")
-        ),
     }
 
 
@@ -193,10 +171,8 @@ def _footprints() -> dict[str, dict[str, int]]:
     """Of the processes that live through the whole run."""
     time.sleep(3)
     actors = {"proxy": _proxy(on_head=False), "replica": _replica("steady")}
-    remote = {
-        name: ray.get(actor.__ray_call__.remote(_footprint)) for name, actor in actors.items()
-    }
-    return {**remote, "driver": _footprint()}
+    remote = {name: inside(actor, vitals.footprint) for name, actor in actors.items()}
+    return {**remote, "driver": vitals.footprint()}
 
 
 def _serves(url: str, version: int) -> bool:

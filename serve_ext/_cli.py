@@ -12,8 +12,7 @@ from serve_ext._check.findings import FORMATS, SEVERITIES
 from serve_ext._doctor import table
 from serve_ext._doctor.diagnosis import diagnose
 from serve_ext._doctor.facts import Unreachable
-
-_FINE, _FAULTS, _INCOMPLETE = 0, 1, 2
+from serve_ext._exit_codes import FAULTS, FINE, INCOMPLETE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,8 +39,8 @@ def _check(arguments: argparse.Namespace) -> int:
         file=sys.stderr,
     )
     if check.incomplete:
-        return _INCOMPLETE
-    return _FAULTS if errors or (arguments.strict and warnings) else _FINE
+        return INCOMPLETE
+    return FAULTS if errors or (arguments.strict and warnings) else FINE
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -54,9 +53,9 @@ def _doctor(arguments: argparse.Namespace) -> int:
             report = doctor_job.report(address, arguments.timeout)
         else:
             report = diagnose(cluster.gather(address, arguments.timeout))
-        code = _FAULTS if report["problems"] else _FINE
+        code = FAULTS if report["problems"] else FINE
     except Unreachable as error:
-        report, code = {"deployments": [], "problems": [str(error)]}, _INCOMPLETE
+        report, code = {"deployments": [], "problems": [str(error)]}, INCOMPLETE
     is_json = arguments.format == "json"
     sys.stdout.write(json.dumps(report, indent=2) + "\n" if is_json else table.render(report))
     return code

@@ -4,6 +4,8 @@ import asyncio
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+_STOPPED = "The batch queue stopped before this call ended. The next call starts a new one."
+
 
 class Call(Protocol):
     """The record that Ray's wrapper makes for a call. Copying it would cost as much as our queue.
@@ -49,3 +51,9 @@ def fail(future: asyncio.Future[Any], error: BaseException) -> None:
     future.set_exception(error)
     # If the caller has left, asyncio need not log the error as unseen.
     future.exception()
+
+
+def abort(calls: list[Call]) -> None:
+    for call in calls:
+        if not call.future.done():
+            fail(call.future, RuntimeError(_STOPPED))

@@ -98,4 +98,4 @@ class BatchedFunction:
         return [queue for queue in list(self.queues.values()) if queue.loop.is_running()]
 
     def runs(self) -> list[Run]:
-        return [run for queue in self.live_queues() for run in list(queue.runs)]
+        return [run for queue in self.live_queues() for run in list(queue.runs.active)]

@@ -34,8 +34,8 @@ class ServeQueue:
 
     @property
     def curr_iteration_start_times(self) -> dict[Any, float]:
-        queues = self.function.live_queues()
-        return {run.task: start for queue in queues for run, start in list(queue.runs.items())}
+        active = [list(queue.runs.active.items()) for queue in self.function.live_queues()]
+        return {run.task: start for runs in active for run, start in runs}
 
     @property
     def _handle_batch_task(self) -> asyncio.Task[None]:

@@ -8,13 +8,13 @@ from typing import Any
 from ray.job_submission import JobSubmissionClient
 
 from serve_ext._doctor.facts import Unreachable
+from serve_ext._exit_codes import INCOMPLETE
 from serve_ext._ray.connection import JOIN_S, reach
 
 _START_S = 30.0
 _POLL_S = 0.25
 # The doctor waits for the cluster, for the controller, and for the processes.
 _WAITS = 3
-_OUT_OF_REACH = 2
 _REPORT = re.compile(r'^\{\s*"deployments"', re.MULTILINE)
 
 
@@ -29,7 +29,7 @@ def report(address: str, timeout_s: float) -> dict[str, Any]:
             "Install serve_ext there, with serve-ext on its PATH."
         )
     result: dict[str, Any] = json.JSONDecoder().raw_decode(output, start.start())[0]
-    if exit_code == _OUT_OF_REACH:
+    if exit_code == INCOMPLETE:
         raise Unreachable(" ".join(result["problems"]))
     return result
 

@@ -8,6 +8,7 @@ import requests
 import yaml
 from ray import serve
 
+from benchmarks import actors
 from benchmarks.cluster import program, wait_until
 
 HAPROXY = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
@@ -30,18 +31,8 @@ class Logs:
         ]
 
 
-def controller():
-    return serve.context._get_global_client()._controller
-
-
 def proxies():
-    """One for each node. Beside HAProxy, the head has a fallback proxy too."""
-    by_node = ray.get(controller().get_proxies.remote())
-    return [proxy for node, proxy in by_node.items() if not node.startswith("fallback")]
-
-
-def inside(actor, function):
-    return ray.get(actor.__ray_call__.remote(lambda _: function()), timeout=60)
+    return list(actors.proxies().values())
 
 
 def routers_in(actor, app="default"):
@@ -53,13 +44,7 @@ def routers_in(actor, app="default"):
             each for each in (module.snapshot() if module else ()) if each["application"] == app
         ]
 
-    return inside(actor, look)
-
-
-def replicas(deployment, app="default"):
-    running = ray.get(controller()._all_running_replicas.remote())
-    key = serve._private.common.DeploymentID(deployment, app)
-    return [info.get_actor_handle() for info in running[key]]
+    return actors.inside(actor, look)
 
 
 def post(cluster, body=None, path="/", timeout=60):

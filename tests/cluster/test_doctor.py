@@ -7,8 +7,9 @@ import pytest
 from ray import serve
 
 from benchmarks import apps, faults
+from benchmarks.actors import inside, replicas
 from benchmarks.cluster import plugin_active, program
-from tests.cluster.helpers import inside, post, replicas
+from tests.cluster.helpers import post
 from tests.cluster.stock_app import build
 
 

@@ -13,16 +13,15 @@ from ray import serve
 from ray.serve.generated import serve_pb2, serve_pb2_grpc
 
 import serve_ext
+from benchmarks.actors import controller, inside, replicas
 from benchmarks.cluster import plugin_active, program, wait_until
 from tests.cluster import helpers
 from tests.cluster.helpers import (
     HAPROXY,
     config,
     deploy,
-    inside,
     post,
     proxies,
-    replicas,
     routers_in,
 )
 from tests.cluster.stock_app import build
@@ -81,7 +80,7 @@ def test_the_grpc_proxy(cluster):
 def test_serve_deploy_onto_a_live_cluster_then_redeploys(fresh_cluster, tmp_path):
     cluster, stock = fresh_cluster, application("stock", "stock_app")
     deploy(cluster, tmp_path, config(cluster, stock))
-    assert not inside(helpers.controller(), lambda: "serve_ext" in sys.modules)
+    assert not inside(controller(), lambda: "serve_ext" in sys.modules)
 
     ours = application(request_router_config=our_options(deadline={"max_s": 5}))
     deploy(cluster, tmp_path, config(cluster, stock, ours))
@@ -162,18 +161,18 @@ def test_options_change_on_live_routers_of_the_users_own_class(cluster):
 
 def test_the_checkpoint_carries_the_plugin_over_restarts(cluster):
     serve.run(build({}))
-    for actor in (helpers.controller(), proxies()[0]):
+    for actor in (controller(), proxies()[0]):
         pid = inside(actor, os.getpid)
         ray.kill(actor, no_restart=False)
         wait_until(lambda pid=pid: pid not in _pids())
     assert_routed_by_us()
-    assert inside(helpers.controller(), lambda: "serve_ext" in sys.modules)
+    assert inside(controller(), lambda: "serve_ext" in sys.modules)
     assert wait_until(lambda: _try(lambda: post(cluster))) == OURS
 
 
 def _pids():
     def look():
-        actors = [helpers.controller(), proxies()[0]]
+        actors = [controller(), proxies()[0]]
         return [inside(actor, os.getpid) for actor in actors]
 
     return wait_until(lambda: _try(look))
@@ -196,7 +195,7 @@ def test_where_the_package_is_missing_everything_still_serves(fresh_cluster, lac
 
         sys.meta_path.insert(0, Missing())
 
-    actor = helpers.controller() if lacking == "controller" else wait_until(proxies)[0]
+    actor = controller() if lacking == "controller" else wait_until(proxies)[0]
     inside(actor, uninstall)
     try:
         model = build({})._bound_deployment

@@ -13,15 +13,14 @@ from ray import serve
 from ray.serve.exceptions import BackPressureError
 
 from benchmarks import apps, faults, load
+from benchmarks.actors import inside, replicas
 from benchmarks.cluster import wait_until
 from tests.cluster.helpers import (
     HAPROXY,
-    inside,
     metrics,
     needs_proxy_router,
     post,
     proxies,
-    replicas,
 )
 
 NO_SLEEP = {"request_router_config": {"initial_backoff_s": 3600, "max_backoff_s": 3600}}

@@ -1,13 +1,14 @@
 """Routing that wakes when a slot frees, learns its deadlines and takes turns."""
 
 from serve_ext._hooks import Extension, Hook
-from serve_ext._ray import line, router, targets
+from serve_ext._ray import line, replay, router, targets
 
 EXTENSION = Extension(
     hooks=(
         Hook(targets.APP_BUILT, router.validate_app),
         Hook(targets.REQUEST_ROUTER, router.request_router),
         Hook(targets.ROUTER_CONFIGURED, router.configure),
+        Hook(targets.BODY_FETCHED, replay.fetch),
         Hook(targets.REPLICA_STARTED, line.open_line),
         Hook(targets.REPLICA_RECONFIGURED, line.reconfigure),
         Hook(targets.REPLICA_RESERVES, line.answer),

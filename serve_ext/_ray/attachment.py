@@ -18,6 +18,7 @@ from serve_ext._policy.options import DeadlineOptions
 from serve_ext._policy.recent import Recent
 from serve_ext._policy.replica_view import Stamp
 from serve_ext._ray.line import ROUTER_TAG, ReplicaLink
+from serve_ext._ray.replay import count_attempt
 from serve_ext._ray.router_report import RouterReport
 from serve_ext._ray.stored_options import LastGood
 from serve_ext._routing.board import Board, Replica
@@ -145,6 +146,7 @@ class Attachment:
         start = self._loop.time()
         try:
             vars(request.metadata)[ROUTER_TAG] = self._name
+            count_attempt(request.metadata)
             # Ray retries only when the replica refused the request or could not be reached.
             if refuser := self._board.replicas.get(vars(request).get(_LAST_CHOICE)):
                 refuser.refused(start)

@@ -63,6 +63,11 @@ ROUTER_INTERNALS = (
     Target(_REPLICA, "ReplicaActor.reserve_slot", ("request_metadata", "slot_token")),
 )
 
+# In the proxy.
+BODY_FETCHED = Target(
+    "ray.serve._private.proxy", "HTTPProxy.receive_asgi_messages", ("request_metadata",)
+)
+
 # In the replica. Never hook ReplicaActor: the controller copies that class for every app.
 REPLICA_STARTED = Target(_REPLICA, "Replica.initialize")
 REPLICA_RECONFIGURED = Target(_REPLICA, "Replica.reconfigure", ("deployment_config",))

@@ -9,12 +9,17 @@ import time
 
 import pytest
 import ray
+import requests
 from ray import serve
+from ray.exceptions import ActorUnavailableError
+from ray.serve._private.replica_result import ActorReplicaResult
 from ray.serve.exceptions import BackPressureError
 
 from benchmarks import apps, faults, load
 from benchmarks.actors import inside, replicas
 from benchmarks.cluster import wait_until
+from serve_ext._hooks import wrap
+from serve_ext._policy.replay import KEPT_BYTES
 from tests.cluster.helpers import (
     HAPROXY,
     metrics,
@@ -127,6 +132,42 @@ def test_a_frozen_replica_is_passed_over_and_comes_back(cluster):
         return await backlog(send, 30)
 
     assert pid in {answer[0] for answer in asyncio.run(while_frozen())}
+
+
+def lose_the_next_acceptance(once_there_is):
+    """Runs in the proxy. The real race needs a replica to die within a millisecond or so."""
+
+    async def lost(wrapped, _, args, kwargs):
+        undo()
+        await wrapped(*args, **kwargs)
+        await asyncio.to_thread(wait_until, once_there_is.exists)
+        raise ActorUnavailableError("the connection broke", None)
+
+    undo = wrap(ActorReplicaResult, "get_rejection_response", lost)
+
+
+@pytest.mark.smoke
+@needs_proxy_router
+def test_a_request_ends_though_a_lost_replica_took_its_body(cluster, tmp_path):
+    taken = tmp_path / "taken"
+
+    @serve.deployment(**apps.QUICK_EXIT)
+    async def echo(request):
+        body = await request.body()
+        if not taken.exists():
+            taken.touch()
+            await asyncio.sleep(3600)
+        return body
+
+    def send(body):
+        taken.unlink(missing_ok=True)
+        inside(proxies()[0], lambda: lose_the_next_acceptance(taken))
+        return requests.post(cluster.url, data=body, timeout=30)
+
+    serve.run(echo.bind())
+    for body in (b"", b"small", bytes(range(256)) * 800):
+        assert send(body).content == body
+    assert send(bytes(2 * KEPT_BYTES)).status_code == 500
 
 
 def test_queue_limits_cancellation_and_the_message_for_full_replicas(cluster, said):

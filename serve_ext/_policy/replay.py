@@ -1,0 +1,43 @@
+"""Lets each attempt at one HTTP request read it from the start. Runs in the proxy.
+
+A replica fetches the body from the proxy, which hands it out once. If that replica is lost before
+its acceptance is seen, Ray sends the request to another, which would wait for the body for ever.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+Message = dict[str, Any]
+
+KEPT_BYTES = 256 * 1024
+# What a message weighs besides its payload, so that empty ones cannot pile up.
+_ENVELOPE_BYTES = 256
+_PAYLOADS = ("body", "bytes", "text")
+
+
+class Replay:
+    def __init__(self) -> None:
+        self._kept: list[Message] = []
+        self._dropped = 0
+        self._bytes = 0
+        self._read_by: dict[int, int] = {}
+
+    def is_behind(self, attempt: int) -> bool:
+        return self._read_by.get(attempt, 0) < self._dropped + len(self._kept)
+
+    def read(self, attempt: int, arrived: Sequence[Message]) -> list[Message] | None:
+        """Add what has arrived. Return all that is new to this attempt, or None if some is gone."""
+        start = self._read_by.get(attempt, 0) - self._dropped
+        self._kept += arrived
+        self._bytes += sum(map(_weight, arrived))
+        if start < 0:
+            return None
+        unread = self._kept[start:]
+        self._read_by[attempt] = total = self._dropped + len(self._kept)
+        if self._bytes > KEPT_BYTES:
+            self._kept, self._dropped = [], total
+        return unread
+
+
+def _weight(message: Message) -> int:
+    return _ENVELOPE_BYTES + sum(len(message.get(key) or "") for key in _PAYLOADS)

@@ -15,6 +15,7 @@ _START_S = 30.0
 _POLL_S = 0.25
 # The doctor waits for the cluster, for the controller, and for the processes.
 _WAITS = 3
+_RAYS_NOTICE = "Running entrypoint for job"
 _REPORT = re.compile(r'^\{\s*"deployments"', re.MULTILINE)
 
 
@@ -23,15 +24,20 @@ def report(address: str, timeout_s: float) -> dict[str, Any]:
     within_s = _START_S + JOIN_S + _WAITS * timeout_s
     exit_code, output = reach(address, lambda: _run(client, timeout_s), within_s)
     if not (start := _REPORT.search(output)):
-        last_line = (output.strip().splitlines() or ["no output"])[-1].rstrip(".")
         raise Unreachable(
-            f"The doctor could not run on the head of {address}: {last_line:.300}. "
+            f"The doctor could not run on the head of {address}: {_cause(output):.300}. "
             "Install serve_ext there, with serve-ext on its PATH."
         )
     result: dict[str, Any] = json.JSONDecoder().raw_decode(output, start.start())[0]
     if exit_code == INCOMPLETE:
         raise Unreachable(" ".join(result["problems"]))
     return result
+
+
+def _cause(output: str) -> str:
+    # Ray's own notice is buffered, so it can come after the job's last words.
+    lines = [line for line in output.strip().splitlines() if not line.startswith(_RAYS_NOTICE)]
+    return lines[-1].rstrip(".") if lines else "no output"
 
 
 def _run(client: Any, timeout_s: float) -> tuple[int | None, str]:

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from benchmarks.cluster import free_port, program
+from serve_ext._cli import main
 from serve_ext._doctor import table
 from serve_ext._doctor.diagnosis import diagnose
 from serve_ext._doctor.facts import Cluster, Deployment, Process
@@ -60,3 +61,12 @@ def test_without_a_cluster_it_says_so(flags, says):
     process = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert process.returncode == 2
     assert says in json.loads(process.stdout)["problems"][0]
+
+
+def test_a_head_without_the_package_gives_the_shells_words(mocker, capsys):
+    client = mocker.patch("serve_ext._ray.doctor_job.JobSubmissionClient").return_value
+    client.get_job_logs.return_value = (
+        "sh: 1: serve-ext: not found\nRunning entrypoint for job 1: serve-ext doctor\n"
+    )
+    assert main(["doctor", "--address", "http://127.0.0.1:1"]) == 2
+    assert "serve-ext: not found. Install serve_ext there" in capsys.readouterr().out

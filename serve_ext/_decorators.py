@@ -7,9 +7,10 @@ from contextlib import aclosing
 from typing import Any, TypeVar
 
 from serve_ext._policy import batch_settings
-from serve_ext._policy.options import parse
-from serve_ext._ray import stored_options
-from serve_ext._ray.discovery import EXTRAS, holder_of
+from serve_ext._policy.batch_settings import Extras
+from serve_ext._policy.options import problems_of_a_part, refuse
+from serve_ext._ray import stored_extras, stored_options
+from serve_ext._ray.discovery import holder_of
 
 DeploymentT = TypeVar("DeploymentT")
 
@@ -24,7 +25,7 @@ def options(
         batching: `auto_limit`, `on_conflict` ("warn" or "error") and `adaptive`.
     """
     given = {"deadline": deadline, "batching": batching}
-    parse(given)
+    refuse(problems_of_a_part(given))
     sections = {name: dict(values) for name, values in given.items() if values}
 
     def decorate(deployment: DeploymentT) -> DeploymentT:
@@ -51,21 +52,25 @@ def batch(
     *,
     length_fn: Callable[[Any], float] | None = None,
     isolate_errors: bool = False,
+    overlap: bool = False,
 ) -> Any:
-    """`serve.batch`, with two more arguments and a `set_max_concurrent_batches` setter.
+    """`serve.batch`, with more arguments and a `set_max_concurrent_batches` setter.
 
     Args:
         length_fn: Gives the length of a call's first argument. Similar lengths share a batch.
         isolate_errors: Split and retry a failing batch until only its bad items fail, and raise
             an exception that the handler returns for an item to that item's caller. The handler
             may then see an item more than once.
+        overlap: Start a full batch before the last one's callers have their answers. The handler
+            must then leave its earlier results, and whatever their callers read, untouched.
     """
     from ray import serve
 
     if length_fn is not None and not callable(length_fn):
         raise TypeError(f"length_fn must be a function such as len, not {length_fn!r}.")
-    if not isinstance(isolate_errors, bool):
-        raise TypeError(f"isolate_errors must be True or False, not {isolate_errors!r}.")
+    for name, flag in (("isolate_errors", isolate_errors), ("overlap", overlap)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}.")
     stock_decorator = serve.batch(
         max_batch_size=max_batch_size,
         batch_wait_timeout_s=batch_wait_timeout_s,
@@ -82,7 +87,7 @@ def batch(
             )
         batched = stock_decorator(handler)
         holder = holder_of(batched)
-        vars(holder)[EXTRAS] = {"length_fn": length_fn, "isolate_errors": isolate_errors}
+        stored_extras.store(holder, Extras(length_fn, isolate_errors, overlap))
         batched.set_max_concurrent_batches = functools.partial(_set_concurrency, holder)
         return _raising(batched, handler, streams) if isolate_errors else batched
 

@@ -8,6 +8,7 @@ _logger = logging.getLogger("ray.serve")
 
 FAULT = "contained a fault"
 faults: set[str] = set()
+warned: set[str] = set()
 
 
 def info(message: str) -> None:
@@ -16,6 +17,12 @@ def info(message: str) -> None:
 
 def warn(message: str) -> None:
     _logger.warning("serve_ext: %s", message, stacklevel=2)
+
+
+def warn_once(message: str) -> None:
+    if message not in warned:
+        warned.add(message)
+        _logger.warning("serve_ext: %s", message, stacklevel=2)
 
 
 def fault(doing: str, error: BaseException) -> None:

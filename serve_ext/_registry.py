@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
 from typing import Literal
 
-from serve_ext import _log
+from serve_ext import _imports, _log
 from serve_ext._hooks import Extension, Mismatch
 
 _GROUP = "serve_ext.extensions"
@@ -23,7 +23,6 @@ class Status:
 _lock = threading.RLock()
 _statuses: dict[str, Status] = {}
 _undo: dict[str, ExitStack] = {}
-_warned: set[str] = set()
 
 
 def status() -> dict[str, Status]:
@@ -40,7 +39,7 @@ def activate() -> None:
     with _lock:
         points = {point.name: point for point in entry_points(group=_GROUP)}
         if not points:
-            _warn_once("no extensions are registered, so Serve stays stock. Install with pip.")
+            _log.warn_once("no extensions are registered, so Serve stays stock. Install with pip.")
         switched_off = _switched_off(set(points))
         visited: set[str] = set()
 
@@ -53,8 +52,10 @@ def activate() -> None:
         def start(point: EntryPoint) -> Status:
             if point.name in switched_off:
                 return Status("disabled", f"{_SWITCH}={os.environ[_SWITCH]}")
+            if _imports.after_import_of(point, activate):
+                return Status("disabled", f"{point.module} is still being imported")
             try:
-                extension = point.load()
+                extension = _imports.load(point)
                 for name in extension.requires:
                     if not visit(name):
                         state = _statuses[name].state if name in _statuses else "unsupported"
@@ -63,7 +64,9 @@ def activate() -> None:
             except Exception as error:
                 why = str(error) if isinstance(error, Mismatch) else f"failed to load: {error!r}"
                 reason = f"{why} (Ray {_ray_version()})"
-                _warn_once(f"the {point.name} extension is off, and Serve stays stock: {reason}")
+                _log.warn_once(
+                    f"the {point.name} extension is off, and Serve stays stock: {reason}"
+                )
                 return Status("unsupported", reason)
             return Status("active", f"hooks applied to Ray {_ray_version()}")
 
@@ -97,14 +100,8 @@ def _switched_off(names: set[str]) -> set[str]:
     if words & {"1", "true", "yes", "all"}:
         return names
     for word in sorted(words - names - {"", "0", "false", "no"}):
-        _warn_once(f"{_SWITCH} names {word!r}. Use 1, or some of: {', '.join(sorted(names))}.")
+        _log.warn_once(f"{_SWITCH} names {word!r}. Use 1, or some of: {', '.join(sorted(names))}.")
     return words
-
-
-def _warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        _log.warn(message)
 
 
 def _ray_version() -> str:

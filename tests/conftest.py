@@ -23,6 +23,7 @@ def faults():
 def said():
     """The lines that the plugin logs in this process."""
     lines = []
+    _log.warned.clear()
 
     class Collect(logging.Handler):
         def emit(self, record):

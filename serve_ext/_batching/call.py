@@ -1,6 +1,7 @@
 """One caller's request, and the run that serves it."""
 
 import asyncio
+from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -36,6 +37,16 @@ class Run:
         self.task: asyncio.Task[None] | None = None
         # Unfinished calls that this run's handler has made to batched functions, with their queues.
         self.awaits: dict[int, tuple[Call, Any]] = {}
+
+
+class Round:
+    """Batches of different model ids that share one of the `max_concurrent_batches` places."""
+
+    def __init__(self, invited: set[Hashable]) -> None:
+        # The model ids that may still start a batch here.
+        self.invited = invited
+        self.runs: set[Run] = set()
+        self.is_shared = False
 
 
 current_run: ContextVar[Run | None] = ContextVar("serve_ext_current_run", default=None)

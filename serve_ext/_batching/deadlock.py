@@ -18,8 +18,8 @@ _MESSAGE = (
 class Queue(Protocol):
     loop: asyncio.AbstractEventLoop
 
-    def blockers(self, call: Call) -> Collection[Run]:
-        """The runs of which one must end before the call can. Empty if it needs none."""
+    def blockers(self, call: Call) -> Collection[Collection[Run]]:
+        """Groups of runs, of which one must end whole before the call can. Empty if none must."""
 
 
 def watch(parent: Run, call: Call, queue: Queue) -> None:
@@ -51,6 +51,9 @@ def _stuck(call: Call, queue: Queue, path: frozenset[Run]) -> bool:
         return False
     blockers = queue.blockers(call)
     return bool(blockers) and all(
-        run in path or any(_stuck(*awaited, path | {run}) for awaited in list(run.awaits.values()))
-        for run in blockers
+        any(_cannot_end(run, path) for run in group) for group in blockers
     )
+
+
+def _cannot_end(run: Run, path: frozenset[Run]) -> bool:
+    return run in path or any(_stuck(*each, path | {run}) for each in list(run.awaits.values()))

@@ -8,11 +8,12 @@ from typing import Any
 
 from serve_ext._batching import deadlock
 from serve_ext._batching.arguments import Binder, Layout
-from serve_ext._batching.call import Call, Run, current_run, fail
+from serve_ext._batching.call import Call, Round, current_run, fail
 from serve_ext._batching.host import Host, Settings
 from serve_ext._batching.queue import BatchQueue
 from serve_ext._batching.runner import Runner
 from serve_ext._policy.batch_measure import Measure, amount
+from serve_ext._policy.batch_settings import Extras
 from serve_ext._policy.batch_tuner import Tuner
 
 
@@ -23,10 +24,10 @@ class BatchedFunction:
         settings: Settings,
         host: Host,
         size_fn: Callable[[list[Any]], Any] | None = None,
-        length_fn: Callable[[Any], Any] | None = None,
-        isolate_errors: bool = False,
+        extras: Extras = Extras(),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        length_fn, isolate_errors, self.overlaps = extras
         self.host = host
         self.clock = clock
         self.runner = Runner(handler, host, isolate_errors)
@@ -61,7 +62,7 @@ class BatchedFunction:
             deadlock.watch(parent, call, queue)
         queue.arrivals.append(call)
 
-    def prepare(self, call: Call) -> Layout | None:
+    def prepare(self, call: Call, ceiling: int) -> Layout | None:
         """Bind and measure a call. None if that has failed it."""
         try:
             layout = self._binder.bind(call)
@@ -69,18 +70,18 @@ class BatchedFunction:
                 call.subject = call.flattened_args[1]
             if self.measure:
                 call.size = self.measure.alone(call.subject)
-                self.refuse_if_oversized(call)
+                self.refuse_if_oversized(call, ceiling)
             if self._length_fn:
                 call.length = amount(self._length_fn(call.subject), "length_fn")
         except BaseException as error:
             fail(call.future, error)
         return None if call.future.done() else layout
 
-    def refuse_if_oversized(self, call: Call) -> None:
-        if call.size > self.ceiling:
+    def refuse_if_oversized(self, call: Call, ceiling: int) -> None:
+        if call.size > ceiling:
             message = (
                 f"Size of item is greater than max_batch_size: batch_size_fn gave {call.size:g}, "
-                f"and the most is {self.ceiling}. Send a smaller item, or raise max_batch_size."
+                f"and the most is {ceiling}. Send a smaller item, or raise max_batch_size."
             )
             fail(call.future, RuntimeError(message))
 
@@ -97,5 +98,5 @@ class BatchedFunction:
         """A loop that has stopped must not hold the others up."""
         return [queue for queue in list(self.queues.values()) if queue.loop.is_running()]
 
-    def runs(self) -> list[Run]:
-        return [run for queue in self.live_queues() for run in list(queue.runs.active)]
+    def rounds(self) -> list[Round]:
+        return [each for queue in self.live_queues() for each in list(queue.runs.rounds)]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from serve_ext._batching.call import Call, Run
 from serve_ext._batching.runner import Results
-from serve_ext._policy.handover import HandoverLearner, head_start_s, is_plain
+from serve_ext._policy.handover import HandoverLearner, head_start_s
 
 if TYPE_CHECKING:
     from serve_ext._batching.function import BatchedFunction
@@ -17,12 +17,9 @@ class Handover:
         self._loop = loop
         self._learner = HandoverLearner()
 
-    def is_worth_trying(self, results: Results) -> bool:
-        function = self._function
+    def is_worth_trying(self) -> bool:
         # To the deadlock check, a held answer would look like a wait for the next batch.
-        if function.is_nested or not function.host.adaptive(self._loop):
-            return False
-        return self._learner.may_try() and is_plain(results)
+        return not self._function.is_nested and self._learner.may_try()
 
     def answer_soon(self, calls: list[Call], results: Results, run_s: float, next_run: Run) -> None:
         function, pause_s = self._function, head_start_s(run_s)

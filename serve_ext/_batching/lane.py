@@ -11,8 +11,14 @@ from serve_ext._batching.call import Call
 
 class Lane:
     def __init__(
-        self, key: Hashable, instance: Any, layout: Layout, on_leave: Callable[["Lane"], None]
+        self,
+        key: Hashable,
+        instance: Any,
+        model: str,
+        layout: Layout,
+        on_leave: Callable[["Lane"], None],
     ) -> None:
+        self.model = model
         self.key = key
         self.instance = instance
         self.layout = layout

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from contextlib import suppress
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,9 @@ from serve_ext import _log
 from serve_ext._batching.call import Call, Run, abort
 from serve_ext._batching.lane import Lane
 from serve_ext._batching.runs import Runs
-from serve_ext._policy.batch_plan import Batch, next_batch
+from serve_ext._batching.turns import Spacer
+from serve_ext._policy import rounds
+from serve_ext._policy.batch_plan import Batch, Rules, next_batch
 
 if TYPE_CHECKING:
     from serve_ext._batching.function import BatchedFunction
@@ -36,7 +38,10 @@ class BatchQueue:
         self._arrived_at = 0.0
         self._function = function
         self._lanes: dict[Hashable, Lane] = {}
-        self._checked_ceiling = function.ceiling
+        # The settings in force. As on stock, a batch that has begun to fill keeps its own.
+        self._ceiling, self._wait_s = function.ceiling, function.wait_s
+        self._is_filling = False
+        self._spacer = Spacer(loop, self._wake)
         self._woken: asyncio.Future[None] | None = None
         # An empty context, so that nothing of the first caller's reaches other callers' batches.
         self.driver = Context().run(loop.create_task, self._drive())
@@ -54,10 +59,12 @@ class BatchQueue:
         with suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(self._wake)
 
-    def blockers(self, call: Call) -> Collection[Run]:
-        runs = self._function.runs()
-        own = [run for run in runs if id(call) in map(id, run.calls)]
-        return own or (runs if len(runs) >= self._function.concurrency else ())
+    def blockers(self, call: Call) -> Collection[Collection[Run]]:
+        groups = [list(each.runs) for each in self._function.rounds()]
+        if own := [run for runs in groups for run in runs if id(call) in map(id, run.calls)]:
+            return [own]
+        invited = self.runs.round_for(call.request_context.multiplexed_model_id)
+        return () if invited or len(groups) < self._function.concurrency else groups
 
     def stopped(self) -> bool:
         return self.driver.done() or self.loop.is_closed()
@@ -106,7 +113,8 @@ class BatchQueue:
         function, queued_at = self._function, self._arrived_at - len(self.arrivals) * _APART_S
         # A call that is spelled like the one before it needs no binding of its own.
         names: list[Any] | None = None
-        instance = model = None
+        instance, model = None, ""
+        ceiling = max(self._ceiling, function.ceiling) if self._is_filling else function.ceiling
         waiting: dict[int, Call] = {}
         for call in self.arrivals:
             given = call.flattened_args
@@ -115,12 +123,12 @@ class BatchQueue:
                 or call.self_arg is not instance
                 or call.request_context.multiplexed_model_id != model
             ):
-                if not (layout := function.prepare(call)):
+                if not (layout := function.prepare(call, ceiling)):
                     continue
                 instance, model = call.self_arg, call.request_context.multiplexed_model_id
                 key = (id(instance), model, layout)
                 if key not in self._lanes:
-                    self._lanes[key] = Lane(key, instance, layout, self._left)
+                    self._lanes[key] = Lane(key, instance, model, layout, self._left)
                 waiting = self._lanes[key].calls
                 untouched = call.flattened_args is given and not function.inspects
                 names = given[::2] if untouched else None
@@ -130,55 +138,87 @@ class BatchQueue:
 
     def _start_batches(self, only_full: bool = False) -> float | None:
         """Start all that may start. Return how long until it is worth looking again unprompted."""
-        function = self._function
-        if function.ceiling != self._checked_ceiling:
-            self._checked_ceiling = function.ceiling
-            if function.measure:
-                for call in self._queued():
-                    function.refuse_if_oversized(call)
+        function, runs = self._function, self.runs
         with function.starting:
-            while self._lanes and len(self.runs.active) < function.concurrency:
-                now = function.clock()
-                if len(function.queues) > 1 and self._must_yield(now):
-                    return _OTHER_LOOP_S
-                self.blocked_since = math.inf
-                lanes = list(self._lanes.values())
-                waiting = [lane.calls.values() for lane in lanes]
-                at_limit, adaptive = self._at_limit(waiting), function.host.adaptive(self.loop)
-                rules = function.tuner.rules(
-                    function.ceiling, function.wait_s, at_limit, adaptive, now
-                )
-                plan = next_batch(waiting, rules, now)
+            while self._lanes:
+                self._take_up_settings()
+                now, lanes = function.clock(), list(self._lanes.values())
+                has_place = self._has_place(now)
+                if not has_place:
+                    lanes = [lane for lane in lanes if runs.round_for(lane.model)]
+                look_again_s = None if self.blocked_since == math.inf else _OTHER_LOOP_S
+                if not lanes:
+                    return look_again_s
+                rules = self._rules(lanes[0], now)
+                plan = next_batch([lane.calls.values() for lane in lanes], rules, now)
                 if not isinstance(plan, Batch):
-                    return max(_SHORTEST_SLEEP_S, plan - now)
+                    self._is_filling = has_place
+                    return look_again_s or max(_SHORTEST_SLEEP_S, plan - now)
                 if only_full and plan.reason != "full":
-                    break
+                    return None
                 lane = lanes[plan.lane]
+                place = runs.round_for(lane.model)
+                is_spaced = function.concurrency > 1 and not (place or function.overlaps)
+                if is_spaced and not self._spacer.lets_through():
+                    return None
+                invited = set() if place else self._companions(lane)
                 if lane.take(plan.items, function.runner.streams):
-                    self.runs.start(lane, plan, rules.size, now)
+                    self._is_filling = False
+                    runs.start(lane, plan, place or runs.open_round(invited), rules.size, now)
                 if not lane.calls:
                     del self._lanes[lane.key]
-        self.blocked_since = math.inf
+        self._is_filling, self.blocked_since = False, math.inf
         return None
 
-    def _must_yield(self, now: float) -> bool:
-        self.blocked_since = min(self.blocked_since, now)
-        queues = self._function.live_queues()
-        ahead = sum(queue.blocked_since < self.blocked_since for queue in queues)
-        return ahead + sum(len(queue.runs.active) for queue in queues) >= self._function.concurrency
+    def _take_up_settings(self) -> None:
+        function = self._function
+        if not self._is_filling:
+            if function.measure and function.ceiling != self._ceiling:
+                for call in self._queued():
+                    function.refuse_if_oversized(call, function.ceiling)
+            self._ceiling, self._wait_s = function.ceiling, function.wait_s
+
+    def _rules(self, first: Lane, now: float) -> Rules:
+        function, wait_s = self._function, self._wait_s
+        waiting: list[Collection[Call]] = [lane.calls.values() for lane in self._lanes.values()]
+        if any(each.invited for each in self.runs.rounds) or (
+            len(waiting) > 1 and rounds.would_fill_a_batch(waiting, self._ceiling)
+        ):
+            wait_s = rounds.hurried_wait_s(wait_s, function.tuner.last_run_s, function.concurrency)
+        # A full batch goes anyway, so spare the count.
+        is_full = not function.measure and len(first.calls) >= self._ceiling
+        at_limit = not is_full and self._at_limit(waiting)
+        adaptive = function.host.adaptive(self.loop)
+        return function.tuner.rules(self._ceiling, wait_s, at_limit, adaptive, now)
+
+    def _companions(self, first: Lane) -> set[Hashable]:
+        if len(self._lanes) == 1:
+            return set()
+        oldest = ((lane.model, next(iter(lane.calls.values()))) for lane in self._lanes.values())
+        return rounds.companions(first.model, oldest, self._ceiling)
+
+    def _has_place(self, now: float) -> bool:
+        """Whether a round may open. Of several loops, the one that has waited longest is first."""
+        function, waited_since = self._function, min(self.blocked_since, now)
+        self.blocked_since = math.inf
+        if len(self.runs.rounds) >= function.concurrency:
+            return False
+        if len(function.queues) > 1:
+            ahead = sum(queue.blocked_since < waited_since for queue in function.live_queues())
+            if ahead + len(function.rounds()) >= function.concurrency:
+                self.blocked_since = waited_since
+        return self.blocked_since == math.inf
 
     def _queued(self) -> list[Call]:
         return [call for lane in self._lanes.values() for call in lane.calls.values()]
 
-    def _at_limit(self, lanes: Sequence[Collection[Call]]) -> bool:
-        function = self._function
-        if not function.measure and len(lanes[0]) >= function.ceiling:
-            return False  # A full batch goes anyway, so spare the count.
-        limit, groups = function.host.limit(), [*lanes, *(run.calls for run in self.runs.active)]
+    def _at_limit(self, waiting: list[Collection[Call]]) -> bool:
+        host = self._function.host
+        limit, groups = host.limit(), [*waiting, *(run.calls for run in self.runs.active)]
         if sum(map(len, groups)) < limit:
             return False
         live = (call for calls in groups for call in calls if not call.future.done())
-        return len(set(map(function.host.request_of, live)) - {None}) >= limit
+        return len(set(map(host.request_of, live)) - {None}) >= limit
 
     def _stop(self, driver: asyncio.Task[None]) -> None:
         if not driver.cancelled() and (error := driver.exception()):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import aclosing
 from typing import Any
 
+from serve_ext._batching import turns
 from serve_ext._batching.call import Call, fail
 from serve_ext._batching.host import Host
 from serve_ext._batching.lane import Lane
@@ -43,6 +44,7 @@ class Runner:
         while groups:
             group = groups.pop()
             if group is not calls:
+                await turns.reading()
                 group = [call for call in group if not call.future.done()]
             if not group:
                 continue
@@ -133,6 +135,9 @@ class Runner:
             try:
                 async with aclosing(self._invoke(lane, calls)) as chunks:
                     async for results in chunks:
+                        if isinstance(results, Mapping) and results.keys() == {*range(len(calls))}:
+                            # Ray reads a stream's results by index, so these are right on stock.
+                            results = [results[index] for index in range(len(calls))]
                         audience.send(self._one_each(results, len(calls)))
                         started = True
                         # A handler that never awaits must not keep us from seeing a disconnect.

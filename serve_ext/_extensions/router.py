@@ -5,7 +5,6 @@ from serve_ext._ray import line, replay, router, targets
 
 EXTENSION = Extension(
     hooks=(
-        Hook(targets.APP_BUILT, router.validate_app),
         Hook(targets.REQUEST_ROUTER, router.request_router),
         Hook(targets.ROUTER_CONFIGURED, router.configure),
         Hook(targets.BODY_FETCHED, replay.fetch),

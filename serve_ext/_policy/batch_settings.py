@@ -1,9 +1,18 @@
-"""The values that a batched function's setters accept."""
+"""A batched function's settings, and the values that its setters accept."""
 
+from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 SETTINGS = ("max_batch_size", "batch_wait_timeout_s", "max_concurrent_batches")
+
+
+class Extras(NamedTuple):
+    """The settings that only `serve_ext.batch` takes."""
+
+    length_fn: Callable[[Any], Any] | None = None
+    isolate_errors: bool = False
+    overlap: bool = False
 
 
 def check(name: str, value: Any) -> None:

@@ -27,6 +27,7 @@ class Work(NamedTuple):
 class Tuner:
     def __init__(self, measure: Measure | None = None, knows_lengths: bool = False) -> None:
         self.waits = WaitLearner()
+        self.last_run_s: float | None = None
         self._measure = measure
         self._overhead = OverheadLearner() if knows_lengths else None
         self._ceiling = 1
@@ -79,8 +80,14 @@ class Tuner:
             batch.size, batch.cap, units, cut_before, longest, sum(lengths), longest * len(items)
         )
 
-    def succeeded(self, work: Work, seconds: float, wait_s: float, now: float) -> None:
+    def succeeded(
+        self, work: Work, seconds: float, wait_s: float, now: float, shared: bool = False
+    ) -> None:
+        """`shared`: it ran beside other model ids, so its time says little about its size."""
         self.waits.ran(seconds, wait_s)
+        self.last_run_s = seconds
+        if shared:
+            return
         if not self._warm:
             # The first call pays for loading and compiling.
             self._warm = True

@@ -5,8 +5,6 @@ would idle meanwhile, so it is started first. A model that runs on the loop must
 answers would wait for its whole run.
 """
 
-from typing import Any
-
 # The answers are held this long, so that the model's thread need not fight them for the GIL.
 _HEAD_START_S = 0.003
 _HEAD_START_SHARE = 0.05
@@ -15,20 +13,6 @@ _HELD_UP_SHARE = 0.5
 # Each time in a row that they were, more batches go by before the next try.
 _REST_GROWTH = 4
 _LONGEST_REST = 1024
-
-_SCALARS = (int, float, bool, str, bytes, type(None))
-_DEEPEST = 8
-
-
-def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
-    """Anything else may be a view of a buffer that the next batch will overwrite."""
-    kind = type(value)
-    if kind not in (dict, list, tuple):
-        return kind in _SCALARS
-    if kind is list and value and {type(value[0]), type(value[-1])} <= {int, float}:
-        return True  # A vector, which would take long to look through.
-    members = value.values() if kind is dict else value
-    return depth > 0 and all(is_plain(member, depth - 1) for member in members)
 
 
 def head_start_s(run_s: float) -> float:

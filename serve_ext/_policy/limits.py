@@ -6,8 +6,9 @@ from typing import Literal
 
 from serve_ext._policy.options import BatchingOptions
 
-# Ray's default concurrency for an actor. A caller is never sized past it.
-_CALLER_CEILING = 1000
+# A replica's actor runs 1,000 calls at once, or its limit if that is more. Probes and health checks
+# are such calls too, and would wait behind a full replica. So no limit is sized past this.
+MOST_SIZED = 900
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _passed_up(caller: Node, callees: Sequence[tuple[Node, Verdict]]) -> Demand:
             causes.append(node.name)
     return Demand(
         fill=-(-fill // caller.max_replicas),
-        room=max(fill, min(room, _CALLER_CEILING)),
+        room=max(fill, min(room, MOST_SIZED)),
         cause=f"the batches of {' and '.join(causes)} downstream",
     )
 
@@ -112,15 +113,22 @@ def _judge(node: Node, downstream: Demand, may_resize: bool) -> Verdict:
     may_size = may_resize and node.options.auto_limit and not node.limit_set_by_user
     # More slots for a sync handler mean more threads in code that may not expect them.
     target = own if node.sync_handlers else larger
-    if may_size and target.room > limit:
-        limit = target.room
+    if may_size and min(target.room, MOST_SIZED) > limit:
+        limit = min(target.room, MOST_SIZED)
         message = (
             f"{node.name}: max_ongoing_requests raised from {node.limit} to {limit}, "
             f"so that {target.cause} can fill while the last batch runs."
         )
         remarks.append(Remark("sized", message))
 
-    if may_size and limit < demand.room:
+    if may_size and limit < target.room:
+        message = (
+            f"{node.name}: max_ongoing_requests={limit} caps {target.cause}. It is sized no "
+            "higher, as probes and health checks would wait behind a full replica. Lower "
+            f"max_batch_size, or set max_ongoing_requests={target.room} yourself."
+        )
+        remarks.append(Remark("capped" if limit < demand.fill else "hint", message))
+    elif may_size and limit < demand.room:
         message = (
             f"{node.name}: max_ongoing_requests={limit} caps {downstream.cause}. It was left "
             f"alone because {', '.join(node.sync_handlers)} is not async. Set "

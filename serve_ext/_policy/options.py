@@ -73,15 +73,55 @@ _RULES: dict[str, dict[str, _Rule]] = {
 def parse(raw: Any, fallback: DeadlineOptions | None = None) -> Options:
     """Options from what the user wrote. Ray's variables, then `fallback`, give the defaults."""
     defaults = _deadline_defaults(fallback or DeadlineOptions())
-    if found := list(problems(raw, defaults)):
-        raise OptionsError(" ".join(problem.message for problem in found))
-    sections = {name: (raw or {}).get(name) or {} for name in _RULES}
+    refuse(problems(raw, defaults))
+    return _build(raw or {}, defaults)
+
+
+def salvage(
+    raw: Any, last_good: Options, fallback: DeadlineOptions | None = None
+) -> tuple[Options, list[Problem]]:
+    """Apply all that is valid. What is unknown is skipped, and a bad value keeps its last one.
+
+    A later release may have written these options, so one part must not spoil the others.
+    """
+    defaults = _deadline_defaults(fallback or DeadlineOptions())
+    found = list(problems(raw, defaults))
+    bad = {problem.path for problem in found}
+    if () in bad:
+        return last_good, found
+    sections = {}
+    for name, rules in _RULES.items():
+        last = vars(getattr(last_good, name))
+        given = last if (name,) in bad else (raw or {}).get(name) or {}
+        sections[name] = {
+            key: last[key] if (name, key) in bad else given[key] for key in rules if key in given
+        }
+    return _build(sections, defaults), found
+
+
+def refuse(found: Iterable[Problem]) -> None:
+    if messages := [problem.message for problem in found]:
+        raise OptionsError(" ".join(messages))
+
+
+def problems(raw: Any, defaults: DeadlineOptions | None = None) -> Iterator[Problem]:
+    """All that is wrong with a deployment's complete options."""
+    return _problems(raw, (defaults or _deadline_defaults(DeadlineOptions())).initial_s)
+
+
+def problems_of_a_part(raw: Any) -> Iterator[Problem]:
+    """What is wrong with some options, whatever others are merged into them later."""
+    return _problems(raw, default_initial_s=0)
+
+
+def _build(raw: Mapping[str, Any], defaults: DeadlineOptions) -> Options:
+    sections = {name: raw.get(name) or {} for name in _RULES}
     deadline = {**vars(defaults), **sections["deadline"]}
     deadline["max_s"] = max(deadline["max_s"], deadline["initial_s"])
     return Options(DeadlineOptions(**deadline), BatchingOptions(**sections["batching"]))
 
 
-def problems(raw: Any, defaults: DeadlineOptions | None = None) -> Iterator[Problem]:
+def _problems(raw: Any, default_initial_s: float) -> Iterator[Problem]:
     yield from _shape_problems((), raw, _RULES)
     if not isinstance(raw, Mapping):
         return
@@ -93,8 +133,7 @@ def problems(raw: Any, defaults: DeadlineOptions | None = None) -> Iterator[Prob
                 given = reprlib.repr(values[key])
                 yield Problem((section, key), f"{KEY}.{section}.{key} is {given}. Use {wanted}.")
     if isinstance(deadline := raw.get("deadline"), Mapping):
-        default = (defaults or _deadline_defaults(DeadlineOptions())).initial_s
-        initial_s, max_s = deadline.get("initial_s", default), deadline.get("max_s", 0)
+        initial_s, max_s = deadline.get("initial_s", default_initial_s), deadline.get("max_s", 0)
         if _is_number(initial_s) and _is_number(max_s) and 0 < max_s < initial_s:
             yield Problem(
                 ("deadline", "max_s"),

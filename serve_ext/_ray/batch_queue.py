@@ -7,8 +7,9 @@ from typing import Any
 from serve_ext import _log
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._policy import batch_settings
+from serve_ext._ray import stored_extras
 from serve_ext._ray.batch_host import ServeHost
-from serve_ext._ray.discovery import EXTRAS, shape_of
+from serve_ext._ray.discovery import shape_of
 from serve_ext._ray.replica import replica
 
 # On Ray's settings holder. Under the name of the property that we wrap, it is found without a call.
@@ -26,7 +27,7 @@ class ServeQueue:
             holder,
             host,
             size_fn=holder.batch_size_fn,
-            **vars(holder).get(EXTRAS, {}),
+            extras=stored_extras.load(holder, shape_of(holder).name),
         )
         self.put = self.function.submit
 

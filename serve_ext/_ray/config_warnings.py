@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from serve_ext import _log
+from serve_ext import _imports, _log
 from serve_ext._policy.config_keys import Complaint, stray_keys
 from serve_ext._ray import marker, schema
 from serve_ext._ray.propagation import deployments_of
@@ -33,7 +33,7 @@ def note_assignment(wrapped: Any, config: Any, args: Any, kwargs: Any) -> None:
 
 def _note(section: Any, name: str, given: dict[str, Any]) -> None:
     found = [tuple(complaint) for complaint in stray_keys(schema.load(), name, given)]
-    if found and marker.asked_for():
+    if found and _imports.asked_for():
         private = {**(section.__pydantic_private__ or {}), _DROPPED: found}
         object.__setattr__(section, "__pydantic_private__", private)
 

@@ -6,13 +6,12 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from importlib.util import resolve_name
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from serve_ext._policy.limits import BatchShape
-
-# On Ray's settings holder: the arguments that only `serve_ext.batch` takes.
-EXTRAS = "_serve_ext_extras"
+from serve_ext._policy.references import Reference, references
 
 _MOST_VISITS = 5000
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -64,29 +63,42 @@ def batch_holders(definition: Any) -> list[Any]:
         pending += _closure(function).values()
         in_library = function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
         if not in_library or (function.__module__ or "").partition(".")[0] == package:
-            pending += _globals_used(function)
+            pending += [_value(function, each) for each in references(function.__code__)]
     return list(holders.values())
 
 
-def sync_handlers(definition: Any, is_ingress: bool) -> tuple[str, ...]:
-    if not inspect.isclass(definition):
-        handlers = [definition]
-    elif is_ingress and _is_asgi(definition):
-        handlers = _endpoints(definition)
-    else:
-        methods = _methods(definition)
-        # A public method that the class calls itself is taken for a helper.
-        helpers = {name for method in methods.values() for name in _names(method.__code__)}
-        public = [
+def sync_handlers(definition: Any) -> tuple[str, ...]:
+    """Any public method can be called by handle, but one that the class calls is a helper."""
+    handlers = [definition]
+    if inspect.isclass(definition):
+        helpers = _helpers(definition) | _LIFECYCLE
+        handlers = _endpoints(definition) + [
             method
-            for name, method in methods.items()
-            if not name.startswith("_") and name not in helpers | _LIFECYCLE
+            for name, method in _methods(definition).items()
+            if name == "__call__" or not (name.startswith("_") or name in helpers)
         ]
-        entry = [methods["__call__"]] if "__call__" in methods else []
-        handlers = entry if is_ingress and entry else entry + public
-    return tuple(
-        getattr(handler, "__name__", "a handler") for handler in handlers if not _is_async(handler)
-    )
+    names = (getattr(each, "__name__", "a handler") for each in handlers if not _is_async(each))
+    return tuple(dict.fromkeys(names))
+
+
+def _helpers(cls: type) -> set[str]:
+    """The names that another of the class's methods reads from the instance or from the class."""
+    classes = _own_classes(cls)
+    by_class = {(scope, base.__name__) for scope in ("global", "local") for base in classes}
+    found: set[str] = set()
+    for name, member in (each for base in classes for each in vars(base).items()):
+        if method := _plain(member.fget if type(member) is property else member):
+            code, roots = _own_code(method), {("super", ""), *by_class}
+            if code.co_argcount and type(member) is not staticmethod:
+                roots.add(("local", code.co_varnames[0]))
+            read = (each.attributes for each in references(code) if each[:2] in roots)
+            found |= {attributes[0] for attributes in read if attributes} - {name}
+    return found
+
+
+def _own_code(method: FunctionType) -> CodeType:
+    """The code that its author wrote, beneath any decorators."""
+    return (_plain(inspect.unwrap(method)) or method).__code__
 
 
 def _is_async(handler: Any) -> bool:
@@ -120,9 +132,10 @@ def _methods(cls: type) -> dict[str, FunctionType]:
 
 
 def _overridden_but_called(cls: type) -> Iterator[Any]:
-    for name, method in _methods(cls).items():
-        if {"super", name} <= _names(inspect.unwrap(method).__code__):
-            yield from (vars(base)[name] for base in _own_classes(cls) if name in vars(base))
+    for method in _methods(cls).values():
+        for scope, _, attributes in references(_own_code(method)):
+            if scope == "super" and attributes:
+                yield from (vars(base).get(attributes[0]) for base in _own_classes(cls))
 
 
 def _is_asgi(cls: type) -> bool:
@@ -152,18 +165,18 @@ def _closure(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def _names(code: CodeType) -> set[str]:
-    nested = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*nested)
-
-
-def _globals_used(function: FunctionType) -> Iterator[Any]:
-    names = sorted(_names(function.__code__))
-    # An import inside the function names its module in the same way.
-    values = [function.__globals__.get(name, sys.modules.get(name)) for name in names]
-    modules = [value for value in values if type(value) is ModuleType]
-    yield from values
-    for module in modules:
-        members = [vars(module).get(name) for name in names]
-        modules += [each for each in members if type(each) is ModuleType and each not in modules]
-        yield from members
+def _value(function: FunctionType, reference: Reference) -> Any:
+    """What the reference leads to, as far as it passes through modules. No user's code runs."""
+    scope, name, attributes = reference
+    value = None
+    if scope == "global":
+        value = function.__globals__.get(name)
+    elif scope == "local" and attributes:
+        value = _closure(function).get(name)
+    elif scope == "import":
+        with suppress(ImportError):
+            value = sys.modules.get(resolve_name(name, function.__globals__.get("__package__")))
+    for attribute in attributes:
+        if type(value) is ModuleType:
+            value = vars(value).get(attribute)
+    return value

@@ -5,6 +5,7 @@ and one that has it must not be activated by being looked at. The process may al
 release, so the names and keys read here may be added to but not changed.
 """
 
+import dis
 import sys
 from typing import Any
 
@@ -31,9 +32,10 @@ def _settings(served: Any) -> list[dict[str, Any]]:
     values = [served, *(value for space in spaces for value in list(space.values()))]
     functions: list[Any] = [value for value in values if type(value) is function_type]
     functions += [
-        function.__globals__.get(name)
+        function.__globals__.get(step.argval)
         for function in functions
-        for name in function.__code__.co_names
+        for step in dis.get_instructions(function)
+        if step.opname == "LOAD_GLOBAL"
     ]
     setters = [
         vars(function).get("set_max_batch_size")

@@ -7,7 +7,6 @@ reading these strings, and must keep `Marker` importable from this module.
 import json
 import operator
 import pickle
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -89,20 +88,3 @@ def read_note(config: Any) -> dict[str, Any]:
         if name.startswith(_NOTE):
             return dict(json.loads(name.removeprefix(_NOTE)))
     return {}
-
-
-def asked_for() -> bool:
-    """Whether the user's code imported the plugin here, and not only a loader.
-
-    Ray reuses workers. One that has merely called our app may go on to build someone else's.
-    """
-    package = sys.modules.get("serve_ext")
-    if not getattr(package, "_imported_by_loader", False):
-        return True
-    ours = {id(package), *(id(getattr(package, name)) for name in vars(package)["__all__"])}
-    return any(
-        id(value) in ours
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] != "serve_ext"
-        for value in list(getattr(module, "__dict__", {}).values())
-    )

@@ -3,9 +3,9 @@
 import pickle
 from typing import Any
 
-from serve_ext import _registry
+from serve_ext import _imports, _registry
 from serve_ext._log import contained
-from serve_ext._ray import marker
+from serve_ext._ray import marker, stored_options
 
 
 def deployments_of(app: Any) -> list[Any]:
@@ -16,10 +16,17 @@ def deployments_of(app: Any) -> list[Any]:
 
 
 def mark_app(app: Any) -> None:
-    if marker.asked_for():
+    if _imports.asked_for():
         for deployment in deployments_of(app):
             marker.mark(deployment._deployment_config, _registry.active_names())
             reach_replicas(deployment)
+
+
+def validate_app(wrapped: Any, app: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    for deployment in deployments_of(app):
+        if marker.is_marked(deployment._deployment_config):
+            stored_options.validate(deployment)
 
 
 def reach_replicas(deployment: Any) -> None:

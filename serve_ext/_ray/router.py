@@ -5,9 +5,8 @@ from weakref import WeakSet
 
 from serve_ext import _log
 from serve_ext._policy.options import KEY
-from serve_ext._ray import marker, stored_options
+from serve_ext._ray import marker
 from serve_ext._ray.attachment import Attachment, obstacle
-from serve_ext._ray.propagation import deployments_of
 
 # Attributes that we keep on Ray's AsyncioRouter.
 _ATTACHMENT = "_serve_ext_attachment"
@@ -15,13 +14,6 @@ _FOLLOWED = "_serve_ext_followed_config"
 _INCOMING = "_serve_ext_incoming_config"
 
 _attached: WeakSet[Any] = WeakSet()
-
-
-def validate_app(wrapped: Any, app: Any, args: Any, kwargs: Any) -> None:
-    wrapped(*args, **kwargs)
-    for deployment in deployments_of(app):
-        if marker.is_marked(deployment._deployment_config):
-            stored_options.validate(deployment)
 
 
 def configure(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:

@@ -20,13 +20,10 @@ def survey(app: Any, deployment: Any) -> dict[str, Any]:
     """What only the code can tell. It is stored as the config's note, so keys may only be added."""
     definition = deployment.func_or_class
     shapes = map(discovery.shape_of, discovery.batch_holders(definition))
-    is_ingress = deployment.name == app.ingress_deployment_name
     return {
         "batches": [[s.name, s.size, s.concurrent, s.counts_requests] for s in shapes],
-        "calls": _callees(deployment),
-        "sync": []
-        if isinstance(definition, str)
-        else discovery.sync_handlers(definition, is_ingress),
+        "calls": _callees(app, deployment),
+        "sync": [] if isinstance(definition, str) else discovery.sync_handlers(definition),
         "limit": deployment.max_ongoing_requests,
     }
 
@@ -38,7 +35,7 @@ def node(name: str, config: Any, note: dict[str, Any]) -> limits.Node:
         name,
         limit=config.max_ongoing_requests if by_user else note["limit"],
         limit_set_by_user=by_user,
-        batches=tuple(limits.BatchShape(*fields) for fields in note["batches"]),
+        batches=tuple(limits.BatchShape(*fields[:4]) for fields in note["batches"]),
         calls=tuple(note["calls"]),
         max_replicas=(scaling.max_replicas if scaling else config.num_replicas) or 1,
         sync_handlers=tuple(note["sync"]),
@@ -102,11 +99,12 @@ def _apply(configs: dict[str, Any], already_said: set[limits.Remark]) -> list[st
     return refusals
 
 
-def _callees(deployment: Any) -> list[str]:
+def _callees(app: Any, deployment: Any) -> list[str]:
     scanner = _PyObjScanner(source_type=DeploymentHandle)
     try:
         handles = scanner.find_nodes((deployment.init_args, deployment.init_kwargs))
-        return sorted({handle.deployment_name for handle in handles})
+        # A handle to another app may bear the name of one of this app's deployments.
+        return sorted({each.deployment_name for each in handles if each.app_name == app.name})
     finally:
         scanner.clear()
 

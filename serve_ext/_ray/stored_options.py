@@ -15,25 +15,30 @@ def raw(config: Any) -> Any:
 
 def stored_on(deployment: Any, sections: dict[str, dict[str, Any]]) -> Any:
     """A copy of the deployment with these options merged into the ones it has."""
-    merged = dict(raw(deployment._deployment_config) or {})
+    earlier = raw(deployment._deployment_config) or {}
+    options.refuse(each for each in options.problems_of_a_part(earlier) if len(each.path) < 2)
+    merged = dict(earlier)
     for name, values in sections.items():
-        merged[name] = {**(merged.get(name) or {}), **values}
-    options.parse(merged)
+        merged[name] = {**(earlier.get(name) or {}), **values}
     if not merged:
         return deployment
     router_config = copy.deepcopy(deployment._deployment_config.request_router_config)
     router_config.request_router_kwargs = {**router_config.request_router_kwargs, KEY: merged}
     result = deployment.options(request_router_config=router_config)
-    validate(result)
+    # The values are judged together when the app is built, as more may be stacked on top.
+    _check_router_class(result)
     return result
 
 
 def validate(deployment: Any) -> None:
     """Fail now on what a proxy could only log, or would choke on."""
+    if KEY in deployment._deployment_config.request_router_config.request_router_kwargs:
+        options.parse(raw(deployment._deployment_config))
+        _check_router_class(deployment)
+
+
+def _check_router_class(deployment: Any) -> None:
     router_config = deployment._deployment_config.request_router_config
-    if KEY not in router_config.request_router_kwargs:
-        return
-    options.parse(raw(deployment._deployment_config))
     if not router_config.is_default_request_router():
         require_open_signature(deployment.name, router_config.get_request_router_class())
 
@@ -49,18 +54,15 @@ def require_open_signature(name: str, router_class: Any) -> None:
 
 
 class LastGood:
-    """Options at run time, where a mistake is logged once and changes nothing."""
+    """Options at run time, where what cannot be used is logged once and the rest applies."""
 
     def __init__(self, fallback: DeadlineOptions | None = None) -> None:
         self._fallback = fallback
-        self._complaint = ""
         self.value: Options = options.parse(None, fallback)
 
     def update(self, name: str, config: Any) -> Options:
-        try:
-            self.value, self._complaint = options.parse(raw(config), self._fallback), ""
-        except OptionsError as error:
-            if str(error) != self._complaint:
-                self._complaint = str(error)
-                _log.warn(f"{name}: {error} The last good options stay in force.")
+        self.value, problems = options.salvage(raw(config), self.value, self._fallback)
+        if problems:
+            messages = " ".join(problem.message for problem in problems)
+            _log.warn_once(f"{name}: {messages} That is ignored, and the other options apply.")
         return self.value

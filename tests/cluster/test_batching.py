@@ -71,7 +71,7 @@ def test_a_full_batch_starts_before_the_last_one_is_answered(cluster):
         def __init__(self):
             self.calls = self.runs = 0
 
-        @serve.batch(max_batch_size=2, batch_wait_timeout_s=FOREVER_S)
+        @serve_ext.batch(max_batch_size=2, batch_wait_timeout_s=FOREVER_S, overlap=True)
         async def predict(self, items):
             self.runs += 1
             while self.calls < 4:

@@ -13,7 +13,7 @@ from ray.serve._private.build_app import build_app
 from ray.serve._private.config import DeploymentConfig
 
 import serve_ext
-from serve_ext import _registry
+from serve_ext import _imports, _registry
 from serve_ext._extensions import batching, config_warnings, propagation, router
 from serve_ext._hooks import Hook, Target
 from serve_ext._ray import marker, sizing
@@ -45,7 +45,6 @@ def states():
 @pytest.fixture
 def inactive(monkeypatch, mocker):
     serve_ext.deactivate()
-    _registry._warned.clear()
     yield
     monkeypatch.undo()
     mocker.stopall()
@@ -209,9 +208,9 @@ def test_a_loader_imports_only_in_workers_and_survives_a_missing_package(mode, i
 
 def test_a_worker_that_only_a_loader_activated_builds_stock_apps(mocker):
     mocker.patch.object(serve_ext, "_imported_by_loader", True, create=True)
-    assert marker.asked_for()
+    assert _imports.asked_for()
     ours = {name: module for name, module in sys.modules.items() if name.startswith("serve_ext")}
-    mocker.patch.object(marker, "sys", modules=ours)
+    mocker.patch.object(_imports, "sys", modules=ours)
     deployment = build_app(bind(Batched), name="app").deployments[0]
     assert not marker.is_marked(deployment._deployment_config)
 

@@ -107,11 +107,11 @@ async def test_a_size_function_need_not_be_additive():
 
 @virtual
 async def test_lowering_the_size_refuses_a_queued_item_that_no_longer_fits():
-    f = echo(serve.batch, max_batch_size=10, batch_wait_timeout_s=1, batch_size_fn=sum)
-    calls = asyncio.ensure_future(outcomes(f(6), f(2)))
+    f = echo(serve.batch, 1, max_batch_size=10, batch_wait_timeout_s=1, batch_size_fn=sum)
+    calls = asyncio.ensure_future(outcomes(f(10), f(6), f(2)))
     await asyncio.sleep(0.1)
     f.set_max_batch_size(5)
-    refused, served = await calls
+    _, refused, served = await calls
     assert (type(refused), served) == (RuntimeError, 2)
 
 
@@ -358,3 +358,18 @@ async def test_a_learned_size_refuses_nothing():
     await asyncio.gather(*map(f, [2] * 1000))
     assert sizes[-1] <= 4
     assert await f(64) == 64
+
+
+@pytest.mark.parametrize("attribute", ["_serve_ext_extras", "_serve_ext_later_extras"])
+@virtual
+async def test_a_setting_from_a_later_release_is_logged_once_and_the_rest_applies(attribute, said):
+    for _ in range(2):
+
+        @serve_ext.batch(isolate_errors=True)
+        async def f(items):
+            return [1 / item for item in items]
+
+        vars(f.set_max_batch_size.__self__)[attribute]["teleport"] = True
+        bad, good = await outcomes(f(0), f(2))
+        assert (type(bad), good) == (ZeroDivisionError, 0.5)
+    assert ["teleport" in line for line in said] == [True]

@@ -2,17 +2,17 @@
 
 import asyncio
 import contextvars
+import functools
 
-import numpy as np
 import pytest
 from ray import serve
 
+import serve_ext
 from benchmarks.simulation import now
-from serve_ext._policy.handover import is_plain
-from serve_ext._ray.replica import replica
 from tests.unit.helpers import outcomes, virtual
 
 RUN_S = 0.1
+overlapping = functools.partial(serve_ext.batch, overlap=True)
 
 
 def block(seconds):
@@ -24,11 +24,11 @@ async def off_the_loop(items):
     return items
 
 
-async def two_batches(model, second=(2, 3)):
+async def two_batches(model, second=(2, 3), batch=overlapping):
     """What happens in which order, when more calls arrive while a full batch runs."""
     events = []
 
-    @serve.batch(max_batch_size=2)
+    @batch(max_batch_size=2)
     async def function(items):
         events.append("run")
         return await model(items)
@@ -47,22 +47,17 @@ async def test_a_full_batch_starts_before_the_answers_go():
     assert (await two_batches(off_the_loop))[:4] == ["run", "run", "answer", "answer"]
 
 
-@pytest.mark.parametrize("why", ["not full", "not adaptive", "blocking", "a reused buffer"])
+@pytest.mark.parametrize("why", ["not full", "blocking", "serve.batch", "not asked for"])
 @virtual
-async def test_otherwise_the_answers_go_first(why, mocker):
-    buffer = np.zeros((2, 1))
-
+async def test_otherwise_the_answers_go_first(why):
     async def model(items):
         if why == "blocking":
             block(RUN_S)
             return items
-        if why == "a reused buffer":
-            buffer[:, 0] = items
-            return await off_the_loop(list(buffer))
         return await off_the_loop(items)
 
-    mocker.patch.object(replica, "adaptive", lambda loop: why != "not adaptive")
-    events = await two_batches(model, second=[2] if why == "not full" else [2, 3])
+    batch = {"serve.batch": serve.batch, "not asked for": serve_ext.batch}.get(why, overlapping)
+    events = await two_batches(model, [2] if why == "not full" else [2, 3], batch)
     assert events[:4] == ["run", "answer", "answer", "run"]
 
 
@@ -81,7 +76,7 @@ async def test_a_handler_may_refill_its_list_and_sees_nothing_of_the_last_batch(
 
 @virtual
 async def test_a_caller_may_leave_while_its_answer_is_held():
-    @serve.batch(max_batch_size=2)
+    @overlapping(max_batch_size=2)
     async def function(items):
         if 2 in items:
             first[0].cancel()
@@ -96,7 +91,7 @@ async def test_a_caller_may_leave_while_its_answer_is_held():
 @pytest.mark.parametrize("awaits_s", [0.001, 0.004])
 @virtual
 async def test_it_backs_off_from_a_handler_that_awaits_and_then_blocks(awaits_s):
-    @serve.batch(max_batch_size=1)
+    @overlapping(max_batch_size=1)
     async def function(items):
         if len(calls) < 200:
             calls.append(contextvars.Context().run(asyncio.ensure_future, call()))
@@ -115,11 +110,3 @@ async def test_it_backs_off_from_a_handler_that_awaits_and_then_blocks(awaits_s)
     await asyncio.sleep(100)
     late = [task for task in calls if task.result() > RUN_S / 2]
     assert 1 <= len(late) <= 5
-
-
-def test_plain_data():
-    cycle = []
-    cycle += [cycle, cycle]
-    assert is_plain([{"vector": [0.5] * 384, "label": "a"}, None, (b"", 1)])
-    for value in (np.zeros(2), memoryview(b""), object(), cycle):
-        assert not is_plain(["first", {"key": [value]}])

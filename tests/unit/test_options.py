@@ -7,7 +7,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import RequestRouter
 
 import serve_ext
-from serve_ext._policy.options import DeadlineOptions, parse
+from serve_ext._policy.options import DeadlineOptions, Options, parse
 from serve_ext._ray.stored_options import LastGood
 
 
@@ -97,3 +97,38 @@ def test_at_run_time_bad_options_are_logged_once_and_change_nothing(said):
         config = deployment(request_router_config=section)._deployment_config
         assert options.update("Model", config).deadline.max_s == 5
     assert len(said) == 1
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        {"teleport": {"on": True}},
+        {"batching": {"teleport": True}},
+        {"batching": {"on_conflict": "teleport"}},
+        {"batching": "teleport"},
+    ],
+)
+def test_what_a_later_release_wrote_is_logged_once_and_the_rest_applies(later, said):
+    section = {"request_router_kwargs": {"serve_ext": {"deadline": {"max_s": 5}, **later}}}
+    written = deployment(request_router_config=section)
+    for _ in range(2):
+        options = LastGood().update("Model", written._deployment_config)
+        assert options == Options(DeadlineOptions(max_s=5))
+    assert ["teleport" in line for line in said] == [True]
+    with pytest.raises(ValueError, match="teleport"):
+        build_app(written.bind(), name="a")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_stacked_options_are_judged_together(order):
+    stacked = deployment()
+    for part in [{"max_s": 0.05}, {"initial_s": 0.01}][::order]:
+        stacked = serve_ext.options(deadline=part)(stacked)
+    (built,) = build_app(stacked.bind(), name="a").deployments
+    assert LastGood().update("a", built._deployment_config).deadline == DeadlineOptions(
+        0.01, 2, 0.05
+    )
+
+    alone = serve_ext.options(deadline={"max_s": 0.05})(deployment())
+    with pytest.raises(ValueError, match="Raise max_s or lower initial_s"):
+        build_app(alone.bind(), name="a")

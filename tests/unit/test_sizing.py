@@ -8,6 +8,7 @@ from ray import serve
 from ray.serve._private.build_app import build_app
 from ray.serve.config import AutoscalingConfig
 from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
 import serve_ext
 from benchmarks.cluster import plugin_active
@@ -204,3 +205,98 @@ def test_keys_that_ray_drops_are_reported_at_deployment_time(make, message, said
     for app in apps:
         limits(app)
     assert [message in line for line in said] == [True, True]
+
+
+def test_a_sync_handler_is_known_by_what_names_refer_to(said):
+    class SameName:
+        def __init__(self, model):
+            self.model = model
+
+        def predict(self, item):
+            return self.model.predict.remote(item).result()
+
+    class NamedElsewhere(SameName):
+        async def __call__(self, request):
+            return await self.model.predict.remote(request.predict)
+
+    class Recursive(SameName):
+        def predict(self, item):
+            return self.predict(item[0]) if type(item) is list else super().predict(item)
+
+    for caller in (SameName, NamedElsewhere, Recursive):
+        assert limits(bind(caller, bind(Batched))) == [64, 5]
+        assert "predict is not async. Set max_ongoing_requests=64" in said[-1]
+
+
+def test_a_helper_is_no_handler_however_the_class_reaches_it():
+    class Helped(Caller):
+        async def __call__(this, request):
+            clean = [this.strip(each) for each in request]
+            return Helped.split(clean), super().prepare(request), this.size
+
+        @property
+        def size(self):
+            return self.measure()
+
+        def strip(self, text): ...
+
+        def measure(self): ...
+
+        @staticmethod
+        def split(texts): ...
+
+    assert limits(bind(Helped, bind(Batched))) == [64, 64]
+
+
+def test_an_attribute_is_not_the_global_of_the_same_name():
+    async def by_attribute(request):
+        return request.module_level, request.tests.unit.test_sizing.module_level
+
+    async def by_import(item):
+        from tests.unit.test_sizing import module_level as renamed
+
+        return await renamed(item)
+
+    async def by_relative_import(item):
+        from . import test_sizing
+
+        return await test_sizing.module_level(item)
+
+    async def by_module(item):
+        import tests.unit.test_sizing
+
+        return await tests.unit.test_sizing.helper(item)
+
+    async def by_alias(item):
+        import tests.unit.test_sizing as here
+
+        return [await here.helper(each) for each in item]
+
+    class Overriding(Batched):
+        def __init__(self, other=None):
+            self.other = other
+
+        async def __call__(self, item):
+            return super().__repr__(), await self.other.__call__.remote(item)
+
+    assert limits(bind(by_attribute)) == limits(bind(Overriding)) == [5]
+    for function in (by_import, by_relative_import, by_module, by_alias):
+        assert limits(bind(function)) == [14], function
+
+
+def test_a_handle_to_another_app_is_not_this_apps_deployment():
+    foreign = DeploymentHandle("Batched", "another app")
+    app = bind(Caller, bind(Batched), bind(Caller, foreign, name="Other"))
+    assert limits(app) == [64, 5, 64]
+
+
+def test_no_limit_is_sized_to_where_probes_would_wait(said):
+    class Huge:
+        @serve.batch(max_batch_size=1024)
+        async def __call__(self, items):
+            return items
+
+    strict = serve_ext.options(batching={"on_conflict": "error"})(serve.deployment(Huge))
+    assert limits(strict.bind()) == [900]
+    assert "or set max_ongoing_requests=2048 yourself" in said[-1]
+    assert limits(bind(Caller, bind(Batched, num_replicas=50))) == [64, 900]

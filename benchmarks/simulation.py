@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine
 from itertools import count
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import async_solipsism
 from ray.serve._private.common import (
@@ -26,6 +26,7 @@ from serve_ext._routing.line import Line
 
 DEPLOYMENT = DeploymentID("Model", "app")
 _numbers = count()
+_NO_QUEUE_BOUND = SimpleNamespace(_deployment_config=None)
 
 
 def on_virtual_clock(main: Coroutine) -> Any:
@@ -44,6 +45,29 @@ def on_virtual_clock(main: Coroutine) -> Any:
 
 def now() -> float:
     return asyncio.get_running_loop().time()
+
+
+class Way(NamedTuple):
+    """Which of its usual events a request gives the router."""
+
+    announced: bool = True
+    acknowledged_at_once: bool = True
+    completed: bool = True
+    is_grpc_stream: bool = False
+
+
+ACTOR_CALL = Way()
+GRPC_CALL = Way(acknowledged_at_once=False)
+GRPC_STREAM_LEFT_EARLY = Way(completed=False, is_grpc_stream=True)
+# `choose_replica` and `dispatch`.
+RESERVATION = Way(announced=False)
+WAYS = {
+    "actor call": ACTOR_CALL,
+    "gRPC call": GRPC_CALL,
+    "gRPC stream left early": GRPC_STREAM_LEFT_EARLY,
+    "reservation": RESERVATION,
+    "completion lost": Way(completed=False),
+}
 
 
 class Replica:
@@ -89,6 +113,8 @@ class Replica:
 
 class _Running:
     """Stands in for Ray's RunningReplica, for one router."""
+
+    is_cross_language = False
 
     def __init__(self, replica: Replica, router: "Router") -> None:
         self.replica, self._router = replica, router
@@ -151,7 +177,9 @@ class Router:
             get_curr_time_s=now,
         )
         if plugin:
-            self.attachment = Attachment(self.inner, asyncio.get_running_loop(), "")
+            self.attachment = Attachment(
+                self.inner, asyncio.get_running_loop(), "", _NO_QUEUE_BOUND
+            )
             section = SimpleNamespace(request_router_kwargs={KEY: {"deadline": deadline}})
             self.attachment.configure(SimpleNamespace(request_router_config=section))
         self.update(replicas)
@@ -160,40 +188,47 @@ class Router:
         self._running = {each: self._running.get(each) or _Running(each, self) for each in replicas}
         self.inner.update_replicas(list(self._running.values()))
 
-    async def request(self, seconds: float, name: Any = None, model: str = "") -> Replica:
+    async def request(
+        self, seconds: float, name: Any = None, model: str = "", way: Way = ACTOR_CALL
+    ) -> Replica:
         inner, number = self.inner, str(next(_numbers))
         metadata = RequestMetadata(name, number, multiplexed_model_id=model)
+        metadata.is_streaming, metadata._by_reference = way.is_grpc_stream, not way.is_grpc_stream
         pending, is_retry = PendingRequest([], {}, metadata), False
         while True:
             replica = (await inner._choose_replica_for_request(pending, is_retry=is_retry)).replica
-            inner.on_send_request(replica.id)
+            if way.announced:
+                inner.on_send_request(replica.id)
             # Once sent, a request runs its course whatever its caller does.
-            if await asyncio.shield(self._send(replica, metadata, seconds)):
+            if await asyncio.shield(self._send(replica, metadata, seconds, way)):
                 return replica
             is_retry = True
 
-    async def _send(self, replica: Replica, metadata: Any, seconds: float) -> bool:
+    async def _send(self, replica: Replica, metadata: Any, seconds: float, way: Way) -> bool:
         await replica.hop()
         accepted, ongoing = replica.admit(metadata), replica.ongoing
         work = asyncio.ensure_future(replica.work(seconds)) if accepted else None
-        await replica.hop()
+        await (work if work and not way.acknowledged_at_once else replica.hop())
         self.inner.on_new_queue_len_info(replica.id, ongoing)
         self.counts["accepted" if accepted else "rejected"] += 1
         if work:
             await work
-        self.inner.on_request_completed(replica.id, metadata.internal_request_id)
-        if work:
+        if way.completed if work else way.announced:
+            self.inner.on_request_completed(replica.id, metadata.internal_request_id)
+        if work and way.completed:
             self.inner.decrement_queue_len_cache(replica.id)
         return accepted
 
-    async def clients(self, clients: int, cost: Callable[[], float], seconds: float) -> int:
+    async def clients(
+        self, clients: int, cost: Callable[[], float], seconds: float, way: Way = ACTOR_CALL
+    ) -> int:
         """A closed loop. Returns the number of requests served."""
         served = 0
 
         async def client() -> None:
             nonlocal served
             while True:
-                await self.request(cost())
+                await self.request(cost(), way=way)
                 served += 1
 
         tasks = [asyncio.ensure_future(client()) for _ in range(clients)]

@@ -1,5 +1,6 @@
 """What an extension is made of, and how one hook is checked, applied and undone."""
 
+import dis
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,11 +21,12 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Target:
-    """An attribute of a module, with the parameters or fields that we rely on."""
+    """An attribute of a module, with the parameters and the instances' fields that we rely on."""
 
     module: str
     path: str
     names: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
 
     def resolve(self) -> Any:
         needed = f"needs {self.module}.{self.path}"
@@ -36,7 +38,23 @@ class Target:
             present = list(inspect.signature(found).parameters) if callable(found) else []
             if not set(self.names) <= set(present):
                 raise Mismatch(f"{needed}({', '.join(self.names)}), found ({', '.join(present)})")
+        if missing := [name for name in self.fields if not _has_field(found, name)]:
+            raise Mismatch(f"{needed} to have {', '.join(missing)}, found nothing by that name")
         return found
+
+
+def _has_field(owner: Any, name: str) -> bool:
+    """No instance exists yet, so look for a declaration, or for a method that assigns it."""
+    classes = getattr(owner, "__mro__", ())
+    if hasattr(owner, name) or any(name in inspect.get_annotations(each) for each in classes):
+        return True
+    members = (inspect.unwrap(value) for each in classes for value in vars(each).values())
+    return any(
+        (step.opname, step.argval) == ("STORE_ATTR", name)
+        for member in members
+        if inspect.isfunction(member) and name in member.__code__.co_names
+        for step in dis.get_instructions(member)
+    )
 
 
 class _WrappedProperty(wrapt.BaseObjectProxy):  # type: ignore[type-arg]

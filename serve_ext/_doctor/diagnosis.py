@@ -133,6 +133,8 @@ def _advice(cluster: Cluster, deployment: Deployment, report: dict[str, Any]) ->
         return f"Look at {silent[0]}: it is frozen, overloaded or cut off."
     if not deployment.replicas:
         return "No replica is running. If one should be, see `serve status`."
+    if not deployment.is_python:
+        return "None: it runs in Java, where the plugin does nothing and the doctor cannot look."
 
     remarks = {remark.kind: remark.message for remark in _verdict(cluster, deployment).remarks}
     if clash := remarks.get("conflict"):

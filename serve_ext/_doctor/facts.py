@@ -26,6 +26,7 @@ class Deployment:
     limit_set_by: str
     on_default_target: bool
     replicas: list[Process]
+    is_python: bool = True
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ EXTENSION = Extension(
         Hook(targets.REQUEST_ROUTER, router.request_router),
         Hook(targets.ROUTER_CONFIGURED, router.configure),
         Hook(targets.BODY_FETCHED, replay.fetch),
+        Hook(targets.MESSAGE_FETCHED, replay.fetch_message),
         Hook(targets.REPLICA_STARTED, line.open_line),
         Hook(targets.REPLICA_RECONFIGURED, line.reconfigure),
         Hook(targets.REPLICA_RESERVES, line.answer),

@@ -1,23 +1,22 @@
-"""Lets each attempt at one HTTP request read it from the start. Runs in the proxy.
+"""Lets each attempt at one request read it from the start. Runs in the proxy.
 
 A replica fetches the body from the proxy, which hands it out once. If that replica is lost before
-its acceptance is seen, Ray sends the request to another, which would wait for the body for ever.
+its acceptance is seen, Ray sends the request to another, which would wait for an HTTP body
+for ever, or see a gRPC client's stream without its start.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-
-Message = dict[str, Any]
 
 KEPT_BYTES = 256 * 1024
 # What a message weighs besides its payload, so that empty ones cannot pile up.
 _ENVELOPE_BYTES = 256
-_PAYLOADS = ("body", "bytes", "text")
 
 
 class Replay:
-    def __init__(self) -> None:
-        self._kept: list[Message] = []
+    def __init__(self, bytes_of: Callable[[Any], int]) -> None:
+        self._bytes_of = bytes_of
+        self._kept: list[Any] = []
         self._dropped = 0
         self._bytes = 0
         self._read_by: dict[int, int] = {}
@@ -25,11 +24,12 @@ class Replay:
     def is_behind(self, attempt: int) -> bool:
         return self._read_by.get(attempt, 0) < self._dropped + len(self._kept)
 
-    def read(self, attempt: int, arrived: Sequence[Message]) -> list[Message] | None:
+    def read(self, attempt: int, arrived: Sequence[Any]) -> list[Any] | None:
         """Add what has arrived. Return all that is new to this attempt, or None if some is gone."""
         start = self._read_by.get(attempt, 0) - self._dropped
         self._kept += arrived
-        self._bytes += sum(map(_weight, arrived))
+        if self._bytes <= KEPT_BYTES:
+            self._bytes += sum(_ENVELOPE_BYTES + self._bytes_of(each) for each in arrived)
         if start < 0:
             return None
         unread = self._kept[start:]
@@ -37,7 +37,3 @@ class Replay:
         if self._bytes > KEPT_BYTES:
             self._kept, self._dropped = [], total
         return unread
-
-
-def _weight(message: Message) -> int:
-    return _ENVELOPE_BYTES + sum(len(message.get(key) or "") for key in _PAYLOADS)

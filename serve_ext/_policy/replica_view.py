@@ -1,6 +1,6 @@
 """What one router knows of one replica's free slots.
 
-The router counts its own requests exactly, and infers other routers' from the totals that the
+The router counts its own requests one by one, and infers other routers' from the totals that the
 replica reports. Ray keeps a single number for both, so it subtracts a finished request twice
 when a report has already left it out, and then sends more than fit.
 """
@@ -9,14 +9,13 @@ import math
 from typing import NamedTuple
 
 from serve_ext._policy.deadline import Deadline
+from serve_ext._policy.own_requests import LEASE_S, OwnRequests
 from serve_ext._policy.turns import Turn
 
 # After this long without a word, ask before sending: the replica may have frozen.
 _TRUST_S = 10.0
 # Other routers' load changes unseen, so a report of "full" is good for this long only.
 _FRESH_S = 0.1
-# A replica full of our own requests is asked this often, in case a completion was lost.
-_RECHECK_S = 2.0
 
 
 class Stamp(NamedTuple):
@@ -30,7 +29,7 @@ class ReplicaView:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.deadline = Deadline()
-        self.own = 0
+        self.own = OwnRequests()
         self.others = 0
         # While in line, only the slots that the replica grants may be used.
         self.in_line = False
@@ -47,7 +46,7 @@ class ReplicaView:
 
     @property
     def load(self) -> int:
-        return self.own + self.others + self._claimed - self._settled
+        return len(self.own) + self.others + self._claimed - self._settled
 
     @property
     def full(self) -> bool:
@@ -62,12 +61,12 @@ class ReplicaView:
     def has_room(self, now: float) -> bool:
         return self.granted > 0 or (not self.full and self.known(now))
 
-    def shared(self) -> bool:
-        return self.in_line or self.others > 0
+    def frees_unseen(self, now: float) -> bool:
+        """Whether a slot may come free with no completion of ours to tell us."""
+        return self.in_line or self.others > 0 or self.own.any_unleased(now)
 
-    def frees_itself(self, now: float) -> bool:
-        """Whether our own completions will tell us of the next free slot."""
-        return not self.shared() and now - self._heard_at <= _RECHECK_S
+    def needs_recount(self, now: float) -> bool:
+        return now - self._reported_at > LEASE_S and self.own.any_unleased(now)
 
     def unanswered_s(self, now: float) -> float:
         return now - self._unanswered_since
@@ -93,13 +92,17 @@ class ReplicaView:
         self._unanswered_since = min(self._unanswered_since, now)
         return self.stamp()
 
-    def sent(self, now: float) -> Stamp:
+    def assigned(self, request_id: str, now: float) -> Stamp:
+        """A request is on its way to the replica, or a reservation for one."""
         self._settled = min(self._claimed, self._settled + 1)
-        self.own += 1
-        return self.asked(now)
+        stamp = self.asked(now)
+        self.own.add(stamp.order, request_id)
+        return stamp
 
-    def completed(self, now: float) -> None:
-        self.own = max(0, self.own - 1)
+    def completed(self, request_id: str, now: float) -> None:
+        if not self.own.end(request_id):
+            # We never counted it, or have written it off, so a total put it among the others.
+            self.others = max(0, self.others - 1)
         self._completed += 1
         if self._heard_at > -math.inf:
             self._heard_at = now
@@ -113,17 +116,15 @@ class ReplicaView:
         if stamp.order < self._newest_report:
             return False
         self._newest_report, self._reported_at = stamp.order, now
+        self.own.reconcile(stamp.order, count, now)
         # Whatever we had in flight at any time since the stamp may be in the count.
-        self.others = max(0, count - self.own - (self._completed - stamp.completed))
+        self.others = max(0, count - len(self.own) - (self._completed - stamp.completed))
         return True
 
     def probed(self, stamp: Stamp, turn: Turn, now: float) -> bool:
         if not self.reported(stamp, turn.ongoing, now):
             return False
         self.in_line = turn.contended
-        if stamp == (self._messages, self._completed):
-            # Nothing crossed the probe, so what it does not count is gone.
-            self.own = min(self.own, turn.ongoing)
         return True
 
     def called(self, stamp: Stamp, turn: Turn, now: float) -> None:

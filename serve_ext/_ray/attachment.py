@@ -7,16 +7,18 @@ on the class. If our code fails, the wrappers come off and the router goes on as
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from serve_ext import _log
 from serve_ext._hooks import Wrapper, wrap
 from serve_ext._policy.options import DeadlineOptions
 from serve_ext._policy.recent import Recent
 from serve_ext._policy.replica_view import Stamp
+from serve_ext._ray import queue_bound
 from serve_ext._ray.line import ROUTER_TAG, ReplicaLink
 from serve_ext._ray.replay import count_attempt
 from serve_ext._ray.router_report import RouterReport
@@ -25,10 +27,28 @@ from serve_ext._routing.board import Board, Replica
 from serve_ext._routing.dispatcher import Dispatcher, Search
 from serve_ext._routing.prober import Prober
 
-# In a routing task: that task, the request it is placing, and the search for it.
-_searching: ContextVar[tuple[Any, Any, Search] | None] = ContextVar("searching", default=None)
-# In a request's task: the send whose acceptance is awaited.
-_sending: ContextVar[tuple[Replica, Stamp] | None] = ContextVar("sending", default=None)
+
+@dataclass
+class _Routing:
+    """What one of Ray's routing tasks is doing."""
+
+    task: Any
+    request: Any
+    search: Search
+    # The router whose `choose_replicas` is running.
+    asking: Any = None
+
+
+class _Sending(NamedTuple):
+    """A request that has been given a replica, and awaits its acceptance."""
+
+    replica: Replica
+    stamp: Stamp
+    will_report_its_end: bool
+
+
+_searching: ContextVar[_Routing | None] = ContextVar("searching", default=None)
+_sending: ContextVar[_Sending | None] = ContextVar("sending", default=None)
 _LAST_CHOICE = "_serve_ext_last_choice"
 _SPARE_TASK_S = 0.005
 
@@ -48,11 +68,14 @@ def _defined_by(router: Any, method: str) -> str:
 
 def _search() -> Search | None:
     current = _searching.get()
-    return current[2] if current and current[0] is asyncio.current_task() else None
+    return current.search if current and current.task is asyncio.current_task() else None
 
 
 class Attachment:
-    def __init__(self, router: Any, loop: asyncio.AbstractEventLoop, actor_id: str) -> None:
+    def __init__(
+        self, router: Any, loop: asyncio.AbstractEventLoop, actor_id: str, metrics_manager: Any
+    ) -> None:
+        self._metrics_manager = metrics_manager
         self._router = router
         self._loop = loop
         self._name = uuid.uuid4().hex[:12]
@@ -89,7 +112,10 @@ class Attachment:
             "on_send_request": self._after(self._sent),
             "update_replicas": self._after(self._replicas_changed),
         }
-        if _defined_by(router, "choose_replicas") == "PowerOfTwoChoicesRequestRouter":
+        self._is_default = (
+            _defined_by(router, "choose_replicas") == "PowerOfTwoChoicesRequestRouter"
+        )
+        if self._is_default:
             wrappers["apply_locality_routing"] = self._note_pool
             wrappers["apply_multiplex_routing"] = self._note_pool
         with ExitStack() as undo:
@@ -128,13 +154,16 @@ class Attachment:
         _log.fault("routing a request", error)
         self.detach()
 
+    def _safely(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            action(*args, **kwargs)
+        except Exception as error:
+            self._fail(error)
+
     def _after(self, action: Callable[..., None]) -> Wrapper:
         def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             result = wrapped(*args, **kwargs)
-            try:
-                action(*args, **kwargs)
-            except Exception as error:
-                self._fail(error)
+            self._safely(action, *args, **kwargs)
             return result
 
         return wrapper
@@ -144,55 +173,67 @@ class Attachment:
     async def _place(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         request = args[0] if args else kwargs["pending_request"]
         start = self._loop.time()
-        try:
-            vars(request.metadata)[ROUTER_TAG] = self._name
-            count_attempt(request.metadata)
-            # Ray retries only when the replica refused the request or could not be reached.
-            if refuser := self._board.replicas.get(vars(request).get(_LAST_CHOICE)):
-                refuser.refused(start)
-                self._board.file(refuser)
-        except Exception as error:
-            self._fail(error)
-        chosen = await wrapped(*args, **kwargs)
-        vars(request)[_LAST_CHOICE] = chosen.replica_id
+        self._safely(self._prepare, request)
+        chosen = await queue_bound.unless_displaced(request, lambda: wrapped(*args, **kwargs))
+        self._safely(self._assigned, request, chosen.replica_id)
         self._waits.add(self._loop.time() - start)
         return chosen
 
-    async def _next_round(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        request = args[1] if len(args) > 1 else kwargs.get("pending_request")
-        while True:
-            try:
-                search = await self._search_for(request)
-                await self._dispatcher.pause(search)
-            except Exception as error:
-                self._fail(error)
-                return await wrapped(*args, **kwargs)
-            if not self._router.curr_replicas:
-                # They went during the pause, and Ray never shows a router an empty list.
-                return []
-            if "candidate_replicas" in kwargs:
-                kwargs = {**kwargs, "candidate_replicas": self._router._replicas_list}
-            ranks = await wrapped(*args, **kwargs)
-            try:
-                offer = (replica.replica_id for rank in ranks for replica in rank)
-                if isinstance(ranks, Sequence) and self._dispatcher.passes_over(search, offer):
-                    continue
-            except Exception as error:
-                self._fail(error)
-            return ranks
+    def _prepare(self, request: Any) -> None:
+        vars(request.metadata)[ROUTER_TAG] = self._name
+        count_attempt(request)
+        # Ray retries only when the replica refused the request or could not be reached.
+        if _LAST_CHOICE in vars(request):
+            if refuser := self._board.replicas.get(vars(request)[_LAST_CHOICE]):
+                refuser.refused(self._loop.time())
+                self._board.file(refuser)
+            queue_bound.make_room(self._metrics_manager, self._router, request)
 
-    async def _search_for(self, request: Any) -> Search:
+    def _assigned(self, request: Any, replica_id: Hashable) -> None:
+        """Every way of sending passes here. Ray announces only some sends."""
+        vars(request)[_LAST_CHOICE], metadata = replica_id, request.metadata
+        if replica := self._board.replicas.get(replica_id):
+            stamp = replica.assigned(metadata.internal_request_id, self._loop.time())
+            # A gRPC stream that is not read to its end never completes.
+            is_grpc_stream = metadata.is_streaming and not metadata._by_reference
+            _sending.set(_Sending(replica, stamp, will_report_its_end=not is_grpc_stream))
+
+    async def _next_round(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        router, current = self._router, _searching.get()
+        is_nested = current is not None and current.asking is router
+        if is_nested or kwargs.get("candidate_replicas") is not router._replicas_list:
+            # Not Ray's call but the user's own, with candidates of their choosing.
+            return await wrapped(*args, **kwargs)
+        try:
+            current = await self._routing_of(kwargs["pending_request"])
+            if self._is_default:
+                await self._dispatcher.pause(current.search)
+            elif still_offered := await self._dispatcher.pace(current.search):
+                return [[router.curr_replicas[key]] for key in still_offered]
+        except Exception as error:
+            self._fail(error)
+            return await wrapped(*args, **kwargs)
+        if not router.curr_replicas:
+            # They went during the pause, and Ray never shows a router an empty list.
+            return []
+        current.asking = router
+        try:
+            return await wrapped(*args, **{**kwargs, "candidate_replicas": router._replicas_list})
+        finally:
+            current.asking = None
+
+    async def _routing_of(self, request: Any) -> _Routing:
         task, current = asyncio.current_task(), _searching.get()
-        if current and current[0] is task and current[1] is request:
-            if not current[2].found:
-                return current[2]
+        if current and current.task is task and current.request is request:
+            if not current.search.found:
+                return current
             if request is None:
                 # Ray 2.58 keeps spare tasks finding replicas for no request, without a pause.
                 await asyncio.sleep(_SPARE_TASK_S)
         age_s = max(0.0, time.time() - request.created_at) if request else 0.0
-        search = Search(since=self._loop.time() - age_s)
-        _searching.set((task, request, search))
-        return search
+        current = _Routing(task, request, Search(since=self._loop.time() - age_s))
+        _searching.set(current)
+        return current
 
     def _note_pool(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         pool = wrapped(*args, **kwargs)
@@ -211,7 +252,9 @@ class Attachment:
 
     async def _backoff(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
         # A search waits in `_next_round`, which also covers routers that never ask to back off.
-        if not _search():
+        if search := _search():
+            search.backoff_s = self._router._compute_backoff_s(*args, **kwargs)
+        else:
             await wrapped(*args, **kwargs)
 
     async def _probe(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -249,21 +292,22 @@ class Attachment:
         board.announce()
 
     def _sent(self, replica_id: Hashable) -> None:
-        if replica := self._board.replicas.get(replica_id):
-            _sending.set((replica, replica.sent(self._loop.time())))
-            self._board.file(replica)
+        sending = _sending.get()
+        if sending and sending.replica.key == replica_id and sending.will_report_its_end:
+            sending.replica.own.lease(sending.stamp.order, self._loop.time())
+            self._board.file(sending.replica)
 
     def _acknowledged(self, replica_id: Hashable, num_ongoing_requests: int) -> None:
         if replica := self._board.replicas.get(replica_id):
             sending = _sending.get()
             _sending.set(None)
-            stamp = sending[1] if sending and sending[0] is replica else replica.stamp()
+            stamp = sending.stamp if sending and sending.replica is replica else replica.stamp()
             replica.reported(stamp, num_ongoing_requests, self._loop.time())
             self._board.file(replica)
 
     def _completed(self, replica_id: Hashable, internal_request_id: str = "") -> None:
         if replica := self._board.replicas.get(replica_id):
-            replica.completed(self._loop.time())
+            replica.completed(internal_request_id, self._loop.time())
             self._board.file(replica)
 
     def _unavailable(self, replica_id: Hashable) -> None:

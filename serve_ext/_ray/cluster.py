@@ -7,11 +7,19 @@ import ray
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
 from serve_ext._doctor.facts import Cluster, Deployment, Process, Unreachable
-from serve_ext._ray import inside, marker, sizing
+from serve_ext._hooks import Mismatch
+from serve_ext._ray import inside, marker, sizing, targets
 from serve_ext._ray.connection import joined
 
 
 def gather(address: str, timeout_s: float) -> Cluster:
+    try:
+        for target in targets.DOCTOR_INTERNALS:
+            target.resolve()
+    except Mismatch as error:
+        raise Unreachable(
+            f"The doctor cannot read Ray {ray.__version__}: it {error}. Upgrade serve_ext."
+        ) from None
     with joined(address, timeout_s):
         try:
             controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
@@ -37,12 +45,17 @@ def gather(address: str, timeout_s: float) -> Cluster:
             key: [f"replica {r.replica_id.unique_id}" for r in replicas.get(key, ())]
             for key in infos
         }
+        in_java = []
         for key in infos:
             for name, running in zip(names[key], replicas.get(key, ()), strict=True):
+                if running.is_cross_language:
+                    in_java.append(name)
+                    continue
                 actors[name] = None
                 with suppress(ValueError):  # It has died since.
                     actors[name] = running.get_actor_handle()
         processes = _look_inside(actors, timeout_s)
+        processes |= {name: Process(name) for name in in_java}
         return Cluster(
             controller=processes["controller"],
             proxies=[process for name, process in processes.items() if name.startswith("proxy")],
@@ -78,6 +91,7 @@ def _deployment(key: Any, info: Any, app_config: Any, replicas: list[Process]) -
         limit_set_by=set_by,
         on_default_target=sizing.on_default_target(config),
         replicas=replicas,
+        is_python=config.needs_pickle(),
     )
 
 

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private.services import get_ray_address_from_environment
+from ray.job_config import JobConfig
 
 from serve_ext._doctor.facts import Unreachable
 
@@ -87,7 +88,10 @@ def reach(address: str, action: Callable[[], T], within_s: float) -> T:
 @contextmanager
 def joined(address: str, timeout_s: float) -> Iterator[None]:
     def join() -> None:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        # A job that uses Java leaves no actor classes in the cluster. Only a job with a search
+        # path looks for them in its own installation too.
+        job = JobConfig(code_search_path=[os.path.dirname(__file__)])
+        ray.init(address=address, job_config=job, logging_level=logging.ERROR, log_to_driver=False)
 
     reach(address, join, JOIN_S + timeout_s)
     try:

@@ -29,6 +29,7 @@ class ReplicaLink:
     def __init__(self, running_replica: Any, router: str) -> None:
         self._replica = running_replica
         self._router = router
+        self.keeps_line: bool = not running_replica.is_cross_language
 
     async def probe(self, deadline_s: float) -> int:
         return int(await self._replica.get_queue_len(deadline_s=deadline_s))

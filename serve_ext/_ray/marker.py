@@ -1,7 +1,8 @@
 """The marks on a deployment's config, and the pickles that carry the plugin between processes.
 
 STORED FORMAT, version 1. The controller checkpoints all of this, so later releases must go on
-reading these strings, and must keep `Marker` importable from this module.
+reading these strings, and must keep `Marker` importable from this module. The architecture page
+lists every other name that is stored or sent.
 """
 
 import json

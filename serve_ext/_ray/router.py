@@ -67,7 +67,9 @@ def _follow(owner: Any, router: Any, config: Any) -> None:
         if reason := obstacle(router):
             _log.info(f"{owner.deployment_id} keeps Ray's routing here, because {reason}.")
             return
-        vars(owner)[_ATTACHMENT] = Attachment(router, owner._event_loop, owner._self_actor_id)
+        vars(owner)[_ATTACHMENT] = Attachment(
+            router, owner._event_loop, owner._self_actor_id, owner._metrics_manager
+        )
         _attached.add(owner)
     vars(owner)[_ATTACHMENT].configure(config)
 

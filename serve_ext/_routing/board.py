@@ -20,6 +20,8 @@ class NoLine(Exception):
 class Link(Protocol):
     """The way to one replica."""
 
+    keeps_line: bool
+
     async def probe(self, deadline_s: float) -> int: ...
 
     async def ask(self, wants: int, unused: int) -> Turn: ...
@@ -30,7 +32,7 @@ class Replica(ReplicaView):
         super().__init__(limit)
         self.key = key
         self.link = link
-        self.keeps_line = True
+        self.keeps_line = link.keeps_line
         # The one question in flight, be it a probe or a wait in line.
         self.question: asyncio.Task[None] | None = None
         # Set while a probe is in flight and within its deadline.
@@ -74,7 +76,7 @@ class Board:
         shelf = None
         if replica.has_room(now):
             shelf = self.free
-        elif not (replica.question or replica.frees_itself(now)):
+        elif not replica.question and (replica.frees_unseen(now) or not replica.known(now)):
             shelf = self.unsure
         for other in (self.free, self.unsure):
             if other is not shelf:

@@ -1,23 +1,24 @@
 """Takes one of the replicas that a router offers, or waits until it is worth asking again.
 
 The user's router still says which replicas a request may go to, in rounds. `select` judges each
-offer, and `pause` runs between rounds in place of Ray's sleep.
+offer. Between rounds, in place of Ray's sleep, `pause` runs for Ray's default router, whose offers
+cost nothing, and `pace` for any other.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
+from serve_ext._policy import pacing
 from serve_ext._routing.board import Board, Replica
 from serve_ext._routing.prober import Observer, Prober
 
 # Ray's default router widens its pool at most twice: same node, same zone, anywhere.
 _POOLS = 3
-# Another router is asked again until it has offered each of its replicas about this often.
-_REPEATS = 5
-_MAX_ROUNDS = 100
 _ASKED_PER_PAUSE = 16
 _LONG_WAIT_S = 1.0
+# Timers may fire a little early, and a shorter sleep would then be a busy loop.
+_SHORTEST_SLEEP_S = 0.001
 
 
 @dataclass
@@ -30,10 +31,13 @@ class Search:
     found: bool = False
     seen: int = 0
     timeouts: int = 0
-    # Since the last sleep:
     rounds: int = 0
     offered: dict[Hashable, Replica] = field(default_factory=dict)
     repeats: int = 0
+    # The router's latest offer, when it was made, and how long stock Ray would sleep after it.
+    latest: list[Replica] = field(default_factory=list)
+    offered_at: float = 0.0
+    backoff_s: float = 0.0
 
 
 class Dispatcher:
@@ -73,29 +77,52 @@ class Dispatcher:
         board.file(best)
         return best.key
 
-    def passes_over(self, search: Search, offer: Iterable[Hashable]) -> bool:
-        """Whether to ask again at once, unseen by Ray, which warns of every 50th vain attempt."""
-        if search.rounds == 1 or search.pool is not None:
-            return False
-        board, now = self._board, self._loop.time()
-        replicas = board.look_up(offer)
-        if any(each.key in board.free or self._needs_probe(each, now) for each in replicas):
-            return False
-        self._note(search, replicas)
-        return True
-
     async def pause(self, search: Search) -> None:
         if search.rounds and not self._worth_another_round(search):
-            self._ask_around(search)
-            self._explain(search)
-            timeout_s = self._fallback_s(search.timeouts)
-            if not await self._board.sleep(search.since, search.seen, timeout_s):
-                search.timeouts += 1
-            search.rounds, search.repeats, search.offered = 0, 0, {}
+            await self._sleep(search, search.seen)
+            search.rounds, search.offered = 0, {}
+        self._begin_round(search)
+
+    async def pace(self, search: Search) -> list[Hashable]:
+        """Wait until the router may be called again, or return free replicas of its last offer."""
+        board, longest_s = self._board, self._fallback_s(pacing.MOST_DOUBLINGS)
+        gap_s = pacing.gap_s(
+            self._prober.round_trip_s, search.repeats, len(search.offered), longest_s
+        )
+        due = search.offered_at + max(gap_s, search.backoff_s)
+        while search.rounds:
+            now = self._loop.time()
+            for replica in search.latest:
+                board.file(replica)
+            free = [replica.key for replica in search.latest if replica.key in board.free]
+            # Stock Ray, too, acts on an offer for as long as a probe may take.
+            if free and now <= due + self._prober.options.max_s:
+                return free
+            may_help = (board.free or board.unsure) and (search.latest or search.seen != board.news)
+            if not (may_help or now - search.offered_at >= _LONG_WAIT_S):
+                await self._sleep(search, board.news)
+            elif now < due:
+                await self._sleep(search, board.news, max(due - now, _SHORTEST_SLEEP_S))
+            else:
+                break
+        self._begin_round(search)
+        return []
+
+    def _begin_round(self, search: Search) -> None:
         search.rounds += 1
         search.pool, search.seen = None, self._board.news
+        search.latest, search.offered_at, search.backoff_s = [], self._loop.time(), 0.0
+
+    async def _sleep(self, search: Search, seen: int, timeout_s: float | None = None) -> None:
+        self._ask_around(search)
+        self._explain(search)
+        if timeout_s is not None:
+            await self._board.sleep(search.since, seen, timeout_s)
+        elif not await self._board.sleep(search.since, seen, self._fallback_s(search.timeouts)):
+            search.timeouts += 1
 
     def _note(self, search: Search, replicas: list[Replica]) -> None:
+        search.latest += replicas
         for replica in replicas:
             search.repeats = search.repeats + 1 if replica.key in search.offered else 0
             search.offered[replica.key] = replica
@@ -104,8 +131,8 @@ class Dispatcher:
     def _needs_probe(self, replica: Replica, now: float) -> bool:
         if replica.key in self._board.unsure:
             return not replica.fresh(now)
-        # Passed over for its silence, with nothing in flight that could end it.
-        return not replica.own and self._silent(replica, now)
+        # Silence may only mean that no acknowledgement is coming, as over gRPC. A probe tells.
+        return self._silent(replica, now) or replica.needs_recount(now)
 
     def _silent(self, replica: Replica, now: float) -> bool:
         unanswered_s = replica.unanswered_s(now)
@@ -139,11 +166,7 @@ class Dispatcher:
     def _worth_another_round(self, search: Search) -> bool:
         if not (self._board.free or self._board.unsure) or not search.offered:
             return False
-        if search.pool is not None:
-            return search.rounds < _POOLS and not self._anywhere(search)
-        if len(search.offered) >= len(self._board.replicas):
-            return False
-        return search.rounds < _MAX_ROUNDS and search.repeats < _REPEATS * len(search.offered)
+        return search.rounds < _POOLS and not self._anywhere(search)
 
     def _ask_around(self, search: Search) -> None:
         """Make sure that we hear of it when one of the request's replicas has a slot."""
@@ -153,7 +176,7 @@ class Dispatcher:
         replicas = chain(search.offered.values(), board.among(board.unsure, pool))
         unsure = (replica for replica in replicas if replica.key in board.unsure)
         for replica in islice(unsure, _ASKED_PER_PAUSE):
-            if replica.keeps_line and replica.shared() and replica.known(now):
+            if replica.keeps_line and replica.frees_unseen(now) and replica.known(now):
                 self._prober.join_line(replica, max(1, self._waiting()))
             elif not replica.fresh(now):
                 self._prober.probe(replica)

@@ -35,6 +35,7 @@ class Observer(Protocol):
 class Prober:
     def __init__(self, board: Board, observer: Observer, options: DeadlineOptions) -> None:
         self.options = options
+        self.round_trip_s = 0.0
         self._board = board
         self._loop = board.loop
         self._observer = observer
@@ -81,7 +82,7 @@ class Prober:
         latency_s, late = 0.0, False
         try:
             while not answer.done():
-                latency_s += await self._tick(answer, deadline_s)
+                latency_s += await self._tick(answer, deadline_s, latency_s)
                 if not late and latency_s >= deadline_s and not answer.done():
                     late = True
                     replica.deadline.missed()
@@ -94,6 +95,7 @@ class Prober:
             answer.cancel()
         now = self._loop.time()
         replica.deadline.answered(options, latency_s, late, now)
+        self.round_trip_s = latency_s
         self._observer.probe_answered(latency_s)
         if replica.probed(stamp, turn, now):
             self._observer.counted(replica.key, turn.ongoing)
@@ -107,9 +109,10 @@ class Prober:
                 replica.keeps_line = False
         return Turn(await replica.link.probe(deadline_s))
 
-    async def _tick(self, answer: asyncio.Task[Turn], deadline_s: float) -> float:
+    async def _tick(self, answer: asyncio.Task[Turn], deadline_s: float, waited_s: float) -> float:
         """Wait a little for the answer. Return the time taken, less any stall of our own loop."""
-        tick_s = max(_MIN_TICK_S, deadline_s / 8)
+        # Ticks lengthen once the answer is late, so that a frozen replica costs next to nothing.
+        tick_s = max(_MIN_TICK_S, deadline_s / 8, waited_s - deadline_s)
         start = self._loop.time()
         await asyncio.wait([answer], timeout=tick_s)
         taken = self._loop.time() - start

@@ -38,3 +38,10 @@ def fresh_cluster(ray_cluster, request):
     """As `cluster`, with a controller and a proxy that have never met the plugin."""
     serve.shutdown()
     return request.getfixturevalue("cluster")
+
+
+@pytest.fixture
+def no_serve_afterwards(cluster):
+    """For a test that leaves the controller or the proxy unfit for the next."""
+    yield
+    serve.shutdown()

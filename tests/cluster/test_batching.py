@@ -4,15 +4,18 @@ import asyncio
 import json
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import ray
 import requests
 from ray import serve
 from starlette.responses import StreamingResponse
 
 import serve_ext
 from benchmarks import apps
+from benchmarks.actors import replicas
 from benchmarks.apps import QUICK_EXIT, payload
 from benchmarks.cluster import wait_until
 from tests.cluster.helpers import metrics, post
@@ -246,3 +249,62 @@ def test_a_lone_client_stops_waiting(cluster):
         together(handle, [0])
     tags = ('reason="quiet"', 'application="lone"')
     wait_until(lambda: any(all(tag in line for tag in tags) for line in metrics().splitlines()))
+
+
+def test_callers_read_their_own_rows_and_model_ids_run_together(cluster):
+    @serve.deployment(max_ongoing_requests=32, **QUICK_EXIT)
+    class Model:
+        def __init__(self):
+            self.buffers, self.running, self.most = [[None] for _ in range(4)], 0, 0
+
+        @serve.batch(max_batch_size=4)
+        async def predict(self, items):
+            self.rows = items
+            for buffer, item in zip(self.buffers, items, strict=False):
+                buffer[0] = item
+            await asyncio.sleep(0.08)
+            return [[row, self.buffers[row], 0.5] for row in range(len(items))]
+
+        async def __call__(self, item):
+            row, buffer, _ = await asyncio.wait_for(self.predict(item), 60)
+            return self.rows[row], buffer[0]
+
+        @serve.batch(max_batch_size=16, batch_wait_timeout_s=0.2)
+        async def multiplexed(self, items):
+            self.running += 1
+            self.most = max(self.most, self.running)
+            await asyncio.sleep(0.5)
+            self.running -= 1
+            return [self.most] * len(items)
+
+    handle = serve.run(Model.bind())
+    assert together(handle, range(96)) == [(item, item) for item in range(96)]
+    calls = [handle.options(multiplexed_model_id=f"m{n}").multiplexed.remote(n) for n in range(64)]
+    assert 8 <= max(call.result(timeout_s=60) for call in calls) <= 16
+
+
+def test_a_replica_that_is_full_at_the_highest_sized_limit_still_answers_probes(cluster):
+    handle = serve.run(apps.batched(lambda items: FOREVER_S, size=500), name="huge")
+    (replica,) = replicas("Model", "huge")
+    responses = [handle.remote(n) for n in range(1001)]
+    wait_until(lambda: ray.get(replica.get_num_ongoing_requests.remote(), timeout=30) == 900, 120)
+    ray.get(replica.check_health.remote(), timeout=30)
+    for response in reversed(responses):
+        response.cancel()
+
+
+def test_gauges_stay_though_they_are_not_set_again(cluster):
+    handle = serve.run(apps.batched(lambda items: 0), name="steady", route_prefix=None)
+    together(handle, [0])
+
+    def exported():
+        lines = [line for line in metrics().splitlines() if 'application="steady"' in line]
+        names = "serve_ext_batch_size_in_use serve_batch_queue_length serve_ext_probe_deadline_s"
+        return all(any(name in line for line in lines) for name in names.split())
+
+    wait_until(exported)
+    # Ray's agent drops a gauge after two reports without it, which is 2 s here.
+    for _ in range(6):
+        time.sleep(1)
+        metrics()
+    wait_until(exported)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -67,3 +68,36 @@ def test_the_doctor_with_the_wrong_token(ray_cluster, way):
     process = doctor("--address", getattr(ray_cluster, way), RAY_AUTH_TOKEN="wrong")
     assert process.returncode == 2
     assert "RAY_AUTH_TOKEN" in process.stdout
+
+
+# Only a job with a search path may start Java actors, and the controller is of its starter's job.
+JAVA_APP = """
+import ray
+from ray import serve
+from ray.serve._private.config import DeploymentConfig, ReplicaConfig
+from ray.serve.generated.serve_pb2 import JAVA
+from benchmarks import apps
+
+ray.init(job_config=ray.job_config.JobConfig(code_search_path=["."]))
+serve.start(proxy_location="Disabled")
+serve.run(apps.worker(0, 0), name="python", route_prefix=None)
+config = DeploymentConfig(deployment_language=JAVA, is_cross_language=True, **apps.QUICK_EXIT)
+replica = ReplicaConfig.create("java.lang.StringBuilder", init_args=[])
+deployment = serve.Deployment("Builder", config, replica, _internal=True)
+serve._run(deployment.bind(), name="java", route_prefix=None)
+"""
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
+def test_the_doctor_beside_a_java_replica(ray_cluster):
+    serve.shutdown()
+    subprocess.run([sys.executable, "-c", JAVA_APP], check=True, timeout=180)
+    try:
+        process = doctor("--format=json")
+    finally:
+        script = JAVA_APP[: JAVA_APP.index("serve.start")] + "serve.shutdown()"
+        subprocess.run([sys.executable, "-c", script], check=True, timeout=180)
+    assert process.returncode == 0, process.stdout + process.stderr
+    java, python = json.loads(process.stdout)["deployments"]
+    assert (java["replicas"], "runs in Java" in java["advice"]) == (1, True)
+    assert len(python["plugin"]["active"]) == 2

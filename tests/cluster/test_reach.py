@@ -82,10 +82,11 @@ def test_serve_deploy_onto_a_live_cluster_then_redeploys(fresh_cluster, tmp_path
     deploy(cluster, tmp_path, config(cluster, stock))
     assert not inside(controller(), lambda: "serve_ext" in sys.modules)
 
-    ours = application(request_router_config=our_options(deadline={"max_s": 5}))
+    ours = application(request_router_config=our_options(deadline={"max_s": 5}, teleport={}))
     deploy(cluster, tmp_path, config(cluster, stock, ours))
     assert (post(cluster), post(cluster, path="/stock")) == (OURS, STOCK)
     assert_routed_by_us(max_s=5)
+    assert HAPROXY or len(cluster.said("no key 'teleport'", "proxy")) == 1
 
     ours = application(
         request_router_config=our_options(deadline={"max_s": "soon"}),

@@ -1,5 +1,8 @@
+import ast
 import dataclasses
+import os
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -16,11 +19,12 @@ import serve_ext
 from serve_ext import _imports, _registry
 from serve_ext._extensions import batching, config_warnings, propagation, router
 from serve_ext._hooks import Hook, Target
-from serve_ext._ray import marker, sizing
+from serve_ext._ray import marker, sizing, targets
 from tests.unit.test_sizing import Batched, bind, limits
 
 EXTENSIONS = [each.EXTENSION for each in (propagation, router, batching, config_warnings)]
 TARGETS = {hook.target for extension in EXTENSIONS for hook in extension.hooks}
+ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).parent.parent / "data" / "stored_format_1.pickle"
 MODEL = """
 @serve.deployment
@@ -102,6 +106,81 @@ def test_on_a_ray_that_differs_it_warns_once_and_leaves_serve_stock(inactive, mo
     assert len(said) == 1
     assert "_GeneratorResult(result, next_future), found (value, rest)" in said[0]
     assert limits(bind(Batched)) == [5]
+
+
+def test_a_field_that_ray_has_renamed_is_noticed_at_activation(inactive, monkeypatch, said):
+    def constructor(self):
+        self.receive_queues = {}
+
+    monkeypatch.setattr("ray.serve._private.proxy.HTTPProxy.__init__", constructor)
+    serve_ext.activate()
+    assert (states()["batching"], states()["router"]) == ("active", "unsupported")
+    assert "HTTPProxy to have asgi_receive_queues" in said[0]
+
+
+def test_every_private_name_of_rays_that_we_use_is_checked():
+    needs = [target for extension in EXTENSIONS for target in extension.needs]
+    declared = set()
+    for target in (*TARGETS, *needs, *targets.DOCTOR_INTERNALS):
+        target.resolve()
+        declared |= {*target.module.split("."), *target.path.split(".")}
+        declared |= {*target.names, *target.fields}
+    used = set()
+    for path in Path(serve_ext.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                used.add(node.attr)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                used.add(node.value)
+    not_rays = {"_asdict", "_fields", "_replace", "_initializing", "_log_destroy_pending"}
+    not_rays |= {"_imported_by_loader"}
+    # Arguments of Ray's models, which the checker only offers.
+    not_rays |= {"_serialized", "_serialized_policy_def", "_serialized_request_router_cls"}
+    private = {name for name in used if re.fullmatch(r"_(?!serve_ext)[a-zA-Z]\w+", name)}
+    assert private - declared - not_rays == set()
+
+
+EXTENSION_IN_THE_MANUAL = re.search(
+    r"^```python\n(.*?)^```", (ROOT / "docs/architecture.md").read_text(), re.M | re.S
+)[1]
+
+
+@pytest.fixture
+def announcer(tmp_path, monkeypatch):
+    """Installs the manual's extension, in a package that imports the plugin."""
+    files = {
+        "announcer/__init__.py": "",
+        "announcer/helpers.py": "import serve_ext\nNAME = 'announcer'",
+        "announcer/hooks.py": "from announcer.helpers import NAME\n" + EXTENSION_IN_THE_MANUAL,
+        "announcer-1.dist-info/METADATA": "Name: announcer\nVersion: 1",
+        "announcer-1.dist-info/entry_points.txt": (
+            "[serve_ext.extensions]\nannouncer = announcer.hooks:EXTENSION"
+        ),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+
+BUILD = (
+    "from ray import serve\n"
+    + MODEL
+    + """
+built = serve._private.build_app.build_app(Model.bind(), name="a")
+print(built.deployments[0].max_ongoing_requests)
+"""
+)
+
+
+@pytest.mark.parametrize("first", ["serve_ext", "announcer.hooks", "announcer.helpers"])
+def test_an_extension_works_whichever_is_imported_first(announcer, first):
+    assert python(f"import {first}", BUILD) == ["deploying", "Model", "16"]
+
+
+def test_an_installed_extension_does_not_ask_for_the_plugin_on_an_apps_behalf(announcer):
+    loaded = "__import__('serve_ext')._imported_by_loader = True"
+    assert python(loaded, BUILD, "import serve_ext", BUILD) == ["5", "deploying", "Model", "16"]
 
 
 def test_an_extension_that_fails_halfway_is_rolled_back(inactive, mocker):

@@ -9,11 +9,12 @@ import pytest
 from ray.serve.experimental.round_robin_router import RoundRobinRouter
 from ray.serve.request_router import FIFOMixin, RequestRouter
 
-from benchmarks.simulation import Replica, Router, now
+from benchmarks.simulation import WAYS, Replica, Router, now
 from serve_ext._policy.deadline import Deadline, backoff
 from serve_ext._policy.options import DeadlineOptions
 from serve_ext._policy.replica_view import ReplicaView
 from serve_ext._policy.turns import Turn
+from serve_ext._routing.prober import Prober
 from tests.unit.helpers import virtual
 
 # Older releases of Ray lose requests when replicas leave, unless the router serves in order.
@@ -69,7 +70,7 @@ def test_a_learned_deadline_rises_at_once_and_fades():
 def test_a_stale_answer_does_not_overwrite_a_newer_one():
     view = ReplicaView(limit=2)
     early_probe = view.asked(0)
-    view.reported(view.sent(1), 2, 1)
+    view.reported(view.assigned("id", 1), 2, 1)
     assert not view.probed(early_probe, Turn(0), 2)
     assert not view.has_room(2)
 
@@ -273,7 +274,8 @@ async def test_random_schedules(seed):
     for _ in range(150):
         replica, event = random.choice(live), random.random()
         if event < 0.75:
-            request = random.choice(routers).request(random.expovariate(5), len(requests))
+            way = random.choice(list(WAYS.values()))
+            request = random.choice(routers).request(random.expovariate(5), len(requests), way=way)
             requests.append(asyncio.ensure_future(request))
         elif event < 0.85 and requests:
             cancelled.add(index := random.randrange(len(requests)))
@@ -296,3 +298,13 @@ async def test_random_schedules(seed):
     assert all(each.done() and (each.cancelled() or each.result()) for each in requests)
     assert len(started) == len(set(started))
     assert set(started) | cancelled == set(range(len(requests)))
+
+
+@virtual
+async def test_a_frozen_replica_is_not_watched_in_a_busy_loop(mocker):
+    tick = mocker.spy(Prober, "_tick")
+    replica = Replica(1)
+    replica.awake.clear()
+    Router([replica])
+    await asyncio.sleep(10)
+    assert 0 < tick.call_count < 25

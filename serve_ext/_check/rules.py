@@ -160,7 +160,7 @@ class Checker:
             for key in problem.path:
                 key_node, node = (node.entries or {})[key]
             if not node.has_placeholder() or "has no key" in problem.message:
-                message = f"{problem.message} Until then, serve_ext uses none of these options."
+                message = f"{problem.message} Until then, serve_ext ignores it."
                 yield Fault(key_node, "invalid-option", message)
 
     def _application(self, app: Node) -> Iterator[Fault]:

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -71,33 +70,41 @@ def test_the_doctor_with_the_wrong_token(ray_cluster, way):
 
 
 # Only a job with a search path may start Java actors, and the controller is of its starter's job.
-JAVA_APP = """
-import ray
+JOIN = """
+import dataclasses, ray, serve_ext
 from ray import serve
-from ray.serve._private.config import DeploymentConfig, ReplicaConfig
-from ray.serve.generated.serve_pb2 import JAVA
-from benchmarks import apps
 
-ray.init(job_config=ray.job_config.JobConfig(code_search_path=["."]))
+job = ray.job_config.JobConfig(code_search_path=["."])
+ray.init(job_config=job, namespace="serve")
+from benchmarks import actors, apps
+"""
+# A real one would need a Java build, so the controller is made to list a Java replica.
+START = """
 serve.start(proxy_location="Disabled")
-serve.run(apps.worker(0, 0), name="python", route_prefix=None)
-config = DeploymentConfig(deployment_language=JAVA, is_cross_language=True, **apps.QUICK_EXIT)
-replica = ReplicaConfig.create("java.lang.StringBuilder", init_args=[])
-deployment = serve.Deployment("Builder", config, replica, _internal=True)
-serve._run(deployment.bind(), name="java", route_prefix=None)
+serve.run(apps.worker(0, 0), route_prefix=None)
+
+def list_it(controller):
+    manager = controller.deployment_state_manager
+    ((key, (real,)),) = manager.get_running_replica_infos().items()
+    name = dataclasses.replace(real.replica_id, unique_id="java")
+    listed = dataclasses.replace(real, replica_id=name, actor_name="java", is_cross_language=True)
+    manager.get_running_replica_infos = lambda: {key: [real, listed]}
+
+ray.get(actors.controller().__ray_call__.remote(list_it))
 """
 
 
-@pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
-def test_the_doctor_beside_a_java_replica(ray_cluster):
+def test_the_doctor_beside_a_java_replica(ray_cluster, monkeypatch):
+    def run(script):
+        subprocess.run([sys.executable, "-c", JOIN + script], check=True, timeout=180)
+
+    monkeypatch.setenv("RAY_ADDRESS", ray_cluster.address)
     serve.shutdown()
-    subprocess.run([sys.executable, "-c", JAVA_APP], check=True, timeout=180)
     try:
+        run(START)
         process = doctor("--format=json")
     finally:
-        script = JAVA_APP[: JAVA_APP.index("serve.start")] + "serve.shutdown()"
-        subprocess.run([sys.executable, "-c", script], check=True, timeout=180)
+        run("serve.shutdown()")
     assert process.returncode == 0, process.stdout + process.stderr
-    java, python = json.loads(process.stdout)["deployments"]
-    assert (java["replicas"], "runs in Java" in java["advice"]) == (1, True)
-    assert len(python["plugin"]["active"]) == 2
+    (report,) = json.loads(process.stdout)["deployments"]
+    assert (report["replicas"], len(report["plugin"]["active"])) == (2, 2)

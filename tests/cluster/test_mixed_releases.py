@@ -18,9 +18,11 @@ from tests.cluster.test_doctor import doctor
 from tests.cluster.test_routing import backlog, by_url
 
 APP = """
-import asyncio
+import asyncio, ray
 from ray import serve
 import serve_ext
+
+ray.init(ignore_reinit_error=True)
 from benchmarks.apps import QUICK_EXIT, payload
 
 @serve_ext.options(deadline={{"max_s": 5}})
@@ -41,7 +43,7 @@ class Model:
         try:
             return await self.invert(await payload(request) % 4)
         except ZeroDivisionError:
-            return "bad"
+            return -1
 
 serve.run(Model.bind(), name="mixed")
 """
@@ -55,7 +57,10 @@ def release_in(actor):
 @pytest.mark.smoke
 @needs_proxy_router
 @pytest.mark.parametrize("older", ["builder, controller and proxy", "replica"])
-def test_two_releases_serve_one_app(fresh_cluster, first_release, older, no_serve_afterwards):
+def test_two_releases_serve_one_app(
+    fresh_cluster, first_release, older, monkeypatch, no_serve_afterwards
+):
+    monkeypatch.setenv("RAY_ADDRESS", fresh_cluster.address)
     old, new = first_release.folder, os.path.dirname(serve_ext.__path__[0])
     if older == "replica":
         source = APP.format(environment=first_release.environment, extras={"overlap": True})
@@ -70,7 +75,7 @@ def test_two_releases_serve_one_app(fresh_cluster, first_release, older, no_serv
         senders = load.by_handle(serve.get_app_handle("mixed")), by_url(fresh_cluster.url)
         return await asyncio.gather(*(backlog(send, 24) for send in senders))
 
-    assert asyncio.run(two_routers()) == [["bad", 60, 30, 20] * 6] * 2
+    assert asyncio.run(two_routers()) == [[-1, 60, 30, 20] * 6] * 2
     actors = controller(), proxies()[0], replicas("Model", "mixed")[0]
     releases = [new, new, old] if older == "replica" else [old, old, new]
     assert list(map(release_in, actors)) == releases

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import uuid
 from collections import Counter
 
 import grpc
@@ -10,6 +11,7 @@ import ray
 from ray import serve
 from ray.serve.exceptions import BackPressureError
 from ray.serve.generated import serve_pb2, serve_pb2_grpc
+from ray.serve.handle import DeploymentHandle
 
 from benchmarks import faults
 from benchmarks.actors import inside, replicas
@@ -22,23 +24,23 @@ from tests.cluster.test_routing import lose_the_next_acceptance
 
 @serve.deployment(num_replicas=2, **QUICK_EXIT)
 class Callee:
-    def __init__(self):
-        self.gates = {}
-
     async def __call__(self, seconds=0.0):
         await asyncio.sleep(seconds)
         return os.getpid()
+
+    async def until(self, file):
+        while not file.exists():
+            await asyncio.sleep(0.02)
 
     async def stream(self):
         for number in range(3):
             yield number
 
-    async def meet(self, gate):
-        """Returns once this replica holds five such calls at once."""
-        arrived = self.gates.setdefault(gate, [])
-        arrived.append(None)
-        while len(arrived) < 5:
-            await asyncio.sleep(0.01)
+    async def meet(self, folder):
+        """Returns once ten such calls, which is every slot there is, are running at once."""
+        (folder / uuid.uuid4().hex).touch()
+        while len(list(folder.iterdir())) < 10:
+            await asyncio.sleep(0.02)
 
 
 @serve.deployment(**QUICK_EXIT)
@@ -56,33 +58,37 @@ class Caller:
         async with handle.choose_replica(*args) as selection:
             return await handle.dispatch(selection, *args)
 
-    async def __call__(self, way):
+    async def __call__(self, way, folder):
+        file = folder.with_suffix(".done")
+        folder.mkdir()
+
         def many(count, *call):
             return asyncio.gather(*(self._send(way, *call) for _ in range(count)))
 
         await many(40, "__call__", 0.05)
         splits = [Counter([await self._send(way, "__call__") for _ in range(100)])]
 
-        long_call = asyncio.ensure_future(self._send(way, "__call__", 3600))
+        long_call = asyncio.ensure_future(self._send(way, "until", file))
         await asyncio.sleep(0.5)
         splits.append(Counter([pid for _ in range(20) for pid in await many(4, "__call__", 0.02)]))
-        long_call.cancel()
+        file.touch()
+        await long_call
 
         streaming = self.callee.options(stream=True, _by_reference=way[0]).stream
         left_early = [streaming.remote() for _ in range(8)]
         for stream in left_early:
             await anext(stream)
-        await asyncio.wait_for(many(10, "meet", way), 30)
+        await asyncio.wait_for(many(10, "meet", folder), 30)
         return splits
 
 
 @pytest.mark.smoke
-def test_both_transports_and_both_paths_use_every_slot_of_every_replica(cluster):
+def test_both_transports_and_both_paths_use_every_slot_of_every_replica(cluster, tmp_path):
     handle = serve.run(Caller.bind(Callee.bind()), name="transports")
     for way in [
         (by_actor_call, reserves) for by_actor_call in (True, False) for reserves in (0, 1)
     ]:
-        for split in handle.remote(way).result(timeout_s=120):
+        for split in handle.remote(way, tmp_path / str(way)).result(timeout_s=120):
             assert len(split) == 2, way
             assert min(split.values()) >= 10, way
 
@@ -100,7 +106,7 @@ def test_retries_do_not_pile_up_past_max_queued_requests(cluster, tmp_path, plug
     with plugin_active(plugin):
         ours = serve.run(gate.bind(), name=f"bound{plugin}").options(_by_reference=True)
     (replica,) = replicas("gate", f"bound{plugin}")
-    pid, other = inside(replica, os.getpid), serve.get_app_handle(f"bound{plugin}")
+    pid, other = inside(replica, os.getpid), DeploymentHandle("gate", f"bound{plugin}")
     ours.remote(0).result(timeout_s=60)
     counts, blockers = ours._router._asyncio_router._metrics_manager, []
     # Another router fills the replica, unknown to ours.

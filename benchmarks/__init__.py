@@ -1,6 +1,3 @@
-"""Benchmarks, the soak, and the local cluster that the tests and the demo share with them."""
+"""Measures the plugin beside stock Ray and other servers."""
 
-from benchmarks import loopback
-
-# Before anything imports Ray, which reads some of these settings only once.
-loopback.confine()
+import testkit  # noqa: F401 (keeps Ray on 127.0.0.1, so it comes before Ray)

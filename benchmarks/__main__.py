@@ -4,8 +4,8 @@ import argparse
 import sys
 
 from benchmarks import batching, checker, queue_cost, router_scale, routing
-from benchmarks.cluster import local_cluster
 from benchmarks.report import HEADER
+from testkit.cluster import local_cluster
 
 GROUPS = {
     group.__name__: group

@@ -6,10 +6,10 @@ import random
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks import apps, load
-from benchmarks.cluster import Cluster
 from benchmarks.report import Row
 from examples import minilm
+from testkit import apps, load
+from testkit.cluster import Cluster
 
 
 def _measure(cluster: Cluster, app, plugin: bool, body=int, http=False, **how) -> load.Result:

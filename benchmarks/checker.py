@@ -8,9 +8,9 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.loopback import ROOT
 from benchmarks.report import Row
 from serve_ext._check.files import Check
+from testkit.loopback import ROOT
 
 
 def _check(path: Path) -> float:

@@ -16,10 +16,10 @@ import numpy as np
 import psutil
 import requests
 
-from benchmarks import load
-from benchmarks.cluster import THROUGHPUT_MODE, free_port, wait_until
-from benchmarks.loopback import ROOT
 from examples import minilm
+from testkit import load
+from testkit.cluster import THROUGHPUT_MODE, free_port, wait_until
+from testkit.loopback import ROOT
 
 SERVERS = {
     "Ray, defaults": ("stock", {}),

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from ray import serve
 
-from benchmarks import apps
-from benchmarks.cluster import Cluster
 from benchmarks.report import Row
+from testkit import apps
+from testkit.cluster import Cluster
 
 
 async def _echo(items):

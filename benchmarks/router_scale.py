@@ -5,8 +5,8 @@ import cProfile
 import random
 from collections.abc import Iterator
 
-from benchmarks import simulation
 from benchmarks.report import Row
+from testkit import simulation
 
 
 async def _cost(replicas: int, clients_per_slot: float) -> float:

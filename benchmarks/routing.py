@@ -7,9 +7,9 @@ from functools import partial
 
 from ray import serve
 
-from benchmarks import apps, faults, load
-from benchmarks.cluster import Cluster, plugin_active
 from benchmarks.report import Row
+from testkit import apps, faults, load
+from testkit.cluster import Cluster, plugin_active
 
 BOTH = (False, True)
 

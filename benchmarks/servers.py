@@ -29,7 +29,7 @@ def _answers(encoder, texts):
 
 
 def ray_serve() -> None:
-    from benchmarks.cluster import local_cluster
+    from testkit.cluster import local_cluster
 
     tuning = {"tuned": {"hand_tuned": True}, "serve_ext": {"length_fn": len}}.get(KIND, {})
     with local_cluster() as cluster:

@@ -4,10 +4,10 @@ import asyncio
 import statistics
 from functools import partial
 
-import benchmarks  # noqa: F401 (keeps Ray on 127.0.0.1, so it comes first)
-from benchmarks import load
-from benchmarks.cluster import Cluster, local_cluster
+import testkit  # noqa: F401 (keeps Ray on 127.0.0.1, so it comes first)
 from examples import minilm
+from testkit import load
+from testkit.cluster import Cluster, local_cluster
 
 CLIENTS, WARM_UP_S, SECONDS = 64, 10, 10
 VARIANTS = {

@@ -42,7 +42,7 @@ def mixed_text(number: int) -> str:
 
 
 class Encoder:
-    """Runs on one CPU thread, and pads each batch to its longest text."""
+    """InFlight on one CPU thread, and pads each batch to its longest text."""
 
     def __init__(self, files: tuple[str, str]) -> None:
         import onnxruntime

@@ -1,8 +1,19 @@
 """Import this where a Ray Serve app is built: it fills batches and keeps replicas busy."""
 
+from serve_ext import extension
 from serve_ext._decorators import batch, options
-from serve_ext._registry import activate, deactivate, status
+from serve_ext._options import OptionsError
+from serve_ext._registry import Status, activate, deactivate, status
 
-__all__ = ["activate", "batch", "deactivate", "options", "status"]
+__all__ = [
+    "OptionsError",
+    "Status",
+    "activate",
+    "batch",
+    "deactivate",
+    "extension",
+    "options",
+    "status",
+]
 
 activate()

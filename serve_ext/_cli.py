@@ -8,11 +8,12 @@ import sys
 from collections.abc import Sequence
 
 from serve_ext._check.files import Check
-from serve_ext._check.findings import FORMATS, SEVERITIES
+from serve_ext._check.formats import FORMATS
 from serve_ext._doctor import table
 from serve_ext._doctor.diagnosis import diagnose
 from serve_ext._doctor.facts import Unreachable
 from serve_ext._exit_codes import FAULTS, FINE, INCOMPLETE
+from serve_ext._finding import SEVERITIES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,12 +46,12 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _doctor(arguments: argparse.Namespace) -> int:
     # Here, so that `check` works on a Ray whose cluster internals have moved.
-    from serve_ext._ray import cluster, connection, doctor_job
+    from serve_ext._doctor.adapter import cluster, connection, job
 
     try:
         address = connection.find(arguments.address, arguments.timeout)
         if connection.is_url(address):
-            report = doctor_job.report(address, arguments.timeout)
+            report = job.report(address, arguments.timeout)
         else:
             report = diagnose(cluster.gather(address, arguments.timeout))
         code = FAULTS if report["problems"] else FINE

@@ -1,30 +1,54 @@
-"""The two public decorators."""
+"""The two public decorators.
+
+FROZEN: users' pickled classes name `batch`, `options` and `_set_concurrency` in this module.
+"""
+
+# As in `_types`.
+# mypy: disable-error-code="overload-overlap"
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
-from serve_ext._policy import batch_settings
-from serve_ext._policy.batch_settings import Extras
-from serve_ext._policy.options import problems_of_a_part, refuse
-from serve_ext._ray import stored_extras, stored_options
-from serve_ext._ray.discovery import holder_of
+from serve_ext._batching.adapter import stored_extras
+from serve_ext._batching.policy import settings
+from serve_ext._batching.policy.settings import Extras
+from serve_ext._options import problems_of_a_part, refuse
+from serve_ext._ray import stored_options
+from serve_ext._sizing.adapter.discovery import holder_of
+from serve_ext._types import (
+    BatchDecorator,
+    Batched,
+    BatchedMethod,
+    BatchingSection,
+    DeadlineSection,
+    Function,
+    Instance,
+    Item,
+    Later,
+    Method,
+    Rest,
+    Result,
+    Stream,
+    StreamMethod,
+)
 
 DeploymentT = TypeVar("DeploymentT")
 
 
 def options(
-    *, deadline: Mapping[str, Any] | None = None, batching: Mapping[str, Any] | None = None
+    *, deadline: DeadlineSection | None = None, batching: BatchingSection | None = None
 ) -> Callable[[DeploymentT], DeploymentT]:
     """Set options on one deployment. Goes above `@serve.deployment`.
 
     Args:
         deadline: `initial_s`, `multiplier`, `max_s` and `adaptive`, for probes of its replicas.
+            It is not a deadline for requests.
         batching: `auto_limit`, `on_conflict` ("warn" or "error") and `adaptive`.
     """
-    given = {"deadline": deadline, "batching": batching}
+    given: dict[str, Any] = {"deadline": deadline, "batching": batching}
     refuse(problems_of_a_part(given))
     sections = {name: dict(values) for name, values in given.items() if values}
 
@@ -42,6 +66,31 @@ def options(
     return decorate
 
 
+@overload
+def batch(_func: Function[Item, Rest, Result], /) -> Batched[Item, Later[Result]]: ...
+@overload
+def batch(_func: Stream[Item, Rest, Result], /) -> Batched[Item, AsyncIterator[Result]]: ...
+@overload
+def batch(
+    _func: Method[Instance, Item, Rest, Result], /
+) -> BatchedMethod[Instance, Item, Later[Result]]: ...
+@overload
+def batch(
+    _func: StreamMethod[Instance, Item, Rest, Result], /
+) -> BatchedMethod[Instance, Item, AsyncIterator[Result]]: ...
+@overload
+def batch(
+    _func: None = None,
+    /,
+    max_batch_size: int = 10,
+    batch_wait_timeout_s: float = 0.01,
+    max_concurrent_batches: int = 1,
+    batch_size_fn: Callable[[list[Any]], int] | None = None,
+    *,
+    length_fn: Callable[[Any], float] | None = None,
+    isolate_errors: bool = False,
+    overlap: bool = False,
+) -> BatchDecorator: ...
 def batch(
     _func: Callable[..., Any] | None = None,
     /,
@@ -95,7 +144,7 @@ def batch(
 
 
 def _set_concurrency(holder: Any, new_max_concurrent_batches: int) -> None:
-    batch_settings.check("max_concurrent_batches", new_max_concurrent_batches)
+    settings.check("max_concurrent_batches", new_max_concurrent_batches)
     holder.max_concurrent_batches = int(new_max_concurrent_batches)
 
 

@@ -21,7 +21,14 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Target:
-    """An attribute of a module, with the parameters and the instances' fields that we rely on."""
+    """A function, method, property or class of Ray's, and the shape that it must have.
+
+    Attributes:
+        module: The module's full name.
+        path: The way to it within the module, such as "Replica.initialize".
+        names: Parameters that it must take.
+        fields: For a class, attributes that it or its instances must have.
+    """
 
     module: str
     path: str
@@ -72,6 +79,8 @@ class _WrappedProperty(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
 
 @dataclass(frozen=True)
 class Hook:
+    """A target, and the function that wraps it: `wrapper(wrapped, instance, args, kwargs)`."""
+
     target: Target
     wrapper: Wrapper
 
@@ -104,7 +113,7 @@ def wrap(
 
 
 def after(target: Target, action: Callable[[Any], None]) -> Hook:
-    """A hook that calls `action(instance)` after the target, and contains its faults."""
+    """A hook that calls `action(instance)` when a plain method returns, and contains its faults."""
 
     def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         result = wrapped(*args, **kwargs)
@@ -117,10 +126,15 @@ def after(target: Target, action: Callable[[Any], None]) -> Hook:
 
 @dataclass(frozen=True)
 class Extension:
+    """Hooks that are applied together or not at all.
+
+    Attributes:
+        needs: What the hooks use without wrapping it. These are checked too.
+        requires: The names of extensions that must be active first.
+        on_deactivate: Lets go of live objects once the hooks are gone.
+    """
+
     hooks: tuple[Hook, ...]
-    # What the hooks use without wrapping it.
     needs: tuple[Target, ...] = ()
-    # Extensions that must be active first.
     requires: tuple[str, ...] = ()
-    # Lets go of live objects once the hooks are gone.
     on_deactivate: Callable[[], None] | None = None

@@ -16,6 +16,8 @@ _SWITCH = "SERVE_EXT_DISABLE"
 
 @dataclass(frozen=True)
 class Status:
+    """Whether one extension is active in this process, and why."""
+
     state: Literal["active", "disabled", "unsupported"]
     reason: str
 

@@ -3,7 +3,7 @@ import logging
 import hypothesis
 import pytest
 
-import benchmarks  # noqa: F401 (keeps Ray on 127.0.0.1, so it comes before Ray)
+import testkit  # noqa: F401 (keeps Ray on 127.0.0.1, so it comes before Ray)
 from serve_ext import _log
 from tests.releases import FirstRelease
 

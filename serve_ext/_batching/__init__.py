@@ -1,1 +1,1 @@
-"""The asyncio side of batching. Knows nothing of Ray."""
+"""The queue behind `@serve.batch`. One call goes batcher, queue, inflight, executor."""

@@ -24,6 +24,8 @@ class Layout(NamedTuple):
 
 
 class Binder:
+    """Matches each call's arguments to the handler's parameters."""
+
     def __init__(self, handler: Callable[..., Any]) -> None:
         self._signature = inspect.signature(handler)
         self._is_method = next(iter(self._signature.parameters), None) in ("self", "cls")

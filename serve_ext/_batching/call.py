@@ -1,7 +1,6 @@
-"""One caller's request, and the run that serves it."""
+"""One caller's request, and the batch that serves it."""
 
 import asyncio
-from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -21,7 +20,7 @@ class Call(Protocol):
     request_context: Any
     trace_context: Any
 
-    # Ours, each set only where it is needed.
+    # We add these fields, each only when something needs it.
     queued_at: float
     watched: bool
     subject: Any
@@ -29,27 +28,17 @@ class Call(Protocol):
     length: float
 
 
-class Run:
+class RunningBatch:
     """A batch in progress."""
 
     def __init__(self, calls: list[Call]) -> None:
         self.calls = calls
         self.task: asyncio.Task[None] | None = None
-        # Unfinished calls that this run's handler has made to batched functions, with their queues.
+        # The handler's unfinished calls to batched functions, each with its queue.
         self.awaits: dict[int, tuple[Call, Any]] = {}
 
 
-class Round:
-    """Batches of different model ids that share one of the `max_concurrent_batches` places."""
-
-    def __init__(self, invited: set[Hashable]) -> None:
-        # The model ids that may still start a batch here.
-        self.invited = invited
-        self.runs: set[Run] = set()
-        self.is_shared = False
-
-
-current_run: ContextVar[Run | None] = ContextVar("serve_ext_current_run", default=None)
+current_batch: ContextVar[RunningBatch | None] = ContextVar("serve_ext_current_batch", default=None)
 
 
 def fail(future: asyncio.Future[Any], error: BaseException) -> None:

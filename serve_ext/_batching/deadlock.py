@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection
 from typing import Protocol
 
-from serve_ext._batching.call import Call, Run, fail
+from serve_ext._batching.call import Call, RunningBatch, fail
 
 # A task that the handler started may or may not be awaited by it. Give the handler time to end.
 _GRACE_S = 1.0
@@ -16,13 +16,15 @@ _MESSAGE = (
 
 
 class Queue(Protocol):
+    """What the check needs to know of the queue that a call waits in."""
+
     loop: asyncio.AbstractEventLoop
 
-    def blockers(self, call: Call) -> Collection[Collection[Run]]:
-        """Groups of runs, of which one must end whole before the call can. Empty if none must."""
+    def blockers(self, call: Call) -> Collection[Collection[RunningBatch]]:
+        """Groups of batches. One group must end before the call can, unless there are none."""
 
 
-def watch(parent: Run, call: Call, queue: Queue) -> None:
+def watch(parent: RunningBatch, call: Call, queue: Queue) -> None:
     future = call.future
     timer: asyncio.TimerHandle | None = None
 
@@ -46,7 +48,7 @@ def watch(parent: Run, call: Call, queue: Queue) -> None:
         timer = queue.loop.call_later(_GRACE_S, check)
 
 
-def _stuck(call: Call, queue: Queue, path: frozenset[Run]) -> bool:
+def _stuck(call: Call, queue: Queue, path: frozenset[RunningBatch]) -> bool:
     if call.future.done():
         return False
     blockers = queue.blockers(call)
@@ -55,5 +57,5 @@ def _stuck(call: Call, queue: Queue, path: frozenset[Run]) -> bool:
     )
 
 
-def _cannot_end(run: Run, path: frozenset[Run]) -> bool:
+def _cannot_end(run: RunningBatch, path: frozenset[RunningBatch]) -> bool:
     return run in path or any(_stuck(*each, path | {run}) for each in list(run.awaits.values()))

@@ -6,17 +6,21 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from serve_ext._batching.call import Call
-from serve_ext._policy.batch_plan import Reason
-from serve_ext._policy.batch_tuner import Work
+from serve_ext._batching.policy.plan import Reason
+from serve_ext._batching.policy.tuner import BatchSample
 
 
 class Settings(Protocol):
+    """The settings that a batched function's setters can change."""
+
     max_batch_size: int
     batch_wait_timeout_s: float
     max_concurrent_batches: int
 
 
 class Host(Protocol):
+    """The server in which a batched function runs."""
+
     bad_result: type[Exception]
 
     def limit(self) -> float:
@@ -36,7 +40,12 @@ class Host(Protocol):
     def queue_length(self, calls: int) -> None: ...
 
     def batch_started(
-        self, work: Work, reason: Reason, size_in_use: int, filling_s: float, queued_s: float
+        self,
+        sample: BatchSample,
+        reason: Reason,
+        size_in_use: int,
+        filling_s: float,
+        queued_s: float,
     ) -> None: ...
 
     def batch_ended(self, seconds: float) -> None: ...

@@ -8,9 +8,9 @@ queue takes some turns of the event loop to start that batch, and callers behind
 import asyncio
 from collections.abc import Callable
 
-# From a batch's answers until its place is free. Starting the next batch takes two more.
+# From a batch's answers until its slot is free. Starting the next batch takes two more.
 READING = 8
-# Before each start, where batches run concurrently and so need not wait for a place.
+# Before each start, where batches run concurrently and so need not wait for a slot.
 SPACING = 3
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from serve_ext._check import apps
-from serve_ext._check.findings import INCOMPLETE, Finding, finding
-from serve_ext._check.locate import Unchecked, locate, mentions_serve
+from serve_ext._check.locate import locate, mentions_serve
 from serve_ext._check.rules import Checker
 from serve_ext._check.source import Source
+from serve_ext._finding import INCOMPLETE, Finding
 
 MAX_BYTES = 16 * 2**20
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -21,6 +21,8 @@ _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
 @dataclass
 class Check:
+    """One run of the checker: its settings, and what it has found so far."""
+
     ignore: frozenset[str] = frozenset()
     # Where apps are imported from. Those that configs name are built only with `build`.
     app_dir: str = "."
@@ -43,9 +45,9 @@ class Check:
             self._keep(self._file(argument, named=not self.skip_unrelated), named=True)
 
     def _keep(self, found: Iterator[Finding | None], named: bool) -> None:
-        # An anchor's fault is met once for each alias.
+        # A fault in an anchored value is found again through each alias.
         unique = {each for each in found if each and each.code not in self.ignore}
-        self.findings += sorted(unique)
+        self.findings += sorted(unique, key=_in_reading_order)
         self.incomplete |= named and any(each.code in INCOMPLETE for each in unique)
 
     def _walk(self, folder: str) -> Iterator[str]:
@@ -71,34 +73,38 @@ class Check:
         if not named and not mentions_serve(data.decode(encoding, "replace")):
             return
         if len(data) > MAX_BYTES:
-            yield finding(name, "too-large", f"The file is over {MAX_BYTES >> 20} MiB. Split it.")
+            yield Finding(
+                "too-large", f"The file is over {MAX_BYTES >> 20} MiB. Split it.", file=name
+            )
             return
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError as error:
             line = data[: error.start].decode(encoding, "replace").count("\n") + 1
             message = f"This line is not valid {error.encoding.upper()}. Save the file as UTF-8."
-            yield finding(name, "unreadable", message, line)
+            yield Finding("unreadable", message, file=name, line=line)
             return
         yield from self._text(Source(name, re.sub("\r\n?", "\n", text)))
 
     def _text(self, source: Source) -> Iterator[Finding | None]:
         for found in locate(source):
-            if isinstance(found, Unchecked):
-                refusal = found.refusal
-                yield found.source.finding(refusal.offset, refusal.code, refusal.message)
+            if isinstance(found, Finding):
+                yield found
                 continue
             self.configs += 1
-            faults = list(Checker(found).faults())
+            findings = list(Checker(found).findings())
             if self.build:
-                faults += apps.check_config(found, self.app_dir, faults)
-            for node, code, message in faults:
-                yield found.source.finding(node.offset, code, message)
+                findings += apps.check_config(found, self.app_dir, findings)
+            yield from map(found.source.located, findings)
+
+
+def _in_reading_order(finding: Finding) -> tuple[str, int, int, str, str]:
+    return finding.file, finding.line, finding.column, finding.code, finding.message
 
 
 def _unreadable(name: str, error: OSError) -> Finding:
     message = f"Cannot read this: {error.strerror}. Check the path and its permissions."
-    return finding(name, "unreadable", message)
+    return Finding("unreadable", message, file=name)
 
 
 def _is_foreign(folder: Path) -> bool:

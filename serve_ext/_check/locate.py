@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from serve_ext._check.source import Embedded, Source
 from serve_ext._check.tree import Node, Refusal, documents
+from serve_ext._finding import Finding
 
 _MAX_EMBEDDING = 4
 _HELM = re.compile(
@@ -33,26 +34,26 @@ _ANYSCALE_KEYS = {
 
 
 class Config(NamedTuple):
+    """A Serve config, and the text that it was found in."""
+
     source: Source
     root: Node
     # Anyscale uploads a local working_dir, and has keys of its own.
     on_anyscale: bool = False
 
 
-class Unchecked(NamedTuple):
-    source: Source
-    refusal: Refusal
-
-
 def mentions_serve(text: str) -> bool:
     return bool(_MENTION.search(text) or re.search("^applications:", text, re.MULTILINE))
 
 
-def locate(source: Source, level: int = 0, certain: bool = False) -> Iterator[Config | Unchecked]:
-    """`certain`: the text stands where only a Serve config can."""
+def locate(source: Source, level: int = 0, certain: bool = False) -> Iterator[Config | Finding]:
+    """The configs, and a finding for each part that cannot be checked.
+
+    `certain` means that the text stands where only a Serve config can.
+    """
     has_braces = "{{" in source.text or "{%" in source.text
     if has_braces and (match := _HELM.search(source.text)):
-        yield _template(source, match.start(1))
+        yield from _template(source, match.start(1))
         return
     try:
         for root in documents(source.text):
@@ -64,20 +65,23 @@ def locate(source: Source, level: int = 0, certain: bool = False) -> Iterator[Co
                 yield from _search(source, root, level)
     except Refusal as refusal:
         match = _TEMPLATE.search(source.text) if has_braces else None
-        is_template = match and refusal.code == "invalid-yaml"
-        yield (
-            _template(source, match.start(1))
-            if match and is_template
-            else Unchecked(source, refusal)
-        )
+        if match and refusal.finding.code == "invalid-yaml":
+            yield from _template(source, match.start(1))
+        else:
+            yield from _unchecked(source, refusal.finding)
 
 
-def _template(source: Source, offset: int) -> Unchecked:
+def _template(source: Source, offset: int) -> Iterator[Finding]:
     message = (
         "This is an unrendered Helm or Jinja template, so it is not checkable. "
         "Render it first: helm template CHART | serve-ext check -"
     )
-    return Unchecked(source, Refusal("not-checkable", message, offset))
+    return _unchecked(source, Finding("not-checkable", message, offset=offset))
+
+
+def _unchecked(source: Source, why: Finding) -> Iterator[Finding]:
+    if located := source.located(why):
+        yield located
 
 
 def _is_application(node: Node) -> bool:
@@ -100,7 +104,7 @@ def _is_config(root: Node) -> bool:
     return "import_path" in keys or bool(keys & _SERVE_KEYS and applications)
 
 
-def _search(source: Source, root: Node, level: int) -> Iterator[Config | Unchecked]:
+def _search(source: Source, root: Node, level: int) -> Iterator[Config | Finding]:
     pending, seen = [(root, "")], set()
     while pending:
         node, key = pending.pop()
@@ -118,7 +122,7 @@ def _search(source: Source, root: Node, level: int) -> Iterator[Config | Uncheck
                 "This is KubeRay's old serveConfig, which Ray's models do not describe, so it is "
                 "not checkable. Move it to serveConfigV2."
             )
-            yield Unchecked(source, Refusal("not-checkable", message, node.offset))
+            yield from _unchecked(source, Finding("not-checkable", message, offset=node.offset))
         elif node.text is not None:
             if level < _MAX_EMBEDDING and _may_hold_config(key, node.text):
                 seen.add(id(node))

@@ -2,24 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from serve_ext import _options
 from serve_ext._check.locate import Config
 from serve_ext._check.tree import Node
-from serve_ext._policy import options, scaling
-from serve_ext._policy.config_keys import explain
-from serve_ext._ray import schema as ray_schema
+from serve_ext._config.adapter import schema as ray_schema
+from serve_ext._config.policy import scaling
+from serve_ext._config.policy.keys import explain
+from serve_ext._finding import Finding
 
 _LLM_BUILDERS = ("ray.serve.llm:", "ray.serve.llm.", "ray.llm.")
 _LLM_ARGUMENTS = ("llm_configs", "llm_config", "prefill_config", "decode_config")
 # Sections to which Anyscale adds keys.
 _EXTENDED_BY_ANYSCALE = {"config", "grpc_options", "tracing_config"}
-
-
-class Fault(NamedTuple):
-    node: Node
-    code: str
-    message: str
 
 
 def applications(config: Config) -> list[Node]:
@@ -30,12 +26,14 @@ def applications(config: Config) -> list[Node]:
 
 
 class Checker:
+    """Finds what Ray would ignore or reject in one Serve config."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._schema = ray_schema.load()
         self._ray = f"Ray {self._schema.ray_version}"
 
-    def faults(self) -> Iterator[Fault]:
+    def findings(self) -> Iterator[Finding]:
         root = self._config.root
         yield from self._duplicates(root)
         apps = applications(self._config)
@@ -44,7 +42,7 @@ class Checker:
                 f"A config for a single application was removed. {self._ray} rejects it. "
                 "Put the application in a list under applications."
             )
-            yield Fault(_key(root, "import_path"), "removed-key", message)
+            yield _at(_key(root, "import_path"), Finding("removed-key", message))
         if apps == [root] or root.items is not None:
             for app in apps:
                 yield from self._section("application", app)
@@ -52,11 +50,11 @@ class Checker:
             yield from self._section("config", root)
         yield from self._clashes(apps)
 
-    def _rejected(self, node: Node, why: str, subject: str = "this") -> Fault:
+    def _rejected(self, node: Node, why: str, subject: str = "this") -> Finding:
         message = f"{self._ray} rejects {subject}: {why.rstrip('.!')}. Correct the value."
-        return Fault(node, "invalid-value", message)
+        return _at(node, Finding("invalid-value", message))
 
-    def _duplicates(self, root: Node) -> Iterator[Fault]:
+    def _duplicates(self, root: Node) -> Iterator[Finding]:
         pending = [root]
         while pending:
             node = pending.pop()
@@ -67,9 +65,9 @@ class Checker:
                     f"{key.text:.80} is a duplicate key. {self._ray} takes the last value, "
                     f"so {earlier} is not in force. Keep one of them."
                 )
-                yield Fault(key, "duplicate-key", message)
+                yield _at(key, Finding("duplicate-key", message))
 
-    def _section(self, name: str, node: Node, parent: Node | None = None) -> Iterator[Fault]:
+    def _section(self, name: str, node: Node, parent: Node | None = None) -> Iterator[Finding]:
         if node.entries is None:
             if not (node.text and node.has_placeholder()):
                 yield self._rejected(node, "a mapping of keys to values is needed here")
@@ -81,9 +79,9 @@ class Checker:
         for key, (key_node, value) in node.entries.items():
             child = section.children.get(key)
             if key not in section.keys:
-                if fault := self._stray(name, key, key_node, value):
-                    yield fault
-                    unseen.add(options.nearest(key, section.keys) or key)
+                if finding := self._stray(name, key, key_node, value):
+                    yield finding
+                    unseen.add(_options.nearest(key, section.keys) or key)
             elif key in ray_schema.LISTS and value.items is not None:
                 values[key] = []
                 for item in value.items:
@@ -106,23 +104,24 @@ class Checker:
         elif name == "application":
             yield from self._application(node)
 
-    def _stray(self, name: str, key: str, key_node: Node, value: Node) -> Fault | None:
+    def _stray(self, name: str, key: str, key_node: Node, value: Node) -> Finding | None:
         # People park YAML anchors under a made-up key, knowing that Ray ignores it.
         holds_anchors = value.anchored or any(each.anchored for each in value.children())
-        code, message = explain(self._schema, name, key, value.text and value.value())
-        if "$(" in key or (code == "unknown-key" and holds_anchors and "Did you" not in message):
+        finding = explain(self._schema, name, key, value.text and value.value())
+        is_made_up = finding.code == "unknown-key" and not finding.suggestion
+        if "$(" in key or (is_made_up and holds_anchors):
             return None
         if name == "config" and key.startswith("x-"):
             return None
         if self._config.on_anyscale and name in _EXTENDED_BY_ANYSCALE:
             section = self._schema.sections[name]
-            if not options.nearest(key, section.keys, cutoff=0.85):
+            if not _options.nearest(key, section.keys, cutoff=0.85):
                 return None
-        return Fault(key_node, code, message)
+        return _at(key_node, finding)
 
     def _values(
         self, name: str, node: Node, values: dict[str, Any], unseen: set[str]
-    ) -> Iterator[Fault]:
+    ) -> Iterator[Finding]:
         entries = node.entries or {}
         for key, why in ray_schema.rejections(name, values):
             words = re.findall(r"\w+", why)
@@ -134,7 +133,7 @@ class Checker:
 
     def _autoscaling(
         self, node: Node, deployment: Node, values: dict[str, Any], unseen: set[str]
-    ) -> Iterator[Fault]:
+    ) -> Iterator[Finding]:
         replicas = deployment.get("num_replicas")
         # An LLM builder, or a placeholder that may read "auto", brings a maximum of its own.
         auto = (replicas is not None and replicas.text != "null") or not deployment.get("name")
@@ -142,28 +141,25 @@ class Checker:
         yield from self._values("autoscaling_config", node, values, unseen)
         known = {key: value for key, value in values.items() if key not in unseen}
         limit = deployment.get("max_ongoing_requests")
-        for key, (code, message) in scaling.doubts(known, limit and limit.value()):
-            other = "metrics_interval_s" if code == "short-look-back" else key
-            at = key if node.get(key) else other
-            yield Fault(
-                _key(node, at) if node.get(at) else _key(deployment, "max_ongoing_requests"),
-                code,
-                message,
-            )
+        for doubt in scaling.doubts(known, limit and limit.value()):
+            # The key at fault may have its default, and then the other one is shown.
+            other = ("metrics_interval_s",) if doubt.code == "short-look-back" else ()
+            written = [_key(node, key) for key in (*doubt.keys, *other) if node.get(key)]
+            yield _at(written[0] if written else _key(deployment, "max_ongoing_requests"), doubt)
 
-    def _our_options(self, router_config: Node) -> Iterator[Fault]:
+    def _our_options(self, router_config: Node) -> Iterator[Finding]:
         kwargs = router_config.get("request_router_kwargs")
-        if not kwargs or not (ours := kwargs.get(options.KEY)):
+        if not kwargs or not (ours := kwargs.get(_options.KEY)):
             return
-        for problem in options.problems(ours.value()):
-            key_node, node = _key(kwargs, options.KEY), ours
-            for key in problem.path:
+        for problem in _options.problems(ours.value()):
+            key_node, node = _key(kwargs, _options.KEY), ours
+            for key in problem.keys:
                 key_node, node = (node.entries or {})[key]
-            if not node.has_placeholder() or "has no key" in problem.message:
+            if not node.has_placeholder() or problem.is_stray_key:
                 message = f"{problem.message} Until then, serve_ext ignores it."
-                yield Fault(key_node, "invalid-option", message)
+                yield _at(key_node, problem._replace(message=message))
 
-    def _application(self, app: Node) -> Iterator[Fault]:
+    def _application(self, app: Node) -> Iterator[Finding]:
         path, args = app.get("import_path"), app.get("args")
         if path and args and (path.text or "").startswith(_LLM_BUILDERS):
             for argument in filter(None, map(args.get, _LLM_ARGUMENTS)):
@@ -188,7 +184,7 @@ class Checker:
                     why = "a deployment cannot autoscale while external_scaler_enabled is true"
                     yield self._rejected(deployment, why)
 
-    def _clashes(self, apps: list[Node]) -> Iterator[Fault]:
+    def _clashes(self, apps: list[Node]) -> Iterator[Finding]:
         # Not left to Ray's model, whose check is quadratic and names no line.
         for key, default in (("name", "default"), ("route_prefix", "/")):
             taken = set()
@@ -200,6 +196,10 @@ class Checker:
                         why = f"two applications have the {key} {value!r:.80}"
                         yield self._rejected(_key(app, key) if node else app, why)
                     taken.add(value)
+
+
+def _at(node: Node, finding: Finding) -> Finding:
+    return finding._replace(offset=node.offset)
 
 
 def _key(mapping: Node, key: str) -> Node:

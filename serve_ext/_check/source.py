@@ -4,9 +4,10 @@ import re
 from bisect import bisect_right
 from functools import cached_property
 
-from serve_ext._check.findings import Finding, finding, with_snippet
 from serve_ext._check.tree import Node
+from serve_ext._finding import Finding
 
+_SNIPPET_WIDTH = 120
 _IGNORE = re.compile(r"#\s*serve-ext:\s*ignore(?:\[([^\]]*)\])?(?![\w\[-])")
 _WORD = re.compile(r"[A-Za-z_][\w.-]*")
 # In a quoted string, the "n" of an escaped line break is no part of the next word.
@@ -14,6 +15,8 @@ _WORD_OR_ESCAPE = re.compile(r"\\[nrt]|" + _WORD.pattern)
 
 
 class Source:
+    """A file's text, which can turn an offset into a line and a column."""
+
     def __init__(self, name: str, text: str) -> None:
         self.name = name
         self.text = text
@@ -31,13 +34,18 @@ class Source:
         line = bisect_right(self.starts, offset) - 1
         return line, offset - self.starts[line]
 
-    def finding(self, offset: int, code: str, message: str) -> Finding | None:
-        """None if a comment suppresses it."""
-        if self.suppresses(offset, code):
+    def located(self, finding: Finding) -> Finding | None:
+        """The finding with its file, line and column. None if a comment suppresses it."""
+        if self.suppresses(finding.offset, finding.code):
             return None
-        line, column = self.place(offset)
-        return with_snippet(
-            finding(self.name, code, message, line + 1, column + 1), self.lines[line]
+        line, column = self.place(finding.offset)
+        start = max(0, column + 1 - _SNIPPET_WIDTH * 2 // 3)
+        return finding._replace(
+            file=self.name,
+            line=line + 1,
+            column=column + 1,
+            snippet=self.lines[line][start : start + _SNIPPET_WIDTH],
+            caret=column - start,
         )
 
     @cached_property
@@ -56,15 +64,17 @@ class Source:
 
 
 class Embedded(Source):
+    """A config that stands as a string inside another text."""
+
     def __init__(self, outer: Source, scalar: Node) -> None:
         super().__init__(outer.name, scalar.text or "")
         self._outer = outer
         self._scalar = scalar
 
-    def finding(self, offset: int, code: str, message: str) -> Finding | None:
-        if self.suppresses(offset, code):
+    def located(self, finding: Finding) -> Finding | None:
+        if self.suppresses(finding.offset, finding.code):
             return None
-        return self._outer.finding(self._outer_offset(offset), code, message)
+        return self._outer.located(finding._replace(offset=self._outer_offset(finding.offset)))
 
     def _outer_offset(self, offset: int) -> int:
         outer, scalar = self._outer, self._scalar

@@ -6,6 +6,8 @@ from typing import Any
 
 import yaml
 
+from serve_ext._finding import Finding
+
 MAX_DEPTH = 100
 MAX_ALIASED_NODES = 250_000
 
@@ -17,11 +19,15 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 
 class Refusal(Exception):
+    """Ends the parsing of a text that is broken or too large."""
+
     def __init__(self, code: str, message: str, offset: int) -> None:
-        self.code, self.message, self.offset = code, message, offset
+        self.finding = Finding(code, message, offset=offset)
 
 
 class Node:
+    """A YAML scalar, list or mapping, with its position."""
+
     __slots__ = ("anchored", "depth", "duplicates", "entries", "event", "items", "size")
 
     def __init__(self, event: Any) -> None:

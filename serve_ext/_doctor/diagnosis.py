@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from serve_ext._doctor.facts import Cluster, Deployment, Process
-from serve_ext._policy import limits
+from serve_ext._sizing.policy import limits
 
 # Waiting for less than this is not worth a change.
 _NOTICEABLE_MS = 20.0

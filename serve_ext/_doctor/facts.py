@@ -10,14 +10,18 @@ class Unreachable(Exception):
 
 @dataclass(frozen=True)
 class Process:
+    """A replica, a proxy or the controller, and what the doctor saw inside it."""
+
     name: str
-    # What `serve_ext._ray.inside.look` returned, or else why it returned nothing.
+    # What `serve_ext._doctor.adapter.inside.look` returned, or else why it returned nothing.
     seen: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
 
 
 @dataclass(frozen=True)
 class Deployment:
+    """One running deployment, with its settings and its replicas."""
+
     application: str
     name: str
     imported: bool
@@ -31,6 +35,8 @@ class Deployment:
 
 @dataclass(frozen=True)
 class Cluster:
+    """Every process and deployment of one Serve instance."""
+
     controller: Process
     proxies: list[Process]
     deployments: list[Deployment]

@@ -1,1 +1,1 @@
-"""The adapter layer: the only package that names Ray's internals."""
+"""What all features need of Ray: marks, stored options, shared targets, and the doctor's view."""

@@ -32,7 +32,7 @@ _EVALUATE = "(exec(load, scope), scope['value'])[1]"
 
 
 class _Call:
-    """Unpickles as the result of a call."""
+    """An object that unpickles as the result of a call."""
 
     def __init__(self, function: Any, *args: Any) -> None:
         self._reduced = (function, args)
@@ -71,7 +71,7 @@ def is_marked(config: Any, extension: str = "propagation") -> bool:
 
 
 def arm(config: Any) -> None:
-    """Make the config import the plugin wherever it is sent."""
+    """Make the config import the plugin in each process that unpickles it."""
     text = _PREFIX + "propagation"
     config.user_configured_option_names.discard(text)
     config.user_configured_option_names.add(Marker(text))

@@ -4,9 +4,8 @@ import copy
 import inspect
 from typing import Any
 
-from serve_ext import _log
-from serve_ext._policy import options
-from serve_ext._policy.options import KEY, DeadlineOptions, Options, OptionsError
+from serve_ext import _log, _options
+from serve_ext._options import KEY, DeadlineOptions, Options, OptionsError
 
 
 def raw(config: Any) -> Any:
@@ -16,7 +15,7 @@ def raw(config: Any) -> Any:
 def stored_on(deployment: Any, sections: dict[str, dict[str, Any]]) -> Any:
     """A copy of the deployment with these options merged into the ones it has."""
     earlier = raw(deployment._deployment_config) or {}
-    options.refuse(each for each in options.problems_of_a_part(earlier) if len(each.path) < 2)
+    _options.refuse(each for each in _options.problems_of_a_part(earlier) if len(each.keys) < 2)
     merged = dict(earlier)
     for name, values in sections.items():
         merged[name] = {**(earlier.get(name) or {}), **values}
@@ -33,7 +32,7 @@ def stored_on(deployment: Any, sections: dict[str, dict[str, Any]]) -> Any:
 def validate(deployment: Any) -> None:
     """Fail now on what a proxy could only log, or would choke on."""
     if KEY in deployment._deployment_config.request_router_config.request_router_kwargs:
-        options.parse(raw(deployment._deployment_config))
+        _options.parse(raw(deployment._deployment_config))
         _check_router_class(deployment)
 
 
@@ -58,10 +57,10 @@ class LastGood:
 
     def __init__(self, fallback: DeadlineOptions | None = None) -> None:
         self._fallback = fallback
-        self.value: Options = options.parse(None, fallback)
+        self.value: Options = _options.parse(None, fallback)
 
     def update(self, name: str, config: Any) -> Options:
-        self.value, problems = options.salvage(raw(config), self.value, self._fallback)
+        self.value, problems = _options.salvage(raw(config), self.value, self._fallback)
         if problems:
             messages = " ".join(problem.message for problem in problems)
             _log.warn_once(f"{name}: {messages} That is ignored, and the other options apply.")

@@ -1,1 +1,1 @@
-"""The asyncio side of routing. Knows nothing of Ray."""
+"""Finds a replica with a free slot for each request, or waits for one."""

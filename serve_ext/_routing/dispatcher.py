@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from serve_ext._policy import pacing
-from serve_ext._routing.board import Board, Replica
+from serve_ext._routing.policy import pacing
+from serve_ext._routing.pool import Replica, ReplicaPool
 from serve_ext._routing.prober import Observer, Prober
 
-# Ray's default router widens its pool at most twice: same node, same zone, anywhere.
-_POOLS = 3
+# Ray's default router widens its candidates at most twice: same node, same zone, anywhere.
+_WIDENINGS = 3
 _ASKED_PER_PAUSE = 16
 _LONG_WAIT_S = 1.0
 # Timers may fire a little early, and a shorter sleep would then be a busy loop.
@@ -23,11 +23,11 @@ _SHORTEST_SLEEP_S = 0.001
 
 @dataclass
 class Search:
-    """One request's hunt for a replica."""
+    """The state of one request's search for a replica."""
 
     since: float
-    # Where the router draws its offers from at random, if that is known. Any of these will do.
-    pool: Collection[Hashable] | None = None
+    # The set from which Ray's default router draws its offers at random. Any member will do.
+    candidates: Collection[Hashable] | None = None
     found: bool = False
     seen: int = 0
     timeouts: int = 0
@@ -41,24 +41,26 @@ class Search:
 
 
 class Dispatcher:
+    """Gives each request a replica with a free slot, or makes it wait for one."""
+
     def __init__(
         self,
-        board: Board,
+        pool: ReplicaPool,
         prober: Prober,
         observer: Observer,
         fallback_s: Callable[[int], float],
         waiting: Callable[[], int],
     ) -> None:
-        self._board = board
-        self._loop = board.loop
+        self._pool = pool
+        self._loop = pool.loop
         self._prober = prober
         self._observer = observer
         self._fallback_s = fallback_s
         self._waiting = waiting
 
     async def select(self, search: Search, offer: Iterable[Hashable]) -> Hashable | None:
-        board, now = self._board, self._loop.time()
-        replicas = board.look_up(offer)
+        pool, now = self._pool, self._loop.time()
+        replicas = pool.look_up(offer)
         self._note(search, replicas)
         for replica in replicas:
             if self._needs_probe(replica, now):
@@ -66,15 +68,15 @@ class Dispatcher:
 
         while not (best := self._best(search, replicas)):
             due = [replica.due for replica in replicas if replica.due]
-            # Waiting for a probe only serves to honour a preference.
+            # A probe is worth waiting for only if the router prefers that replica to others.
             if not due or self._anywhere(search):
                 return None
-            await board.sleep(search.since, board.news, self._prober.options.max_s, due)
+            await pool.sleep(search.since, pool.version, self._prober.options.max_s, due)
 
         search.found = True
         # The send follows on the next turn of the loop, unless the request was cancelled.
         self._loop.call_soon(self._loop.call_soon, self._release, best, best.claim())
-        board.file(best)
+        pool.reindex(best)
         return best.key
 
     async def pause(self, search: Search) -> None:
@@ -85,7 +87,7 @@ class Dispatcher:
 
     async def pace(self, search: Search) -> list[Hashable]:
         """Wait until the router may be called again, or return free replicas of its last offer."""
-        board, longest_s = self._board, self._fallback_s(pacing.MOST_DOUBLINGS)
+        pool, longest_s = self._pool, self._fallback_s(pacing.MOST_DOUBLINGS)
         gap_s = pacing.gap_s(
             self._prober.round_trip_s, search.repeats, len(search.offered), longest_s
         )
@@ -93,16 +95,16 @@ class Dispatcher:
         while search.rounds:
             now = self._loop.time()
             for replica in search.latest:
-                board.file(replica)
-            free = [replica.key for replica in search.latest if replica.key in board.free]
+                pool.reindex(replica)
+            free = [replica.key for replica in search.latest if replica.key in pool.free]
             # Stock Ray, too, acts on an offer for as long as a probe may take.
             if free and now <= due + self._prober.options.max_s:
                 return free
-            may_help = (board.free or board.unsure) and (search.latest or search.seen != board.news)
+            may_help = (pool.free or pool.unsure) and (search.latest or search.seen != pool.version)
             if not (may_help or now - search.offered_at >= _LONG_WAIT_S):
-                await self._sleep(search, board.news)
+                await self._sleep(search, pool.version)
             elif now < due:
-                await self._sleep(search, board.news, max(due - now, _SHORTEST_SLEEP_S))
+                await self._sleep(search, pool.version, max(due - now, _SHORTEST_SLEEP_S))
             else:
                 break
         self._begin_round(search)
@@ -110,15 +112,15 @@ class Dispatcher:
 
     def _begin_round(self, search: Search) -> None:
         search.rounds += 1
-        search.pool, search.seen = None, self._board.news
+        search.candidates, search.seen = None, self._pool.version
         search.latest, search.offered_at, search.backoff_s = [], self._loop.time(), 0.0
 
     async def _sleep(self, search: Search, seen: int, timeout_s: float | None = None) -> None:
         self._ask_around(search)
         self._explain(search)
         if timeout_s is not None:
-            await self._board.sleep(search.since, seen, timeout_s)
-        elif not await self._board.sleep(search.since, seen, self._fallback_s(search.timeouts)):
+            await self._pool.sleep(search.since, seen, timeout_s)
+        elif not await self._pool.sleep(search.since, seen, self._fallback_s(search.timeouts)):
             search.timeouts += 1
 
     def _note(self, search: Search, replicas: list[Replica]) -> None:
@@ -126,10 +128,10 @@ class Dispatcher:
         for replica in replicas:
             search.repeats = search.repeats + 1 if replica.key in search.offered else 0
             search.offered[replica.key] = replica
-            self._board.file(replica)
+            self._pool.reindex(replica)
 
     def _needs_probe(self, replica: Replica, now: float) -> bool:
-        if replica.key in self._board.unsure:
+        if replica.key in self._pool.unsure:
             return not replica.fresh(now)
         # Silence may only mean that no acknowledgement is coming, as over gRPC. A probe tells.
         return self._silent(replica, now) or replica.needs_recount(now)
@@ -140,16 +142,16 @@ class Dispatcher:
         return unanswered_s > 0 and unanswered_s > replica.deadline.seconds(options, now)
 
     def _best(self, search: Search, replicas: list[Replica]) -> Replica | None:
-        board, now = self._board, self._loop.time()
+        pool, now = self._pool, self._loop.time()
         best = min(
-            (replica for replica in replicas if replica.key in board.free),
+            (replica for replica in replicas if replica.key in pool.free),
             key=lambda replica: (self._silent(replica, now), replica.load),
             default=None,
         )
-        if search.pool is not None and (best is None or self._silent(best, now)):
-            for other in board.among(board.free, search.pool):
+        if search.candidates is not None and (best is None or self._silent(best, now)):
+            for other in pool.among(pool.free, search.candidates):
                 if not other.has_room(now):
-                    board.file(other)
+                    pool.reindex(other)
                 elif not self._silent(other, now):
                     return other
                 else:
@@ -158,26 +160,26 @@ class Dispatcher:
 
     def _release(self, replica: Replica, claim: int) -> None:
         if replica.release(claim):
-            self._board.file(replica)
+            self._pool.reindex(replica)
 
     def _anywhere(self, search: Search) -> bool:
-        return search.pool is not None and len(search.pool) >= len(self._board.replicas)
+        return search.candidates is not None and len(search.candidates) >= len(self._pool.replicas)
 
     def _worth_another_round(self, search: Search) -> bool:
-        if not (self._board.free or self._board.unsure) or not search.offered:
+        if not (self._pool.free or self._pool.unsure) or not search.offered:
             return False
-        return search.rounds < _POOLS and not self._anywhere(search)
+        return search.rounds < _WIDENINGS and not self._anywhere(search)
 
     def _ask_around(self, search: Search) -> None:
-        """Make sure that we hear of it when one of the request's replicas has a slot."""
-        board, now = self._board, self._loop.time()
+        """Probe the request's replicas, or join their waitlists, so that a free slot wakes it."""
+        pool, now = self._pool, self._loop.time()
         # A router that offers nothing may be hiding the replicas that it believes to be full.
-        pool = search.pool or (() if search.offered else board.replicas)
-        replicas = chain(search.offered.values(), board.among(board.unsure, pool))
-        unsure = (replica for replica in replicas if replica.key in board.unsure)
+        candidates = search.candidates or (() if search.offered else pool.replicas)
+        replicas = chain(search.offered.values(), pool.among(pool.unsure, candidates))
+        unsure = (replica for replica in replicas if replica.key in pool.unsure)
         for replica in islice(unsure, _ASKED_PER_PAUSE):
-            if replica.keeps_line and replica.frees_unseen(now) and replica.known(now):
-                self._prober.join_line(replica, max(1, self._waiting()))
+            if replica.has_waitlist and replica.frees_unseen(now) and replica.known(now):
+                self._prober.join_waitlist(replica, max(1, self._waiting()))
             elif not replica.fresh(now):
                 self._prober.probe(replica)
 

@@ -1,13 +1,13 @@
-"""Asks replicas for their load or for a turn: one question at a time, and no answer wasted."""
+"""Asks replicas for their load or for slots. Each has one question at a time."""
 
 import asyncio
 from collections.abc import Coroutine, Hashable
 from typing import Any, Protocol
 
 from serve_ext._log import contained
-from serve_ext._policy.options import DeadlineOptions
-from serve_ext._policy.turns import HOLD_S, Turn
-from serve_ext._routing.board import Board, NoLine, Replica
+from serve_ext._options import DeadlineOptions
+from serve_ext._routing.policy.fair_share import HOLD_S, LoadReport
+from serve_ext._routing.pool import NoWaitlist, Replica, ReplicaPool
 
 # A question is given up, and may be asked again, this long after its answer was due at the latest.
 _ABANDON_S = 10.0
@@ -17,6 +17,8 @@ _MIN_TICK_S = 0.01
 
 
 class Observer(Protocol):
+    """Hears what probing finds out, for metrics, logs and Ray's own cache."""
+
     def probe_sent(self, deadline_s: float) -> None: ...
 
     def probe_answered(self, latency_s: float) -> None: ...
@@ -33,11 +35,13 @@ class Observer(Protocol):
 
 
 class Prober:
-    def __init__(self, board: Board, observer: Observer, options: DeadlineOptions) -> None:
+    """Sends one router's questions to its replicas."""
+
+    def __init__(self, pool: ReplicaPool, observer: Observer, options: DeadlineOptions) -> None:
         self.options = options
         self.round_trip_s = 0.0
-        self._board = board
-        self._loop = board.loop
+        self._pool = pool
+        self._loop = pool.loop
         self._observer = observer
 
     def probe(self, replica: Replica, unused: int = 0) -> None:
@@ -45,10 +49,10 @@ class Prober:
             replica.due = self._loop.create_future()
             self._start(replica, self._probe(replica, unused))
 
-    def join_line(self, replica: Replica, wants: int) -> None:
+    def join_waitlist(self, replica: Replica, wants: int) -> None:
         if not replica.question:
-            replica.in_line = True
-            self._start(replica, self._wait_in_line(replica, wants))
+            replica.waitlisted = True
+            self._start(replica, self._wait_for_slots(replica, wants))
 
     def _start(self, replica: Replica, question: Coroutine[Any, Any, None]) -> None:
         def finish(task: asyncio.Task[None]) -> None:
@@ -56,16 +60,16 @@ class Prober:
             self._stop_waiting_for(replica)
             error = None if task.cancelled() else task.exception()
             with contained("handling a replica's answer"):
-                if isinstance(error, NoLine):
-                    replica.keeps_line = False
+                if isinstance(error, NoWaitlist):
+                    replica.has_waitlist = False
                 elif error:
                     replica.unreachable(self._loop.time())
                     self._observer.failed(replica.key, error)
-                self._board.file(replica)
+                self._pool.reindex(replica)
 
         replica.question = self._loop.create_task(question)
         replica.question.add_done_callback(finish)
-        self._board.file(replica)
+        self._pool.reindex(replica)
 
     @staticmethod
     def _stop_waiting_for(replica: Replica) -> None:
@@ -90,26 +94,28 @@ class Prober:
                     self._observer.probe_missed(replica.key, deadline_s)
                 if latency_s > options.max_s + _ABANDON_S:
                     return
-            turn = answer.result()
+            report = answer.result()
         finally:
             answer.cancel()
         now = self._loop.time()
         replica.deadline.answered(options, latency_s, late, now)
         self.round_trip_s = latency_s
         self._observer.probe_answered(latency_s)
-        if replica.probed(stamp, turn, now):
-            self._observer.counted(replica.key, turn.ongoing)
+        if replica.probed(stamp, report, now):
+            self._observer.counted(replica.key, report.ongoing)
 
-    async def _ask_load(self, replica: Replica, deadline_s: float, unused: int) -> Turn:
-        # A replica takes plain probes that find it full for a stock router in need of a slot.
-        if replica.keeps_line and (unused or replica.full):
+    async def _ask_load(self, replica: Replica, deadline_s: float, unused: int) -> LoadReport:
+        # A full replica reads plain probes as a stock router's wish for a slot, so avoid those.
+        if replica.has_waitlist and (unused or replica.full):
             try:
                 return await replica.link.ask(0, unused)
-            except NoLine:
-                replica.keeps_line = False
-        return Turn(await replica.link.probe(deadline_s))
+            except NoWaitlist:
+                replica.has_waitlist = False
+        return LoadReport(await replica.link.probe(deadline_s))
 
-    async def _tick(self, answer: asyncio.Task[Turn], deadline_s: float, waited_s: float) -> float:
+    async def _tick(
+        self, answer: asyncio.Task[LoadReport], deadline_s: float, waited_s: float
+    ) -> float:
         """Wait a little for the answer. Return the time taken, less any stall of our own loop."""
         # Ticks lengthen once the answer is late, so that a frozen replica costs next to nothing.
         tick_s = max(_MIN_TICK_S, deadline_s / 8, waited_s - deadline_s)
@@ -122,17 +128,17 @@ class Prober:
             self._observer.loop_stalled(taken)
         return tick_s
 
-    async def _wait_in_line(self, replica: Replica, wants: int) -> None:
+    async def _wait_for_slots(self, replica: Replica, wants: int) -> None:
         stamp = replica.stamp()
         patience_s = HOLD_S + self.options.max_s + _ABANDON_S
-        turn = await asyncio.wait_for(replica.link.ask(wants, 0), patience_s)
-        replica.called(stamp, turn, self._loop.time())
-        self._observer.counted(replica.key, turn.ongoing)
-        if turn.granted:
+        report = await asyncio.wait_for(replica.link.ask(wants, 0), patience_s)
+        replica.waitlist_answered(stamp, report, self._loop.time())
+        self._observer.counted(replica.key, report.ongoing)
+        if report.granted:
             self._loop.call_later(_CLAIM_S, self._give_back, replica)
 
     def _give_back(self, replica: Replica) -> None:
         unused, replica.granted = replica.granted, 0
-        if unused and replica.key in self._board.replicas:
+        if unused and replica.key in self._pool.replicas:
             self.probe(replica, unused)
-            self._board.file(replica)
+            self._pool.reindex(replica)

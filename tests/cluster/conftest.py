@@ -3,8 +3,8 @@ import os
 import pytest
 from ray import serve
 
-from benchmarks.cluster import free_port, local_cluster, wait_until
 from serve_ext._log import FAULT
+from testkit.cluster import free_port, local_cluster, wait_until
 from tests.cluster.helpers import Logs
 
 

@@ -8,8 +8,8 @@ import requests
 import yaml
 from ray import serve
 
-from benchmarks import actors
-from benchmarks.cluster import program, wait_until
+from testkit import actors
+from testkit.cluster import program, wait_until
 
 HAPROXY = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
 needs_proxy_router = pytest.mark.skipif(HAPROXY, reason="HAProxy's traffic passes no Serve router")

@@ -14,10 +14,10 @@ from ray import serve
 from starlette.responses import StreamingResponse
 
 import serve_ext
-from benchmarks import apps
-from benchmarks.actors import replicas
-from benchmarks.apps import QUICK_EXIT, payload
-from benchmarks.cluster import wait_until
+from testkit import apps
+from testkit.actors import replicas
+from testkit.apps import QUICK_EXIT, payload
+from testkit.cluster import wait_until
 from tests.cluster.helpers import metrics, post
 
 FOREVER_S = 3600

@@ -6,9 +6,9 @@ import sys
 import pytest
 from ray import serve
 
-from benchmarks import apps, faults
-from benchmarks.actors import inside, replicas
-from benchmarks.cluster import plugin_active, program
+from testkit import apps, faults
+from testkit.actors import inside, replicas
+from testkit.cluster import plugin_active, program
 from tests.cluster.helpers import post
 from tests.cluster.stock_app import build
 
@@ -76,7 +76,8 @@ from ray import serve
 
 job = ray.job_config.JobConfig(code_search_path=["."])
 ray.init(job_config=job, namespace="serve")
-from benchmarks import actors, apps
+from testkit import actors
+from testkit import apps
 """
 # A real one would need a Java build, so the controller is made to list a Java replica.
 START = """

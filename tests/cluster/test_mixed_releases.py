@@ -10,9 +10,9 @@ import ray
 from ray import serve
 
 import serve_ext
-from benchmarks import load
-from benchmarks.actors import controller, inside, replicas
-from benchmarks.cluster import wait_until
+from testkit import load
+from testkit.actors import controller, inside, replicas
+from testkit.cluster import wait_until
 from tests.cluster.helpers import needs_proxy_router, post, proxies, routers_in
 from tests.cluster.test_doctor import doctor
 from tests.cluster.test_routing import backlog, by_url
@@ -23,7 +23,7 @@ from ray import serve
 import serve_ext
 
 ray.init(ignore_reinit_error=True)
-from benchmarks.apps import QUICK_EXIT, payload
+from testkit.apps import QUICK_EXIT, payload
 
 @serve_ext.options(deadline={{"max_s": 5}})
 @serve.deployment(

@@ -13,8 +13,8 @@ from ray import serve
 from ray.serve.generated import serve_pb2, serve_pb2_grpc
 
 import serve_ext
-from benchmarks.actors import controller, inside, replicas
-from benchmarks.cluster import plugin_active, program, wait_until
+from testkit.actors import controller, inside, replicas
+from testkit.cluster import plugin_active, program, wait_until
 from tests.cluster import helpers
 from tests.cluster.helpers import (
     HAPROXY,

@@ -15,11 +15,11 @@ from ray.exceptions import ActorUnavailableError
 from ray.serve._private.replica_result import ActorReplicaResult
 from ray.serve.exceptions import BackPressureError
 
-from benchmarks import apps, faults, load
-from benchmarks.actors import inside, replicas
-from benchmarks.cluster import wait_until
 from serve_ext._hooks import wrap
-from serve_ext._policy.replay import KEPT_BYTES
+from serve_ext._routing.policy.replay import KEPT_BYTES
+from testkit import apps, faults, load
+from testkit.actors import inside, replicas
+from testkit.cluster import wait_until
 from tests.cluster.helpers import (
     HAPROXY,
     metrics,

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.soak import soak
+from testkit.soak import soak
 
 
 @pytest.mark.timeout(600)

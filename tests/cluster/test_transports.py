@@ -13,11 +13,11 @@ from ray.serve.exceptions import BackPressureError
 from ray.serve.generated import serve_pb2, serve_pb2_grpc
 from ray.serve.handle import DeploymentHandle
 
-from benchmarks import faults
-from benchmarks.actors import inside, replicas
-from benchmarks.apps import QUICK_EXIT
-from benchmarks.cluster import plugin_active, wait_until
-from serve_ext._policy.replay import KEPT_BYTES
+from serve_ext._routing.policy.replay import KEPT_BYTES
+from testkit import faults
+from testkit.actors import inside, replicas
+from testkit.apps import QUICK_EXIT
+from testkit.cluster import plugin_active, wait_until
 from tests.cluster.helpers import needs_proxy_router, proxies
 from tests.cluster.test_routing import lose_the_next_acceptance
 

@@ -3,7 +3,7 @@ import functools
 
 from ray.serve import context
 
-from benchmarks.simulation import on_virtual_clock
+from testkit.simulation import on_virtual_clock
 
 
 def virtual(test):

@@ -17,10 +17,15 @@ from ray.serve._private.config import DeploymentConfig
 
 import serve_ext
 from serve_ext import _imports, _registry
-from serve_ext._extensions import batching, config_warnings, propagation, router
+from serve_ext._batching.adapter import extension as batching
+from serve_ext._config.adapter import extension as config_warnings
+from serve_ext._doctor.adapter import targets
 from serve_ext._hooks import Hook, Target
-from serve_ext._ray import marker, sizing, targets
-from tests.unit.test_sizing import Batched, bind, limits
+from serve_ext._propagation.adapter import extension as propagation
+from serve_ext._ray import marker
+from serve_ext._routing.adapter import extension as router
+from serve_ext._sizing.adapter import app_limits
+from tests.unit.sizing.test_limits import Batched, bind, limits
 
 EXTENSIONS = [each.EXTENSION for each in (propagation, router, batching, config_warnings)]
 TARGETS = {hook.target for extension in EXTENSIONS for hook in extension.hooks}
@@ -126,8 +131,8 @@ def test_every_private_name_of_rays_that_we_use_is_checked():
         declared |= {*target.module.split("."), *target.path.split(".")}
         declared |= {*target.names, *target.fields}
     used = set()
-    for path in Path(serve_ext.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+    for source in sources().values():
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 used.add(node.attr)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -231,7 +236,7 @@ def test_foreign_wrappers_on_the_same_targets_coexist(inactive, theirs_first):
 
 
 def test_a_fault_at_build_time_leaves_the_app_deployable(mocker, faults):
-    mocker.patch.object(sizing, "survey", side_effect=ZeroDivisionError)
+    mocker.patch.object(app_limits, "survey", side_effect=ZeroDivisionError)
     assert limits(bind(Batched)) == [5]
     assert faults.pop() == "sizing an app's limits"
 
@@ -262,7 +267,7 @@ def test_what_format_1_stored_still_loads():
     assert all(marker.is_marked(config, name) for name in states())
     assert any(isinstance(name, marker.Marker) for name in names)
     assert pickle.loads(payload) == {"serve_ext": {"deadline": {"max_s": 5}}}
-    node = sizing.node("Model", config, marker.read_note(config))
+    node = app_limits.node("Model", config, marker.read_note(config))
     assert (node.batches[0].size, node.calls, node.limit) == (32, ("Other",), 5)
 
 
@@ -294,11 +299,18 @@ def test_a_worker_that_only_a_loader_activated_builds_stock_apps(mocker):
     assert not marker.is_marked(deployment._deployment_config)
 
 
-def test_imports_point_one_way():
+def sources():
     package = Path(serve_ext.__file__).parent
-    for path in package.rglob("*.py"):
-        layer, source = path.relative_to(package).parts[0], path.read_text()
-        assert layer == "_ray" or "ray.serve._private" not in source, path
-        if layer in ("_policy", "_routing", "_batching"):
-            assert not any(f"{word} ray" in source for word in ("\nimport", "\nfrom")), path
-            assert "serve_ext._ray" not in source, path
+    return {path.relative_to(package): path.read_text() for path in package.rglob("*.py")}
+
+
+def test_only_adapters_name_rays_internals():
+    """import-linter sees Ray as one package, and does not see names in strings."""
+    for path, source in sources().items():
+        assert {"_ray", "adapter"} & {*path.parts} or "ray.serve._private" not in source, path
+
+
+def test_every_class_says_what_it_is():
+    nodes = (node for source in sources().values() for node in ast.walk(ast.parse(source)))
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []

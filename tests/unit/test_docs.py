@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import ray
 
-from serve_ext._check.findings import SEVERITIES
 from serve_ext._cli import main
-from serve_ext._policy.options import Options
+from serve_ext._finding import SEVERITIES
+from serve_ext._options import Options
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -57,7 +57,7 @@ def test_every_code_option_and_metric_is_listed():
         f"{name}.{key}" for name, section in vars(Options()).items() for key in vars(section)
     }
     assert set(re.findall(r"\| `(\w+\.\w+)` ", PAGES["options.md"].read_text())) == options
-    source = "".join(path.read_text() for path in ROOT.glob("serve_ext/_ray/*_report.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("serve_ext/*/adapter/metrics.py"))
     listed = re.findall(r"\| `(serve_ext_\w+)` ", PAGES["operations.md"].read_text())
     assert set(listed) == set(re.findall(r'"(serve_ext_\w+)"', source))
 

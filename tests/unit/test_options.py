@@ -7,7 +7,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import RequestRouter
 
 import serve_ext
-from serve_ext._policy.options import DeadlineOptions, Options, parse
+from serve_ext._options import DeadlineOptions, Options, parse
 from serve_ext._ray.stored_options import LastGood
 
 

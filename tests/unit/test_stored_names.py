@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from serve_ext._ray import line, replay
+from serve_ext._routing.adapter import replay, waitlist
 from tests.unit.test_activation import python
 
 # Defined in a script, so that it is pickled by value, along with all that it names.
@@ -106,5 +106,5 @@ def test_names_that_older_doctors_and_extensions_use_are_there(name):
 
 
 def test_what_routers_and_replicas_send_keeps_its_spelling():
-    assert (line._TOKEN, line.ROUTER_TAG) == ("serve_ext:line:1", "_serve_ext_router")
+    assert (waitlist._TOKEN, waitlist.ROUTER_TAG) == ("serve_ext:line:1", "_serve_ext_router")
     assert replay._ATTEMPT == "_serve_ext_attempt"

@@ -1,0 +1,61 @@
+"""Serve, as the host of one batched function's queue."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ray import serve
+from ray.serve import context
+from ray.serve._private.tracing_utils import BatchTraceContextManager
+from ray.serve.exceptions import RayServeException
+
+from serve_ext._batching.adapter.metrics import BatchMetrics
+from serve_ext._batching.call import Call
+from serve_ext._batching.policy.plan import Reason
+from serve_ext._batching.policy.tuner import BatchSample
+from serve_ext._sizing.adapter.discovery import shape_of
+from serve_ext._sizing.adapter.replica import replica
+
+
+class ServeHost:
+    """Gives a batch queue Serve's request context, limit and metrics."""
+
+    bad_result: type[Exception] = RayServeException
+
+    def __init__(self, holder: Any) -> None:
+        self._holder = holder
+        self._name = shape_of(holder).name
+        self.report = BatchMetrics(self._name)
+        self.queue_length = self.report.queue_length
+        self.batch_ended = self.report.ended
+        self.limit = replica.limit
+        self.adaptive = replica.adaptive
+
+    def request_of(self, call: Call) -> Hashable | None:
+        # Not the id itself, which all the handle calls made for one upstream request share.
+        return id(call.request_context) if call.request_context._internal_request_id else None
+
+    def inherit_model(self, call: Call) -> None:
+        own = call.request_context
+        if not own.multiplexed_model_id:
+            model = serve.get_multiplexed_model_id()
+            call.request_context = dataclasses.replace(own, multiplexed_model_id=model)
+
+    def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
+        context._set_batch_request_context([call.request_context for call in calls])
+        scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace_context)
+        return scope
+
+    def batch_started(
+        self,
+        sample: BatchSample,
+        reason: Reason,
+        size_in_use: int,
+        filling_s: float,
+        queued_s: float,
+    ) -> None:
+        ceiling = int(self._holder.max_batch_size)
+        self.report.started(sample, reason, size_in_use, ceiling, filling_s, queued_s)
+        if reason == "limit" and self._holder.batch_size_fn:
+            replica.short_batch(self._name, sample.size, ceiling)

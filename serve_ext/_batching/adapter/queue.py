@@ -1,0 +1,108 @@
+"""Puts our queue behind `@serve.batch`, in the shape that Ray's wrapper expects."""
+
+import asyncio
+import dataclasses
+from typing import Any
+
+from serve_ext._batching.adapter import stored_extras
+from serve_ext._batching.adapter.host import ServeHost
+from serve_ext._batching.batcher import Batcher
+from serve_ext._batching.function import BatchedFunction
+from serve_ext._batching.policy import settings
+from serve_ext._ray import batch_queue as doctors_view
+from serve_ext._sizing.adapter.discovery import shape_of
+from serve_ext._sizing.adapter.replica import replica
+from serve_ext.extension import contained
+
+# Where our queue is kept on Ray's settings holder. It bears the name of the property that we wrap,
+# so that later lookups find it in the instance and skip the hook.
+_QUEUE = "queue"
+
+
+class ServeQueue:
+    """Our queue, as Ray's wrapper sees it."""
+
+    def __init__(self, holder: Any) -> None:
+        host = ServeHost(holder)
+        self.report = host.report
+        function = BatchedFunction(
+            holder.handle_batch_func,
+            holder,
+            host,
+            size_fn=holder.batch_size_fn,
+            extras=stored_extras.load(holder, shape_of(holder).name),
+        )
+        self.batcher = Batcher(function)
+        self.put = self.batcher.submit
+
+    # Read by Ray's debugging accessors.
+
+    @property
+    def curr_iteration_start_times(self) -> dict[Any, float]:
+        queues = [queue for queue in list(self.batcher.queues.values()) if queue.loop.is_running()]
+        running = [each for queue in queues for each in list(queue.in_flight.batches.items())]
+        return {batch.task: start for batch, start in running}
+
+    @property
+    def _handle_batch_task(self) -> asyncio.Task[None]:
+        return self.batcher.queue_on(asyncio.get_running_loop()).driver
+
+
+def queue(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
+    ours = holder.__dict__.get(_QUEUE)
+    if ours is None:
+        with contained("making a batch queue"):
+            if replica.wants_us():
+                ours = holder.__dict__[_QUEUE] = ServeQueue(holder)
+                replica.check(holder)
+    return ours or wrapped(*args, **kwargs)
+
+
+def pickle_holder(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
+    """A function that was tried out locally can still be deployed. It starts afresh."""
+    reduced = wrapped(*args, **kwargs)
+    if _QUEUE not in vars(holder):
+        return reduced
+    state = {name: value for name, value in reduced[2].items() if name != _QUEUE}
+    return (*reduced[:2], state, *reduced[3:])
+
+
+def remove_queues() -> None:
+    for holder in list(replica.holders):
+        vars(holder).pop(_QUEUE, None)
+
+
+def change_setting(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> None:
+    name, value = args
+    # The first assignment is the constructor's, which Ray has checked.
+    changed = name in settings.SETTINGS and name in vars(holder) and replica.wants_us()
+    if changed:
+        settings.check(name, value)
+    wrapped(*args, **kwargs)
+    with contained("applying a batch setting"):
+        if changed and (ours := vars(holder).get(_QUEUE)):
+            ours.batcher.configure(holder)
+        if changed:
+            replica.check(holder)
+        elif name == "handle_batch_func":
+            replica.holders.add(holder)
+
+
+def _snapshot() -> list[dict[str, Any]]:
+    result = []
+    for holder in list(replica.holders):
+        entry = dataclasses.asdict(shape_of(holder))
+        if (ours := vars(holder).get(_QUEUE)) and (report := ours.report).sizes.count:
+            entry["measured"] = {
+                "batches": report.sizes.count,
+                "mean_size": report.sizes.mean,
+                "size_in_use": report.size_in_use,
+                "queue_s": report.queued_s.mean,
+                "model_s": report.run_s.mean,
+                "reasons": dict(report.reasons),
+            }
+        result.append(entry)
+    return result
+
+
+doctors_view.sources.append(_snapshot)

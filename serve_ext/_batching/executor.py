@@ -1,0 +1,166 @@
+"""Step 4 of a call's way: the handler is called, and every caller gets its own outcome."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import aclosing
+from typing import Any
+
+from serve_ext._batching import turns
+from serve_ext._batching.bucket import Bucket
+from serve_ext._batching.call import Call, fail
+from serve_ext._batching.fanout import StreamFanout
+from serve_ext._batching.host import Host
+from serve_ext._batching.policy.isolation import Isolation
+
+Results = Sequence[Any]
+
+_WITHHELD = (
+    "The batched function failed with {kind}, and this call could not be retried alone. "
+    "The message is withheld, as it may quote another caller's input."
+)
+
+
+class _PartlyStreamed(Exception):
+    """A stream failed after its first chunk, so a retry would repeat what callers have seen."""
+
+
+class Executor:
+    """Calls a batch handler, and retries parts of a failed batch if errors are isolated."""
+
+    def __init__(self, handler: Callable[..., Any], host: Host, isolate_errors: bool) -> None:
+        self.streams = inspect.isasyncgenfunction(handler)
+        self._handler = handler
+        self._host = host
+        self._isolation = Isolation() if isolate_errors else None
+
+    async def run(
+        self, bucket: Bucket, calls: list[Call], stopped: Callable[[], bool]
+    ) -> Results | None:
+        """If the handler gets through the batch at the first try, return what is left to `answer`.
+
+        Otherwise settle every call.
+        """
+        groups: list[Sequence[Call]] = [calls]
+        failures = 0
+        while groups:
+            group = groups.pop()
+            if group is not calls:
+                await turns.reading()
+                group = [call for call in group if not call.future.done()]
+            if not group:
+                continue
+            try:
+                with self._host.scope(group):
+                    results = await (self._stream if self.streams else self._call)(bucket, group)
+            except BaseException as error:
+                failures += 1
+                groups = self._after_failure(error, group, groups, len(calls), failures, stopped())
+            else:
+                failures = 0
+                if self._isolation:
+                    self._isolation.succeeded()
+                if group is calls:
+                    return results
+                if results:
+                    self.answer(group, results)
+        return None
+
+    def answer(self, calls: Sequence[Call], results: Results) -> None:
+        if self._isolation:
+            for call, result in zip(calls, results, strict=True):
+                if isinstance(result, BaseException):
+                    fail(call.future, result)
+        for call, result in zip(calls, results, strict=True):
+            if not (future := call.future).done():
+                future.set_result(result)
+
+    def _after_failure(
+        self,
+        error: BaseException,
+        group: Sequence[Call],
+        untried: list[Sequence[Call]],
+        total: int,
+        failures: int,
+        stopped: bool,
+    ) -> list[Sequence[Call]]:
+        """Fail the calls that cannot be retried, and return the groups still to run."""
+        retriable = not isinstance(error, _PartlyStreamed)
+        error = error if retriable else error.__cause__ or error
+        isolation = self._isolation
+        withheld = RuntimeError(_WITHHELD.format(kind=type(error).__name__))
+        if isolation and len(group) > 1 and retriable and not stopped:
+            return untried + isolation.split(group, total, failures)[::-1]
+        for call in group:
+            fail(call.future, withheld if isolation and len(group) > 1 else error)
+        if isolation and len(group) == 1:
+            isolation.failed_alone()
+        if stopped or (isolation and isolation.gives_up(failures)):
+            for call in (call for rest in untried for call in rest):
+                fail(call.future, withheld)
+            return []
+        return untried
+
+    def _invoke(self, bucket: Bucket, calls: Sequence[Call]) -> Any:
+        args, kwargs = bucket.layout.columns([call.flattened_args for call in calls])
+        if bucket.instance is None:
+            return self._handler(*args, **kwargs)
+        return self._handler(bucket.instance, *args, **kwargs)
+
+    def _one_each(self, results: Any, count: int) -> Results:
+        if type(results) is not list:
+            # A table has a length in rows, but yields the names of its columns.
+            yields_keys = isinstance(results, Mapping) or hasattr(results, "columns")
+            unusable = isinstance(results, str | bytes | bytearray | Set)
+            if yields_keys or unusable or not hasattr(results, "__len__"):
+                raise self._host.bad_result(
+                    "A batched function must give a list with one result for each input, "
+                    f"but it gave a {type(results).__name__}."
+                )
+            results = list(results)
+        if len(results) != count:
+            raise self._host.bad_result(
+                f"A batched function must preserve batch size, but it gave {len(results)} "
+                f"results for {count} inputs."
+            )
+        checked: list[Any] = results
+        return checked
+
+    async def _call(self, bucket: Bucket, calls: Sequence[Call]) -> Results:
+        return self._one_each(await self._invoke(bucket, calls), len(calls))
+
+    async def _stream(self, bucket: Bucket, calls: Sequence[Call]) -> Results | None:
+        started = False
+
+        async def pump() -> BaseException | None:
+            nonlocal started
+            try:
+                async with aclosing(self._invoke(bucket, calls)) as chunks:
+                    async for results in chunks:
+                        if isinstance(results, Mapping) and results.keys() == {*range(len(calls))}:
+                            # Ray reads a stream's results by index, so these are right on stock.
+                            results = [results[index] for index in range(len(calls))]
+                        fanout.send(self._one_each(results, len(calls)))
+                        started = True
+                        # A handler that never awaits must not keep us from seeing a disconnect.
+                        await asyncio.sleep(0)
+            except BaseException as error:
+                # Returned, because a task that raises SystemExit stops its whole loop.
+                return error
+            return None
+
+        # A task of its own, so that closing an abandoned stream leaves other retries running.
+        task = asyncio.ensure_future(pump())
+        fanout = StreamFanout(calls, raise_errors=bool(self._isolation), on_deserted=task.cancel)
+        try:
+            error = await task
+        finally:
+            fanout.disband()
+        if fanout.deserted:
+            return None
+        if error and started:
+            raise _PartlyStreamed from error
+        if error:
+            raise error
+        fanout.end()
+        return ()

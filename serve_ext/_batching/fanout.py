@@ -1,0 +1,91 @@
+"""Delivers a streaming batch's chunks, and notices when nobody is listening any more.
+
+Ray's consumer awaits a future, yields the chunk's `result`, and moves on to its `next_future`.
+Closing that consumer tells us nothing, so we watch for it to let go of what it holds.
+"""
+
+import asyncio
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from serve_ext._batching.call import Call, fail
+
+
+class _Chunk:
+    """One result of a stream, in the shape that Ray's consumer reads."""
+
+    __slots__ = ("__weakref__", "next_future", "result")
+
+    def __init__(self, result: Any, next_future: asyncio.Future[Any]) -> None:
+        self.result = result
+        self.next_future = next_future
+
+
+class StreamFanout:
+    """Hands each chunk of a streaming batch to the caller that it belongs to."""
+
+    def __init__(
+        self, calls: Sequence[Call], raise_errors: bool, on_deserted: Callable[[], object]
+    ) -> None:
+        self.deserted = False
+        self._loop = asyncio.get_running_loop()
+        self._calls = calls
+        self._raise_errors = raise_errors
+        self._on_deserted = on_deserted
+        # Each consumer holds its latest chunk for as long as it is open.
+        self._latest: dict[int, weakref.ref[_Chunk]] = {}
+        self._listening = set(map(id, calls))
+        self._someone_left = False
+        for call in calls:
+            self._watch(call)
+
+    def send(self, results: Sequence[Any]) -> None:
+        for call, result in zip(self._calls, results, strict=True):
+            if call.future.done():
+                continue
+            # By identity: `==` on an array gives an array.
+            if result is StopIteration or result is StopAsyncIteration:
+                self._end(call)
+            elif self._raise_errors and isinstance(result, BaseException):
+                fail(call.future, result)
+            else:
+                chunk = _Chunk(result, self._loop.create_future())
+                call.future.set_result(chunk)
+                call.future = chunk.next_future
+                self._latest[id(call)] = weakref.ref(chunk, partial(self._let_go, call))
+                self._watch(call)
+
+    def end(self) -> None:
+        for call in self._calls:
+            if not call.future.done():
+                self._end(call)
+
+    def disband(self) -> None:
+        self._latest.clear()
+        self._listening.clear()
+
+    @staticmethod
+    def _end(call: Call) -> None:
+        call.future.set_exception(StopAsyncIteration())
+        call.future.exception()
+
+    def _watch(self, call: Call) -> None:
+        call.future.add_done_callback(partial(self._settled, call))
+
+    def _let_go(self, call: Call, _: object) -> None:
+        # The collector may call this on any thread, or after the loop has closed.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(lambda: call.future.cancel())
+
+    def _settled(self, call: Call, future: asyncio.Future[Any]) -> None:
+        if future is not call.future or id(call) not in self._listening:
+            return
+        self._listening.remove(id(call))
+        self._someone_left |= future.cancelled()
+        # A handler that has ended every stream itself is left to finish, as on stock.
+        if self._someone_left and not self._listening:
+            self.deserted = True
+            self._on_deserted()

@@ -1,0 +1,120 @@
+"""Step 3 of a call's way: its batch runs, is learned from, and is answered."""
+
+import asyncio
+import time
+from contextvars import Context
+from functools import partial
+from typing import Protocol
+
+from serve_ext import _log
+from serve_ext._batching import turns
+from serve_ext._batching.bucket import Bucket
+from serve_ext._batching.call import Call, RunningBatch, abort, current_batch
+from serve_ext._batching.executor import Results
+from serve_ext._batching.function import BatchedFunction
+from serve_ext._batching.overlap import Overlap
+from serve_ext._batching.policy.plan import Batch
+from serve_ext._batching.policy.tuner import BatchSample
+from serve_ext._batching.slots import Round, Slots
+
+
+class Feeder(Protocol):
+    """What running batches need from the queue that they came from."""
+
+    def stopped(self) -> bool: ...
+
+    def slot_freed(self) -> None: ...
+
+    def has_arrival_since(self, moment: float) -> bool: ...
+
+    def start_full_batches(self) -> None: ...
+
+
+class InFlight:
+    """One queue's batches, from their start until their callers are answered."""
+
+    def __init__(self, function: BatchedFunction, slots: Slots, feeder: Feeder) -> None:
+        # With the wall-clock time of their start, for Ray's debugging accessor.
+        self.batches: dict[RunningBatch, float] = {}
+        self._function = function
+        self._slots = slots
+        self._feeder = feeder
+        self._overlap = Overlap(function, slots.loop)
+
+    def start(
+        self, bucket: Bucket, plan: Batch[Call], round_: Round, size_in_use: int, now: float
+    ) -> None:
+        function, batch = self._function, RunningBatch(plan.items)
+        round_.invited.discard(bucket.model)
+        round_.is_shared |= bool(round_.batches)
+        round_.batches.add(batch)
+        self.batches[batch] = time.time()
+        sample = function.tuner.started(plan, function.wait_s, now)
+        queued_at = batch.calls[0].queued_at
+        filling_s = now - max(queued_at, self._slots.free_since)
+        function.host.batch_started(sample, plan.reason, size_in_use, filling_s, now - queued_at)
+        batch.task = self._slots.loop.create_task(self._run(bucket, batch, sample))
+        batch.task.add_done_callback(self._ended_abruptly)
+
+    async def _run(self, bucket: Bucket, batch: RunningBatch, sample: BatchSample) -> None:
+        function, calls = self._function, batch.calls
+        current_batch.set(batch)
+        start = function.clock()
+        results = await function.executor.run(bucket, calls, self._feeder.stopped)
+        now = function.clock()
+        run_s = now - start
+        # Before the callers wake, so that their next calls do not seem to overlap this batch.
+        round_ = self._finish(batch)
+        try:
+            function.host.batch_ended(run_s)
+            if results is not None:
+                with _log.contained("learning from a batch"):
+                    function.tuner.succeeded(sample, run_s, function.wait_s, now, round_.is_shared)
+            if function.overlaps and not round_.batches:
+                self._release(round_)
+                # A call that arrived meanwhile shows that the handler leaves the loop free.
+                if results and self._feeder.has_arrival_since(start):
+                    with _log.contained("starting a batch early"):
+                        # In an empty context, as this one is the handler's.
+                        if Context().run(self._start_next_first, calls, results, run_s):
+                            results = None
+        finally:
+            if results:
+                function.executor.answer(calls, results)
+            if not round_.batches and round_ in self._slots.rounds:
+                turns.after(turns.READING, self._slots.loop, partial(self._release, round_))
+
+    def _start_next_first(self, calls: list[Call], results: Results, run_s: float) -> bool:
+        """Start a full batch ahead of the last one's answers. False if none was started."""
+        if self._feeder.stopped() or not self._overlap.is_worth_trying():
+            return False
+        running = len(self.batches)
+        self._feeder.start_full_batches()
+        if len(self.batches) == running:
+            return False
+        self._overlap.answer_soon(calls, results, run_s, next(reversed(self.batches)))
+        return True
+
+    def _ended_abruptly(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            _log.fault("running a batch", error)
+        for batch in [batch for batch in self.batches if batch.task is task]:
+            abort(batch.calls)
+            if not (round_ := self._finish(batch)).batches:
+                self._release(round_)
+
+    def _finish(self, batch: RunningBatch) -> Round:
+        round_ = next(each for each in self._slots.rounds if batch in each.batches)
+        round_.batches.remove(batch)
+        if not round_.batches:
+            round_.invited.clear()
+        del self.batches[batch]
+        if batch.task:
+            batch.task.remove_done_callback(self._ended_abruptly)
+        # Tasks that the handler started may keep the batch, but must not keep its payloads.
+        batch.calls, batch.task = [], None
+        return round_
+
+    def _release(self, round_: Round) -> None:
+        self._slots.release(round_)
+        self._feeder.slot_freed()

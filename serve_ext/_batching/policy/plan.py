@@ -1,0 +1,122 @@
+"""Which queued calls form the next batch, and when it goes."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from serve_ext._batching.policy.measure import Measure, Measured
+from serve_ext._batching.policy.padding import similar_to_oldest
+from serve_ext._batching.policy.wait import NO_REGROUP, Regroup
+
+Reason = Literal["full", "limit", "timeout", "quiet"]
+
+# Grouping by length looks this many batches deep, which bounds its cost on a long queue.
+_LOOKAHEAD = 8
+
+
+class Item(Measured, Protocol):
+    """A waiting call, as the planner sees it."""
+
+    queued_at: float
+    length: float
+
+
+T = TypeVar("T", bound=Item)
+
+
+class Rules(NamedTuple):
+    """The settings and learned values by which the next batch is planned."""
+
+    ceiling: int
+    wait_s: float
+    # The size that counts as full: the ceiling, or a better one below it.
+    size: int
+    # Given the backlog, the size to take this time. It differs from `size` in a trial.
+    size_to_take: Callable[[float], int]
+    # From this time on, no further arrival is expected.
+    quiet_at: float = math.inf
+    regroup: Regroup = NO_REGROUP
+    # Every request that the replica admits is here already.
+    at_limit: bool = False
+    # With a batch_size_fn, sizes are in its units. Otherwise they count items.
+    measure: Measure | None = None
+    # With a length_fn: a batch's fixed cost in units of length, given the mean length.
+    overhead: Callable[[float], float] | None = None
+
+
+class Batch(Generic[T]):
+    """The calls that are to run together, and the reason that they go now."""
+
+    __slots__ = ("bucket", "cap", "items", "reason", "size")
+
+    def __init__(
+        self, bucket: int, items: list[T], size: float, cap: int | None, reason: Reason
+    ) -> None:
+        # The index of the bucket that the items are in.
+        self.bucket = bucket
+        self.items = items
+        self.size = size
+        # The size that held this batch back, if one did.
+        self.cap = cap
+        self.reason = reason
+
+
+def next_batch(buckets: Iterable[Collection[T]], rules: Rules, now: float) -> Batch[T] | float:
+    """The batch to run now, or else the time at which to ask again.
+
+    A bucket holds calls that may share a batch, oldest first. Of the buckets that are ready, the
+    one with the oldest call goes, and that call goes with it. So once its wait is over, a call is
+    passed over by no more batches than there were calls ahead of it.
+    """
+    chosen: tuple[int, Collection[T], Reason] | None = None
+    oldest = ask_at = math.inf
+    for index, bucket in enumerate(buckets):
+        queued_at = next(iter(bucket)).queued_at
+        if queued_at >= oldest:
+            continue
+        if reason := _reason(bucket, queued_at, rules, now):
+            chosen, oldest = (index, bucket, reason), queued_at
+        else:
+            due_at = min(queued_at + rules.wait_s, rules.quiet_at)
+            ask_at = min(ask_at, max(due_at, rules.regroup.held_until(queued_at)))
+    return _take(*chosen, rules) if chosen else ask_at
+
+
+def _reason(bucket: Collection[T], queued_at: float, rules: Rules, now: float) -> Reason | None:
+    if rules.measure.fills(bucket, rules.size) if rules.measure else len(bucket) >= rules.size:
+        return "full"
+    if rules.at_limit:
+        return "limit"
+    if now < rules.regroup.held_until(queued_at):
+        return None
+    if now >= queued_at + rules.wait_s:
+        return "timeout"
+    return "quiet" if now >= rules.quiet_at else None
+
+
+def _take(index: int, bucket: Collection[T], reason: Reason, rules: Rules) -> Batch[T]:
+    measure = rules.measure
+    cap = rules.size_to_take(measure.backlog(bucket, rules.ceiling) if measure else len(bucket))
+
+    def longest_fit(items: Collection[T]) -> tuple[list[T], float]:
+        if measure:
+            return measure.longest_fit(items, cap)
+        taken = list(islice(items, cap))
+        return taken, len(taken)
+
+    items, size = longest_fit(bucket)
+    candidates: Collection[T] = bucket
+    if rules.overhead:
+        window = list(islice(bucket, len(items) * _LOOKAHEAD))
+        candidates = _grouped(window, len(window) if measure else cap, rules.overhead)
+        items, size = longest_fit(candidates)
+        items.sort(key=lambda item: item.queued_at)
+    held_back = size >= cap or len(items) < len(candidates)
+    return Batch(index, items, size, cap if held_back else None, reason)
+
+
+def _grouped(items: Sequence[T], most: int, overhead: Callable[[float], float]) -> list[T]:
+    lengths = [item.length for item in items]
+    group = similar_to_oldest(lengths, most, overhead(sum(lengths) / len(lengths)))
+    return [items[index] for index in group]

@@ -1,0 +1,1 @@
+"""Knows which keys Serve's configs have, and warns of those that Ray ignores."""

@@ -1,1 +1,0 @@
-"""The built-in extensions, each a list of hooks. `setup.cfg` registers them."""

@@ -1,0 +1,188 @@
+"""The per-deployment options: their shape, their defaults, and what is wrong with bad ones."""
+
+import difflib
+import math
+import os
+import reprlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from serve_ext._finding import Finding
+
+# The key under `request_router_kwargs`. Users store it in their YAML.
+KEY = "serve_ext"
+
+_INITIAL_VARIABLE = "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S"
+_MAX_VARIABLE = "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S"
+
+
+class OptionsError(ValueError, TypeError):
+    """Bad options. One error can list both wrong types and wrong values."""
+
+
+@dataclass(frozen=True)
+class DeadlineOptions:
+    """How long a router waits for a replica's answer to a probe."""
+
+    initial_s: float = 0.1
+    multiplier: float = 2
+    max_s: float = 1.0
+    adaptive: bool = True
+
+
+@dataclass(frozen=True)
+class BatchingOptions:
+    """Whether a deployment's limit is sized and its batches are tuned."""
+
+    auto_limit: bool = True
+    on_conflict: str = "warn"
+    adaptive: bool = True
+
+
+@dataclass(frozen=True)
+class Options:
+    """All the options of one deployment."""
+
+    deadline: DeadlineOptions = DeadlineOptions()
+    batching: BatchingOptions = BatchingOptions()
+
+
+def _problem(keys: tuple[Any, ...], message: str) -> Finding:
+    return Finding("invalid-option", message, keys)
+
+
+def _is_number(value: Any) -> bool:
+    is_real = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_real and abs(value) <= sys.float_info.max
+
+
+_Rule = tuple[Callable[[Any], bool], str]
+_SECONDS: _Rule = (lambda value: _is_number(value) and value > 0, "a number of seconds above 0")
+_FLAG: _Rule = (lambda value: isinstance(value, bool), "true or false")
+_RULES: dict[str, dict[str, _Rule]] = {
+    "deadline": {
+        "initial_s": _SECONDS,
+        "multiplier": (lambda value: _is_number(value) and value >= 1, "a number of 1 or more"),
+        "max_s": _SECONDS,
+        "adaptive": _FLAG,
+    },
+    "batching": {
+        "auto_limit": _FLAG,
+        "on_conflict": (lambda value: value in ("warn", "error"), "'warn' or 'error'"),
+        "adaptive": _FLAG,
+    },
+}
+
+
+def parse(raw: Any, fallback: DeadlineOptions | None = None) -> Options:
+    """Options from what the user wrote. Ray's variables, then `fallback`, give the defaults."""
+    defaults = _deadline_defaults(fallback or DeadlineOptions())
+    refuse(problems(raw, defaults))
+    return _build(raw or {}, defaults)
+
+
+def salvage(
+    raw: Any, last_good: Options, fallback: DeadlineOptions | None = None
+) -> tuple[Options, list[Finding]]:
+    """Apply all that is valid. What is unknown is skipped, and a bad value keeps its last one.
+
+    A later release may have written these options, so one part must not spoil the others.
+    """
+    defaults = _deadline_defaults(fallback or DeadlineOptions())
+    found = list(problems(raw, defaults))
+    bad = {problem.keys for problem in found}
+    if () in bad:
+        return last_good, found
+    sections = {}
+    for name, rules in _RULES.items():
+        last = vars(getattr(last_good, name))
+        given = last if (name,) in bad else (raw or {}).get(name) or {}
+        sections[name] = {
+            key: last[key] if (name, key) in bad else given[key] for key in rules if key in given
+        }
+    return _build(sections, defaults), found
+
+
+def refuse(found: Iterable[Finding]) -> None:
+    if messages := [problem.message for problem in found]:
+        raise OptionsError(" ".join(messages))
+
+
+def problems(raw: Any, defaults: DeadlineOptions | None = None) -> Iterator[Finding]:
+    """All that is wrong with a deployment's complete options."""
+    return _problems(raw, (defaults or _deadline_defaults(DeadlineOptions())).initial_s)
+
+
+def problems_of_a_part(raw: Any) -> Iterator[Finding]:
+    """What is wrong with some options, whatever others are merged into them later."""
+    return _problems(raw, default_initial_s=0)
+
+
+def _build(raw: Mapping[str, Any], defaults: DeadlineOptions) -> Options:
+    sections = {name: raw.get(name) or {} for name in _RULES}
+    deadline = {**vars(defaults), **sections["deadline"]}
+    deadline["max_s"] = max(deadline["max_s"], deadline["initial_s"])
+    return Options(DeadlineOptions(**deadline), BatchingOptions(**sections["batching"]))
+
+
+def _problems(raw: Any, default_initial_s: float) -> Iterator[Finding]:
+    yield from _shape_problems((), raw, _RULES)
+    if not isinstance(raw, Mapping):
+        return
+    for section, rules in _RULES.items():
+        values = raw.get(section)
+        yield from _shape_problems((section,), values, rules)
+        for key, (accepts, wanted) in rules.items():
+            if isinstance(values, Mapping) and key in values and not accepts(values[key]):
+                given = reprlib.repr(values[key])
+                yield _problem((section, key), f"{KEY}.{section}.{key} is {given}. Use {wanted}.")
+    if isinstance(deadline := raw.get("deadline"), Mapping):
+        initial_s, max_s = deadline.get("initial_s", default_initial_s), deadline.get("max_s", 0)
+        if _is_number(initial_s) and _is_number(max_s) and 0 < max_s < initial_s:
+            yield _problem(
+                ("deadline", "max_s"),
+                f"{KEY}.deadline.max_s ({max_s}) is below initial_s ({initial_s}). "
+                "Raise max_s or lower initial_s.",
+            )
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.65) -> str | None:
+    """The choice that `word` was most likely meant to be, whatever its case style."""
+
+    def plain(text: str) -> str:
+        return text.lower().replace("_", "").replace("-", "")
+
+    by_plain = {plain(choice): choice for choice in choices}
+    matches = difflib.get_close_matches(plain(word[:100]), by_plain, n=1, cutoff=cutoff)
+    return by_plain[matches[0]] if matches else None
+
+
+def _shape_problems(
+    path: tuple[str, ...], values: Any, known: Mapping[str, Any]
+) -> Iterator[Finding]:
+    where, valid = ".".join((KEY, *path)), ", ".join(known)
+    if isinstance(values, Mapping):
+        for key in values:
+            if key not in known:
+                guess = nearest(str(key), known)
+                hint = f"Did you mean {guess!r}? " if guess else ""
+                message = f"{where} has no key {reprlib.repr(key)}. {hint}Valid keys: {valid}."
+                yield _problem((*path, key), message)._replace(is_stray_key=True, suggestion=guess)
+    elif values is not None:
+        yield _problem(path, f"{where} is {reprlib.repr(values)}. Use a mapping with: {valid}.")
+
+
+def _deadline_defaults(fallback: DeadlineOptions) -> DeadlineOptions:
+    def seconds(variable: str, otherwise: float) -> float:
+        try:
+            value = float(os.environ[variable])
+        except (KeyError, ValueError):
+            return otherwise
+        return value if 0 < value < math.inf else otherwise
+
+    return DeadlineOptions(
+        initial_s=seconds(_INITIAL_VARIABLE, fallback.initial_s),
+        max_s=seconds(_MAX_VARIABLE, fallback.max_s),
+    )

@@ -1,0 +1,1 @@
+"""Brings the plugin to every process that serves an app which imported it."""

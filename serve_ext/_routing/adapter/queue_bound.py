@@ -1,0 +1,42 @@
+"""Keeps `max_queued_requests` true when requests come back from a replica that refused them.
+
+Ray checks the bound on arrival only, and does not count a request that is on its way to a replica.
+Others take its place meanwhile, so its retry finds the queue full and joins it all the same.
+"""
+
+import asyncio
+from typing import Any
+
+from ray.serve.exceptions import BackPressureError
+
+# On a pending request: the error that it ends with.
+_DISPLACED = "_serve_ext_displaced"
+
+
+def make_room(metrics_manager: Any, router: Any, retried: Any) -> None:
+    """Displace the newest request, which Ray would have refused had the retried one never left."""
+    most = getattr(metrics_manager._deployment_config, "max_queued_requests", -1)
+    if most == -1:
+        return
+    queued = {id(each): each for each in router._pending_requests_to_fulfill}
+    waiting = [each for each in queued.values() if not each.future.done()]
+    if len(waiting) >= most:
+        newest = max(retried, *waiting, key=lambda request: request.created_at)
+        try:
+            # Ray's own check, for its error, status and log waitlist.
+            with metrics_manager.wrap_request_assignment(newest.metadata):
+                pass
+        except BackPressureError as error:
+            vars(newest)[_DISPLACED] = error
+            # Ray tidies up after a request only if it was cancelled.
+            newest.future.cancel()
+
+
+async def unless_displaced(request: Any, choose: Any) -> Any:
+    try:
+        if _DISPLACED not in vars(request):
+            return await choose()
+    except asyncio.CancelledError:
+        if _DISPLACED not in vars(request):
+            raise
+    raise vars(request).pop(_DISPLACED)

@@ -1,0 +1,321 @@
+"""Connects one live RequestRouter, of whatever class, to our dispatcher.
+
+Everything is wrapped on the instance: Ray pickles router classes by value, which sheds any patch
+on the class. If our code fails, the wrappers come off and the router goes on as stock.
+"""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from serve_ext import _log
+from serve_ext._hooks import Wrapper, wrap
+from serve_ext._options import DeadlineOptions
+from serve_ext._ray.stored_options import LastGood
+from serve_ext._recent import Recent
+from serve_ext._routing.adapter import queue_bound
+from serve_ext._routing.adapter.metrics import RouterMetrics
+from serve_ext._routing.adapter.replay import count_attempt
+from serve_ext._routing.adapter.waitlist import ROUTER_TAG, ReplicaLink
+from serve_ext._routing.dispatcher import Dispatcher, Search
+from serve_ext._routing.policy.replica_view import Stamp
+from serve_ext._routing.pool import Replica, ReplicaPool
+from serve_ext._routing.prober import Prober
+
+
+@dataclass
+class _Routing:
+    """What one of Ray's routing tasks is doing."""
+
+    task: Any
+    request: Any
+    search: Search
+    # The router whose `choose_replicas` is running.
+    asking: Any = None
+
+
+class _Sending(NamedTuple):
+    """A request that has been given a replica, and awaits its acceptance."""
+
+    replica: Replica
+    stamp: Stamp
+    will_report_its_end: bool
+
+
+_searching: ContextVar[_Routing | None] = ContextVar("searching", default=None)
+_sending: ContextVar[_Sending | None] = ContextVar("sending", default=None)
+_LAST_CHOICE = "_serve_ext_last_choice"
+_SPARE_TASK_S = 0.005
+
+
+def obstacle(router: Any) -> str | None:
+    if not router._use_replica_queue_len_cache:
+        return "replicas report no load to it (Ray Client)"
+    if _defined_by(router, "_select_from_candidate_replicas") != "RequestRouter":
+        return "its class replaces Ray's way of probing replicas"
+    return None
+
+
+def _defined_by(router: Any, method: str) -> str:
+    # By name: a class that was pickled by value fails `isinstance`.
+    return next(cls.__name__ for cls in type(router).__mro__ if method in vars(cls))
+
+
+def _search() -> Search | None:
+    current = _searching.get()
+    return current.search if current and current.task is asyncio.current_task() else None
+
+
+class RouterAdapter:
+    """Wraps one of Ray's request routers so that our dispatcher does its waiting."""
+
+    def __init__(
+        self, router: Any, loop: asyncio.AbstractEventLoop, actor_id: str, metrics_manager: Any
+    ) -> None:
+        self._metrics_manager = metrics_manager
+        self._router = router
+        self._loop = loop
+        self._name = uuid.uuid4().hex[:12]
+        self._waits = Recent()
+        self._options = LastGood(
+            DeadlineOptions(
+                initial_s=router.queue_len_response_deadline_s,
+                max_s=router.max_queue_len_response_deadline_s,
+            )
+        )
+        report = RouterMetrics(router, actor_id, loop.time)
+        self._pool = ReplicaPool(loop)
+        self._prober = Prober(self._pool, report, self._options.value.deadline)
+        self._dispatcher = Dispatcher(
+            self._pool,
+            self._prober,
+            report,
+            fallback_s=router._compute_backoff_s,
+            waiting=lambda: router.num_pending_requests,
+        )
+        self._replicas_changed()
+
+        wrappers: dict[str, Wrapper] = {
+            "_backoff": self._backoff,
+            "_choose_replica_for_request": self._place,
+            "_probe_queue_lens": self._probe,
+            "_select_from_candidate_replicas": self._select,
+            "choose_replicas": self._next_round,
+            "decrement_queue_len_cache": self._after(lambda _: self._pool.announce()),
+            "on_new_queue_len_info": self._after(self._acknowledged),
+            "on_replica_actor_died": self._after(self._died),
+            "on_replica_actor_unavailable": self._after(self._unavailable),
+            "on_request_completed": self._after(self._completed),
+            "on_send_request": self._after(self._sent),
+            "update_replicas": self._after(self._replicas_changed),
+        }
+        self._is_default = (
+            _defined_by(router, "choose_replicas") == "PowerOfTwoChoicesRequestRouter"
+        )
+        if self._is_default:
+            wrappers["apply_locality_routing"] = self._note_candidates
+            wrappers["apply_multiplex_routing"] = self._note_candidates
+        with ExitStack() as undo:
+            for name, wrapper in wrappers.items():
+                undo.callback(wrap(router, name, wrapper))
+            self._undo: ExitStack | None = undo.pop_all()
+
+    def configure(self, config: Any) -> None:
+        name = self._router._deployment_id.name
+        self._prober.options = self._options.update(name, config).deadline
+
+    def detach(self) -> None:
+        if undo := self._undo:
+            self._undo = None
+            undo.close()
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._drop_all)
+
+    def snapshot(self) -> dict[str, Any]:
+        deployment = self._router._deployment_id
+        return {
+            "application": deployment.app_name,
+            "deployment": deployment.name,
+            "attached": self._undo is not None,
+            "deadline": vars(self._prober.options),
+            "replicas": len(self._pool.replicas),
+            "requests": self._waits.count,
+            "wait_s": self._waits.mean,
+        }
+
+    def _drop_all(self) -> None:
+        for key in list(self._pool.replicas):
+            self._pool.drop(key)
+
+    def _fail(self, error: Exception) -> None:
+        _log.fault("routing a request", error)
+        self.detach()
+
+    def _safely(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            action(*args, **kwargs)
+        except Exception as error:
+            self._fail(error)
+
+    def _after(self, action: Callable[..., None]) -> Wrapper:
+        def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            result = wrapped(*args, **kwargs)
+            self._safely(action, *args, **kwargs)
+            return result
+
+        return wrapper
+
+    # Placing a request.
+
+    async def _place(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        request = args[0] if args else kwargs["pending_request"]
+        start = self._loop.time()
+        self._safely(self._prepare, request)
+        chosen = await queue_bound.unless_displaced(request, lambda: wrapped(*args, **kwargs))
+        self._safely(self._assigned, request, chosen.replica_id)
+        self._waits.add(self._loop.time() - start)
+        return chosen
+
+    def _prepare(self, request: Any) -> None:
+        vars(request.metadata)[ROUTER_TAG] = self._name
+        count_attempt(request)
+        # Ray retries only when the replica refused the request or could not be reached.
+        if _LAST_CHOICE in vars(request):
+            if refuser := self._pool.replicas.get(vars(request)[_LAST_CHOICE]):
+                refuser.refused(self._loop.time())
+                self._pool.reindex(refuser)
+            queue_bound.make_room(self._metrics_manager, self._router, request)
+
+    def _assigned(self, request: Any, replica_id: Hashable) -> None:
+        """Every way of sending passes here. Ray announces only some sends."""
+        vars(request)[_LAST_CHOICE], metadata = replica_id, request.metadata
+        if replica := self._pool.replicas.get(replica_id):
+            stamp = replica.assigned(metadata.internal_request_id, self._loop.time())
+            # A gRPC stream that is not read to its end never completes.
+            is_grpc_stream = metadata.is_streaming and not metadata._by_reference
+            _sending.set(_Sending(replica, stamp, will_report_its_end=not is_grpc_stream))
+
+    async def _next_round(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        router, current = self._router, _searching.get()
+        is_nested = current is not None and current.asking is router
+        if is_nested or kwargs.get("candidate_replicas") is not router._replicas_list:
+            # Not Ray's call but the user's own, with candidates of their choosing.
+            return await wrapped(*args, **kwargs)
+        try:
+            current = await self._routing_of(kwargs["pending_request"])
+            if self._is_default:
+                await self._dispatcher.pause(current.search)
+            elif still_offered := await self._dispatcher.pace(current.search):
+                return [[router.curr_replicas[key]] for key in still_offered]
+        except Exception as error:
+            self._fail(error)
+            return await wrapped(*args, **kwargs)
+        if not router.curr_replicas:
+            # They went during the pause, and Ray never shows a router an empty list.
+            return []
+        current.asking = router
+        try:
+            return await wrapped(*args, **{**kwargs, "candidate_replicas": router._replicas_list})
+        finally:
+            current.asking = None
+
+    async def _routing_of(self, request: Any) -> _Routing:
+        task, current = asyncio.current_task(), _searching.get()
+        if current and current.task is task and current.request is request:
+            if not current.search.found:
+                return current
+            if request is None:
+                # Ray 2.58 keeps spare tasks finding replicas for no request, without a pause.
+                await asyncio.sleep(_SPARE_TASK_S)
+        age_s = max(0.0, time.time() - request.created_at) if request else 0.0
+        current = _Routing(task, request, Search(since=self._loop.time() - age_s))
+        _searching.set(current)
+        return current
+
+    def _note_candidates(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        candidates = wrapped(*args, **kwargs)
+        if search := _search():
+            search.candidates = candidates
+        return candidates
+
+    async def _select(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            offer = [replica.replica_id for replica in args[0]]
+            search = _search() or Search(since=self._loop.time())
+            return self._router.curr_replicas.get(await self._dispatcher.select(search, offer))
+        except Exception as error:
+            self._fail(error)
+        return await wrapped(*args, **kwargs)
+
+    async def _backoff(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        # A search waits in `_next_round`, which also covers routers that never ask to back off.
+        if search := _search():
+            search.backoff_s = self._router._compute_backoff_s(*args, **kwargs)
+        else:
+            await wrapped(*args, **kwargs)
+
+    async def _probe(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            given = args[0] if args else kwargs["replicas"]
+            pairs = [(running, self._pool.replicas.get(running.replica_id)) for running in given]
+            for _, replica in pairs:
+                if replica:
+                    self._prober.probe(replica)
+            if due := [replica.due for _, replica in pairs if replica and replica.due]:
+                await asyncio.wait(due)
+            now = self._loop.time()
+            return [
+                (running, replica.load if replica and replica.known(now) else None)
+                for running, replica in pairs
+            ]
+        except Exception as error:
+            self._fail(error)
+        return await wrapped(*args, **kwargs)
+
+    # Ray's news about replicas. The parameters bear Ray's names, as it may pass them by keyword.
+
+    def _replicas_changed(self, replicas: Any = None) -> None:
+        pool, current = self._pool, self._router.curr_replicas
+        for key in pool.replicas.keys() - current.keys():
+            pool.drop(key)
+        for key, running in current.items():
+            if replica := pool.replicas.get(key):
+                replica.limit = running.max_ongoing_requests
+                pool.reindex(replica)
+            else:
+                link = ReplicaLink(running, self._name)
+                pool.add(Replica(key, running.max_ongoing_requests, link))
+        # What a router offers can change too, as when a replica has loaded a model.
+        pool.announce()
+
+    def _sent(self, replica_id: Hashable) -> None:
+        sending = _sending.get()
+        if sending and sending.replica.key == replica_id and sending.will_report_its_end:
+            sending.replica.own.lease(sending.stamp.order, self._loop.time())
+            self._pool.reindex(sending.replica)
+
+    def _acknowledged(self, replica_id: Hashable, num_ongoing_requests: int) -> None:
+        if replica := self._pool.replicas.get(replica_id):
+            sending = _sending.get()
+            _sending.set(None)
+            stamp = sending.stamp if sending and sending.replica is replica else replica.stamp()
+            replica.reported(stamp, num_ongoing_requests, self._loop.time())
+            self._pool.reindex(replica)
+
+    def _completed(self, replica_id: Hashable, internal_request_id: str = "") -> None:
+        if replica := self._pool.replicas.get(replica_id):
+            replica.completed(internal_request_id, self._loop.time())
+            self._pool.reindex(replica)
+
+    def _unavailable(self, replica_id: Hashable) -> None:
+        if replica := self._pool.replicas.get(replica_id):
+            replica.unreachable(self._loop.time())
+            self._pool.reindex(replica)
+
+    def _died(self, replica_id: Hashable) -> None:
+        self._pool.drop(replica_id)

@@ -1,0 +1,144 @@
+"""What one router knows of one replica's free slots.
+
+The router counts its own requests one by one, and infers other routers' from the totals that the
+replica reports. Ray keeps a single number for both, so it subtracts a finished request twice
+when a report has already left it out, and then sends more than fit.
+"""
+
+import math
+from typing import NamedTuple
+
+from serve_ext._routing.policy.fair_share import LoadReport
+from serve_ext._routing.policy.own_requests import LEASE_S, OwnRequests
+from serve_ext._routing.policy.probe_timeout import ProbeTimeout
+
+# After this long without a word, ask before sending: the replica may have frozen.
+_TRUST_S = 10.0
+# Other routers' load changes unseen, so a report of "full" is good for this long only.
+_FRESH_S = 0.1
+
+
+class Stamp(NamedTuple):
+    """How many messages had been sent, and how many requests had ended, when a message left."""
+
+    order: int
+    completed: int
+
+
+class ReplicaView:
+    """One router's estimate of one replica's load."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.deadline = ProbeTimeout()
+        self.own = OwnRequests()
+        self.others = 0
+        # While we are on its waitlist, only the slots that the replica grants may be used.
+        self.waitlisted = False
+        self.granted = 0
+        self.known_since = -math.inf
+        self._claimed = 0
+        self._settled = 0
+        self._messages = 0
+        self._completed = 0
+        self._newest_report = 0
+        self._heard_at = -math.inf
+        self._reported_at = -math.inf
+        self._unanswered_since = math.inf
+
+    @property
+    def load(self) -> int:
+        return len(self.own) + self.others + self._claimed - self._settled
+
+    @property
+    def full(self) -> bool:
+        return self.waitlisted or self.load >= self.limit
+
+    def known(self, now: float) -> bool:
+        return now - self._heard_at <= _TRUST_S
+
+    def fresh(self, now: float) -> bool:
+        return now - self._reported_at <= _FRESH_S
+
+    def has_room(self, now: float) -> bool:
+        return self.granted > 0 or (not self.full and self.known(now))
+
+    def frees_unseen(self, now: float) -> bool:
+        """Whether a slot may come free with no completion of ours to tell us."""
+        return self.waitlisted or self.others > 0 or self.own.any_unleased(now)
+
+    def needs_recount(self, now: float) -> bool:
+        return now - self._reported_at > LEASE_S and self.own.any_unleased(now)
+
+    def unanswered_s(self, now: float) -> float:
+        return now - self._unanswered_since
+
+    def claim(self) -> int:
+        """Hold a slot from the choice of this replica until the send."""
+        self.granted = max(0, self.granted - 1)
+        self._claimed += 1
+        return self._claimed
+
+    def release(self, claim: int) -> bool:
+        """End a claim. False if a send has ended it already."""
+        if self._settled >= claim:
+            return False
+        self._settled = claim
+        return True
+
+    def stamp(self) -> Stamp:
+        self._messages += 1
+        return Stamp(self._messages, self._completed)
+
+    def asked(self, now: float) -> Stamp:
+        self._unanswered_since = min(self._unanswered_since, now)
+        return self.stamp()
+
+    def assigned(self, request_id: str, now: float) -> Stamp:
+        """A request is on its way to the replica, or a reservation for one."""
+        self._settled = min(self._claimed, self._settled + 1)
+        stamp = self.asked(now)
+        self.own.add(stamp.order, request_id)
+        return stamp
+
+    def completed(self, request_id: str, now: float) -> None:
+        if not self.own.end(request_id):
+            # We never counted it, or have written it off, so a total put it among the others.
+            self.others = max(0, self.others - 1)
+        self._completed += 1
+        if self._heard_at > -math.inf:
+            self._heard_at = now
+
+    def reported(self, stamp: Stamp, count: int, now: float) -> bool:
+        """Take a total from the replica. False if newer knowledge has overtaken it."""
+        if not self.known(now):
+            self.known_since = now
+        self._heard_at = now
+        self._unanswered_since = math.inf
+        if stamp.order < self._newest_report:
+            return False
+        self._newest_report, self._reported_at = stamp.order, now
+        self.own.reconcile(stamp.order, count, now)
+        # Whatever we had in flight at any time since the stamp may be in the count.
+        self.others = max(0, count - len(self.own) - (self._completed - stamp.completed))
+        return True
+
+    def probed(self, stamp: Stamp, report: LoadReport, now: float) -> bool:
+        if not self.reported(stamp, report.ongoing, now):
+            return False
+        self.waitlisted = report.contended
+        return True
+
+    def waitlist_answered(self, stamp: Stamp, report: LoadReport, now: float) -> None:
+        """Take an answer from the waitlist. It was written just now, not when we asked."""
+        self.reported(Stamp(stamp.order, self._completed), report.ongoing, now)
+        self.waitlisted, self.granted = report.contended, report.granted
+        self._reported_at = now
+
+    def refused(self, now: float) -> None:
+        self.waitlisted, self.granted = True, 0
+        self._newest_report, self._reported_at = self.stamp().order, now
+
+    def unreachable(self, now: float) -> None:
+        self.refused(now)
+        self._heard_at = -math.inf

@@ -1,0 +1,1 @@
+"""Sizes `max_ongoing_requests` for an app's batches."""

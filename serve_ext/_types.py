@@ -1,0 +1,105 @@
+"""The types of the public decorators. Only type checkers need them."""
+
+# A method of a subclass of list would also match as a function. No other handler does.
+# mypy: disable-error-code="overload-overlap"
+
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from typing import (
+    Any,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    overload,
+)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Instance = TypeVar("Instance")
+Rest = ParamSpec("Rest")
+Item_contra = TypeVar("Item_contra", contravariant=True)
+Instance_contra = TypeVar("Instance_contra", contravariant=True)
+Out_co = TypeVar("Out_co", covariant=True)
+
+Later: TypeAlias = Coroutine[Any, Any, Result]
+# What a handler is before it is decorated.
+Function: TypeAlias = Callable[Concatenate[list[Item], Rest], Later[Collection[Result]]]
+Method: TypeAlias = Callable[Concatenate[Instance, list[Item], Rest], Later[Collection[Result]]]
+Stream: TypeAlias = Callable[Concatenate[list[Item], Rest], AsyncIterator[Collection[Result]]]
+StreamMethod: TypeAlias = Callable[
+    Concatenate[Instance, list[Item], Rest], AsyncIterator[Collection[Result]]
+]
+
+
+class DeadlineSection(TypedDict, total=False):
+    """The `deadline` argument of `serve_ext.options`."""
+
+    initial_s: float
+    multiplier: float
+    max_s: float
+    adaptive: bool
+
+
+class BatchingSection(TypedDict, total=False):
+    """The `batching` argument of `serve_ext.options`."""
+
+    auto_limit: bool
+    on_conflict: Literal["warn", "error"]
+    adaptive: bool
+
+
+class _Setters(Protocol):
+    """What can be changed on a batched function while it runs."""
+
+    def set_max_batch_size(self, new_max_batch_size: int) -> None: ...
+
+    def set_batch_wait_timeout_s(self, new_batch_wait_timeout_s: float) -> None: ...
+
+    def set_max_concurrent_batches(self, new_max_concurrent_batches: int) -> None: ...
+
+
+class Batched(_Setters, Protocol[Item_contra, Out_co]):
+    """A batched function. Only its first argument is typed, as no type can unwrap the others."""
+
+    def __call__(self, item: Item_contra, /, *args: Any, **kwargs: Any) -> Out_co: ...
+
+
+class BatchedMethod(_Setters, Protocol[Instance_contra, Item_contra, Out_co]):
+    """A batched method, as its class holds it."""
+
+    def __call__(
+        self, instance: Instance_contra, item: Item_contra, /, *args: Any, **kwargs: Any
+    ) -> Out_co: ...
+
+    @overload
+    def __get__(
+        self, instance: None, owner: Any, /
+    ) -> "BatchedMethod[Instance_contra, Item_contra, Out_co]": ...
+    @overload
+    def __get__(
+        self, instance: Instance_contra, owner: Any = None, /
+    ) -> Batched[Item_contra, Out_co]: ...
+
+
+class BatchDecorator(Protocol):
+    """What `serve_ext.batch(...)` returns."""
+
+    @overload
+    def __call__(
+        self, handler: Function[Item, Rest, Result], /
+    ) -> Batched[Item, Later[Result]]: ...
+    @overload
+    def __call__(
+        self, handler: Stream[Item, Rest, Result], /
+    ) -> Batched[Item, AsyncIterator[Result]]: ...
+    @overload
+    def __call__(
+        self, handler: Method[Instance, Item, Rest, Result], /
+    ) -> BatchedMethod[Instance, Item, Later[Result]]: ...
+    @overload
+    def __call__(
+        self, handler: StreamMethod[Instance, Item, Rest, Result], /
+    ) -> BatchedMethod[Instance, Item, AsyncIterator[Result]]: ...

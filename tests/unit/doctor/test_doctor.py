@@ -1,0 +1,72 @@
+import json
+import subprocess
+
+import pytest
+
+from serve_ext._cli import main
+from serve_ext._doctor import table
+from serve_ext._doctor.diagnosis import diagnose
+from serve_ext._doctor.facts import Cluster, Deployment, Process
+from testkit.cluster import free_port, program
+
+ACTIVE = {"extensions": ["router"]}
+
+
+def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", proxy=ACTIVE, **more):
+    measured = {"batches": 9, "mean_size": 4, "size_in_use": 32, "queue_s": queue_s, "model_s": 0.2}
+    batch = {"name": "embed", "size": 32, "concurrent": 1, "counts_requests": True}
+    if imported:
+        batch["measured"] = {**measured, "reasons": {reason: 9}}
+    router = {"application": "app", "deployment": "Model", "requests": 5, "wait_s": router_s}
+    replica = Process("replica a", {**ACTIVE, "batches": [batch], "routers": [router]})
+    fields = {"on_default_target": False, "replicas": [replica], **more}
+    model = Deployment("app", "Model", imported, True, limit, "default", **fields)
+    return diagnose(Cluster(Process("controller", ACTIVE), [Process("proxy on b", proxy)], [model]))
+
+
+@pytest.mark.parametrize(
+    ("facts", "advice"),
+    [
+        ({}, "None"),
+        ({"limit": 5, "router_s": 4}, "Set max_ongoing_requests=64"),
+        ({"limit": 5, "imported": False}, "Or add `import serve_ext`"),
+        ({"imported": False}, "Add `import serve_ext` to measure"),
+        ({"proxy": {}}, "where the proxy on b runs"),
+        ({"on_default_target": True}, "target_ongoing_requests to about 32"),
+        ({"limit": 32, "router_s": 1}, "64 would keep the model busy"),
+        ({"queue_s": 1, "reason": "timeout"}, "Lower batch_wait_timeout_s"),
+        ({"router_s": 4}, "Add replicas"),
+        ({"replicas": []}, "No replica is running"),
+        ({"replicas": [Process("replica c", problem="gave no answer")]}, "Look at replica c"),
+    ],
+)
+def test_advice(facts, advice):
+    result = report(**facts)
+    assert advice in result["deployments"][0]["advice"]
+    assert advice in " ".join(table.render(result).split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        ([f"--address=127.0.0.1:{free_port()}"], "No Ray cluster answers"),
+        ([f"--address=http://127.0.0.1:{free_port()}"], "Could not reach"),
+        (["--address=ftp://127.0.0.1:1"], "must begin with"),
+        (["--address=local"], "would start"),
+    ],
+    ids=["closed port", "closed dashboard", "scheme", "local"],
+)
+def test_without_a_cluster_it_says_so(flags, says):
+    command = [program("serve-ext"), "doctor", "--format=json", *flags]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert process.returncode == 2
+    assert says in json.loads(process.stdout)["problems"][0]
+
+
+def test_a_head_without_the_package_gives_the_shells_words(mocker, capsys):
+    client = mocker.patch("serve_ext._doctor.adapter.job.JobSubmissionClient").return_value
+    client.get_job_logs.return_value = (
+        "sh: 1: serve-ext: not found\nRunning entrypoint for job 1: serve-ext doctor\n"
+    )
+    assert main(["doctor", "--address", "http://127.0.0.1:1"]) == 2
+    assert "serve-ext: not found. Install serve_ext there" in capsys.readouterr().out

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import batching, checker, queue_cost, router_scale, routing
+from benchmarks import batching, checker, queue_cost, router_scale, routing, sweep, window
 from benchmarks.report import HEADER
 from testkit.cluster import local_cluster
 
@@ -13,7 +13,10 @@ GROUPS = {
         batching.fill,
         batching.waiting,
         batching.padding,
+        batching.padding_seeds,
         batching.real_model,
+        window.window,
+        sweep.sweep,
         queue_cost.queue_cost,
         routing.saturation,
         routing.slow_probes,

@@ -8,7 +8,8 @@ from functools import partial
 
 from benchmarks.report import Row
 from examples import minilm
-from testkit import apps, load
+from testkit import apps, faults, load
+from testkit.batch_simulation import COSTS, Arrivals, simulate
 from testkit.cluster import Cluster
 
 
@@ -29,13 +30,15 @@ def fill(cluster: Cluster) -> Iterator[Row]:
         "batch of 32, against defaults", "req/s", run(model, False).rate, ours, 4 if haproxy else 8
     )
     tuned = run(partial(model, max_ongoing_requests=64), False).rate
-    yield Row("batch of 32, against a limit of 64", "req/s", tuned, ours, 0.9)
+    yield Row("batch of 32, against a limit of 64", "req/s", tuned, ours, 0.95)
 
-    def composed():
-        return apps.behind_ingress(apps.batched(lambda items: 0.4))
+    def composed(**limit):
+        return apps.behind_ingress(apps.batched(lambda items: 0.4, **limit), **limit)
 
     stock, ours = (run(composed, plugin, http=True).rate for plugin in (False, True))
     yield Row("behind an ingress, HTTP", "req/s", stock, ours, 6)
+    tuned = run(partial(composed, max_ongoing_requests=64), False, http=True).rate
+    yield Row("behind an ingress, against limits of 64", "req/s", tuned, ours, 0.95)
 
 
 def waiting(cluster: Cluster) -> Iterator[Row]:
@@ -61,9 +64,20 @@ def padding(cluster: Cluster) -> Iterator[Row]:
     }
     best = max(fixed, key=fixed.__getitem__)
     against = f"against the best fixed size ({best})"
-    yield Row(f"padded text, {against}", "req/s", fixed[best], run(model, True).rate, 0.8)
+    yield Row(f"padded text, {against}", "req/s", fixed[best], run(model, True).rate, 0.85)
     grouped = run(partial(model, length_fn=len), True).rate
     yield Row(f"padded text with length_fn, {against}", "req/s", fixed[best], grouped, 1.1)
+    with faults.competing_processes(6):
+        best_rate = run(partial(model, size=best, max_ongoing_requests=64), False).rate
+        ours = run(model, True).rate
+    yield Row(f"padded text on a busy machine, {against}", "req/s", best_rate, ours, 0.85)
+
+
+def padding_seeds(_: Cluster) -> Iterator[Row]:
+    run = partial(simulate, COSTS["padded"], Arrivals(clients=64))
+    pairs = ((run(seed, adaptive=False, ceiling=1).rate, run(seed).rate) for seed in range(100))
+    worst = min(pairs, key=lambda pair: pair[1] / pair[0])
+    yield Row("padded text on a virtual clock, the worst of 100 seeds", "req/s", *worst, 0.85)
 
 
 def real_model(cluster: Cluster) -> Iterator[Row]:

@@ -42,7 +42,7 @@ def mixed_text(number: int) -> str:
 
 
 class Encoder:
-    """InFlight on one CPU thread, and pads each batch to its longest text."""
+    """Runs on one CPU thread, and pads each batch to its longest text."""
 
     def __init__(self, files: tuple[str, str]) -> None:
         import onnxruntime
@@ -92,7 +92,7 @@ def app(
         batch = serve_ext.batch(max_batch_size=BATCH_SIZE, length_fn=length_fn)
     tuning = {"max_ongoing_requests": 2 * BATCH_SIZE} if hand_tuned else {}
 
-    @serve.deployment(graceful_shutdown_timeout_s=1, **tuning)
+    @serve.deployment(graceful_shutdown_wait_loop_s=0.1, **tuning)
     class Embedder:
         def __init__(self):
             encoder = kind(files)

@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 import serve_ext
 
-QUICK_EXIT = {"graceful_shutdown_timeout_s": 0.1, "graceful_shutdown_wait_loop_s": 0.05}
+QUICK_EXIT = {"graceful_shutdown_wait_loop_s": 0.05}
 
 
 async def payload(request: Any) -> Any:
@@ -45,8 +45,8 @@ def batched(
     return Model.bind()
 
 
-def behind_ingress(model: Any) -> Any:
-    @serve.deployment(**QUICK_EXIT)
+def behind_ingress(model: Any, **options: Any) -> Any:
+    @serve.deployment(**QUICK_EXIT, **options)
     class Ingress:
         def __init__(self, model):
             self._model = model

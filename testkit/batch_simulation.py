@@ -1,20 +1,38 @@
-"""The batching policy on a virtual clock, with cost curves and kinds of arrival."""
+"""The real batch queue and window on a virtual clock, with cost curves and kinds of arrival."""
 
-import heapq
+import asyncio
+import contextlib
 import itertools
 import math
 import random
 import statistics
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import NamedTuple
 
-from serve_ext._batching.policy.plan import Batch, next_batch
-from serve_ext._batching.policy.tuner import Tuner
+from serve_ext._batching.batcher import Batcher
+from serve_ext._batching.function import BatchedFunction
+from serve_ext._batching.policy.settings import Extras
+from serve_ext._sizing.policy.window import Window, need_of
+from testkit.simulation import now, on_virtual_clock
 
-CEILING, WAIT_S = 32, 0.01
+CEILING, WAIT_S, DEFAULT_LIMIT = 32, 0.01, 5
 Cost = Callable[[list[float], random.Random], float]
+
+
+def _stalling(cost: Cost) -> Cost:
+    """One batch in 30 stalls, for a time with a heavy tail."""
+    return lambda lengths, chance: (
+        cost(lengths, chance)
+        + (min(0.05 * chance.paretovariate(1.5), 2) if chance.random() < 1 / 30 else 0)
+    )
+
+
+def _slowed(cost: Cost, factor: Callable[[float], float]) -> Cost:
+    return lambda lengths, chance: cost(lengths, chance) * factor(now())
+
+
 COSTS: dict[str, Cost] = {
     "flat": lambda lengths, chance: 0.1 + 0.0005 * len(lengths),
     "linear": lambda lengths, chance: 0.002 + 0.005 * len(lengths),
@@ -22,6 +40,10 @@ COSTS: dict[str, Cost] = {
     "padded": lambda lengths, chance: 0.008 + 0.001 * len(lengths) * max(lengths),
     "noisy": lambda lengths, chance: (0.03 + 0.002 * len(lengths)) * chance.lognormvariate(0, 0.4),
 }
+for _name in ("flat", "padded"):
+    COSTS[f"{_name}, stalls"] = _stalling(COSTS[_name])
+    COSTS[f"{_name}, drift"] = _slowed(COSTS[_name], lambda at: 2 ** math.sin(at / 5))
+    COSTS[f"{_name}, steps"] = _slowed(COSTS[_name], lambda at: 3 if at // 12 % 2 else 1)
 
 
 class Arrivals(NamedTuple):
@@ -41,16 +63,78 @@ ARRIVALS = {
 }
 
 
-@dataclass
-class Item:
-    queued_at: float
-    length: float
-
-
 class Outcome(NamedTuple):
     rate: float
     p99_s: float
-    sizes: list[int]
+    # Of each batch after the warm-up: when it began, its size, and the window at that time.
+    batches: list[tuple[float, int, int]]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [size for _, size, _ in self.batches]
+
+
+class Replica:
+    """Hosts the queue as Serve does. Requests beyond its window wait outside, in order."""
+
+    bad_result = ValueError
+
+    def __init__(
+        self, ceiling: int, limit: float | None, adaptive: bool, timeouts: Mapping[str, float]
+    ) -> None:
+        self.window = Window(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * ceiling), cold=ceiling)
+        self.ongoing = 0
+        self._ceiling, self._limit, self._adaptive = ceiling, limit, adaptive
+        self._timeouts = timeouts
+        self._outside: deque[asyncio.Future] = deque()
+
+    def limit(self) -> float:
+        return self._limit or self.window.bound().requests
+
+    def fit_window(self, sizes, concurrency: int) -> float:
+        if self._limit:
+            return math.inf
+        need = need_of(sizes, self._ceiling, concurrency, DEFAULT_LIMIT, self._timeouts)
+        self.window.needs[0] = need
+        return need.largest_batch
+
+    def adaptive(self, loop) -> bool:
+        return self._adaptive
+
+    def request_of(self, call) -> int:
+        return id(call)
+
+    def scope(self, calls):
+        return contextlib.nullcontext()
+
+    def _ignore(self, *args) -> None:
+        pass
+
+    queue_length = batch_started = batch_ended = ran_out_of_memory = _ignore
+
+    async def serve(self, batcher: Batcher, length: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._outside.append(admitted := loop.create_future())
+        self._admit()
+        await admitted
+        context = SimpleNamespace(multiplexed_model_id="")
+        call = SimpleNamespace(
+            self_arg=None, flattened_args=[None, length], request_context=context
+        )
+        call.future = loop.create_future()
+        batcher.submit(call)
+        try:
+            await call.future
+        finally:
+            self.ongoing -= 1
+            # The router hears of the free slot, and sends the next request.
+            loop.call_later(0.002, self._admit)
+
+    def _admit(self) -> None:
+        while self._outside and self.ongoing < self.limit():
+            if not (admitted := self._outside.popleft()).done():
+                self.ongoing += 1
+                admitted.set_result(None)
 
 
 def _length(chance: random.Random) -> float:
@@ -59,8 +143,6 @@ def _length(chance: random.Random) -> float:
 
 def _schedule(cost: Cost, arrivals: Arrivals, seed: int, end_s: float) -> list[float]:
     chance = random.Random(seed)
-    if arrivals.clients:
-        return sorted(chance.uniform(0, 0.005) for _ in range(arrivals.clients))
     full = [cost([_length(chance) for _ in range(CEILING)], chance) for _ in range(200)]
     rate = arrivals.load * CEILING / statistics.mean(full) / arrivals.burst
     starts = itertools.accumulate(chance.expovariate(rate) for _ in itertools.count())
@@ -78,45 +160,48 @@ def simulate(
     knows_lengths: bool = False,
     warm_up_s: float = 10,
     seconds: float = 60,
-    # To go on from an earlier run.
-    tuner: Tuner | None = None,
-    start_s: float = 0,
+    # A fixed limit. Without one, a tuned queue has its window, and any other the sized limit.
+    limit: int | None = None,
+    timeouts: Mapping[str, float] = {"graceful_shutdown_timeout_s": 20},
 ) -> Outcome:
-    end_s, tuner = start_s + warm_up_s + seconds, tuner or Tuner(knows_lengths=knows_lengths)
+    end_s = warm_up_s + seconds
     lengths, noise, turnaround = (random.Random(seed + n) for n in (1, 2, 3))
-    due = [start_s + at for at in _schedule(cost, arrivals, seed, warm_up_s + seconds)]
-    queue: deque[Item] = deque()
-    now, measured_from, latencies, sizes = start_s, start_s, [], []
+    replica = Replica(ceiling, limit or (None if adaptive else 2 * CEILING), adaptive, timeouts)
+    latencies, batches, span = [], [], [0.0, 0.0]
 
-    def admit(until: float, running: bool) -> None:
-        while due and due[0] <= until:
-            at = heapq.heappop(due)
-            tuner.waits.arrived(at, running or bool(queue), wait_s)
-            queue.append(Item(at, _length(lengths)))
+    async def handler(items):
+        if now() >= warm_up_s:
+            batches.append((now(), len(items), replica.limit()))
+        await asyncio.sleep(cost(items, noise))
+        return items
 
-    while now < end_s and (due or queue):
-        admit(now, running=False)
-        plan = next_batch(
-            [queue] if queue else [], tuner.rules(ceiling, wait_s, False, adaptive, now), now
-        )
-        if not isinstance(plan, Batch):
-            now = min(plan, due[0] if due else math.inf)
-            continue
-        for item in plan.items:
-            queue.remove(item)
-        sample, taken = (
-            tuner.started(plan, wait_s, now),
-            cost([item.length for item in plan.items], noise),
-        )
-        now += taken
-        admit(now, running=True)
-        tuner.succeeded(sample, taken, wait_s, now)
-        if now >= start_s + warm_up_s:
-            latencies += [now - item.queued_at for item in plan.items]
-            sizes.append(len(plan.items))
-        else:
-            measured_from = now
-        for _ in plan.items if arrivals.clients else ():
-            heapq.heappush(due, now + turnaround.uniform(0.001, 0.003))
-    rate = len(latencies) / (now - measured_from)
-    return Outcome(rate, statistics.quantiles(latencies, n=100)[98], sizes)
+    settings = SimpleNamespace(
+        max_batch_size=ceiling, batch_wait_timeout_s=wait_s, max_concurrent_batches=1
+    )
+    extras = Extras(length_fn=float if knows_lengths else None)
+    batcher = Batcher(BatchedFunction(handler, settings, replica, extras=extras, clock=now))
+
+    async def request():
+        start = now()
+        with contextlib.suppress(MemoryError):
+            await replica.serve(batcher, _length(lengths))
+            # The rate is taken from answer to answer, so it matters little where a batch ends.
+            span[now() >= warm_up_s] = now()
+            if now() >= warm_up_s:
+                latencies.append(now() - start)
+
+    async def client():
+        while True:
+            await asyncio.sleep(turnaround.uniform(0.001, 0.003))
+            await request()
+
+    async def load():
+        tasks = [asyncio.ensure_future(client()) for _ in range(arrivals.clients)]
+        for at in _schedule(cost, arrivals, seed, end_s) if arrivals.load else ():
+            await asyncio.sleep(at - now())
+            tasks.append(asyncio.ensure_future(request()))
+        await asyncio.sleep(end_s - now())
+
+    on_virtual_clock(load())
+    rate = len(latencies) / (span[1] - span[0])
+    return Outcome(rate, statistics.quantiles(latencies, n=100, method="inclusive")[98], batches)

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -52,3 +54,16 @@ def watched_routers(probe_delay_s: float = 0) -> Iterator[Counter]:
         for result in (ActorReplicaResult, gRPCReplicaResult):
             undo.callback(wrap(result, "get_rejection_response", acceptance))
         yield counts
+
+
+@contextmanager
+def competing_processes(count: int, at_most_s: int = 300) -> Iterator[None]:
+    """Processes that each keep a core busy."""
+    spin = f"import time\nend = time.time() + {at_most_s}\nwhile time.time() < end: pass"
+    started = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()

@@ -54,7 +54,12 @@ async def closed_loop(send: Send, clients: int, seconds: float, warm_up_s: float
 
 
 async def fixed_rate(
-    send: Send, rate: float, seconds: float, warm_up_s: float = 0, grace_s: float = 2
+    send: Send,
+    rate: float,
+    seconds: float,
+    warm_up_s: float = 0,
+    grace_s: float = 2,
+    burst: int = 1,
 ) -> Result:
     """A request that is unanswered at the end counts with the time that it had waited by then."""
     result, begin = Result(seconds), time.monotonic() + warm_up_s
@@ -70,9 +75,8 @@ async def fixed_rate(
 
     # At random moments, as independent users send them, but the same ones in every run.
     chance, span_s, tasks = random.Random(0), warm_up_s + seconds, []
-    for number, at in enumerate(
-        sorted(chance.uniform(0, span_s) for _ in range(int(rate * span_s)))
-    ):
+    starts = [chance.uniform(0, span_s) for _ in range(int(rate * span_s / burst))]
+    for number, at in enumerate(sorted(starts * burst)):
         due = begin - warm_up_s + at
         await asyncio.sleep(due - time.monotonic())
         tasks.append(asyncio.create_task(request(number, due)))

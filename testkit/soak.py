@@ -1,7 +1,8 @@
 """The soak: mixed load on two nodes, while things break.
 
 Fails if a request gets a wrong answer or none, if a stock app on the same proxies misses an
-update, or if memory or tasks grow from the first round to the last.
+update, if a slow model loses a request to a redeploy or a scale-down, or if memory or tasks grow
+from the first round to the last.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import aiohttp
@@ -24,7 +26,7 @@ from starlette.responses import StreamingResponse
 import serve_ext
 from testkit import faults, vitals
 from testkit.actors import controller, inside, proxies, replicas
-from testkit.apps import QUICK_EXIT, payload
+from testkit.apps import QUICK_EXIT, batched, payload
 from testkit.cluster import Cluster, plugin_active, wait_until
 
 HANG_S = 120
@@ -179,6 +181,39 @@ def _serves(url: str, version: int) -> bool:
     return False
 
 
+def _slow_model(num_replicas: int, item_s: float):
+    options = {"num_replicas": num_replicas, "graceful_shutdown_timeout_s": 4}
+    # With a version, Serve keeps the replicas when only their number changes.
+    app = batched(lambda items: item_s * len(items), **options)
+    app._bound_deployment._version = str(item_s)
+    return app
+
+
+def _lost_by_a_slow_model(url: str) -> int:
+    """Each replica would need 13 s to drain the limit that we size, and Serve gives it 4."""
+    stop, failures = threading.Event(), []
+
+    def client() -> None:
+        while not stop.is_set():
+            if not requests.post(f"{url}/slow", json=0, timeout=HANG_S).ok:
+                failures.append(1)
+
+    _deploy(_slow_model(2, 0.2), "slow")
+    with ThreadPoolExecutor(64) as threads:
+        clients = [threads.submit(client) for _ in range(64)]
+        try:
+            # A cold replica admits a full batch, as it cannot know how long that takes.
+            time.sleep(14)
+            for change in ((1, 0.2), (1, 0.01)):
+                _deploy(_slow_model(*change), "slow")
+        finally:
+            stop.set()
+    for each in clients:
+        each.result()
+    serve.delete("slow")
+    return len(failures)
+
+
 def soak(cluster: Cluster, rounds: int) -> list[str]:
     """Returns what went wrong."""
     footprints = []
@@ -206,6 +241,8 @@ def soak(cluster: Cluster, rounds: int) -> list[str]:
         for name in ("steady", "victim", "bystander"):
             serve.delete(name)
 
+    print("redeploy and scale down a slow model", flush=True)
+    load.outcomes += Counter({"lost by a slow model": _lost_by_a_slow_model(cluster.url)})
     fine = ("right", "explicit error", "disconnected")
     problems = [f"{count} x {what}" for what, count in load.outcomes.items() if what not in fine]
     if load.outcomes["right"] < 2 * load.outcomes["explicit error"]:

@@ -12,6 +12,7 @@ from serve_ext._batching.call import Call, fail
 from serve_ext._batching.fanout import StreamFanout
 from serve_ext._batching.host import Host
 from serve_ext._batching.policy.isolation import Isolation
+from serve_ext._log import contained
 
 Results = Sequence[Any]
 
@@ -28,7 +29,14 @@ class _PartlyStreamed(Exception):
 class Executor:
     """Calls a batch handler, and retries parts of a failed batch if errors are isolated."""
 
-    def __init__(self, handler: Callable[..., Any], host: Host, isolate_errors: bool) -> None:
+    def __init__(
+        self,
+        handler: Callable[..., Any],
+        host: Host,
+        isolate_errors: bool,
+        on_failure: Callable[[Sequence[Call], BaseException], None],
+    ) -> None:
+        self._on_failure = on_failure
         self.streams = inspect.isasyncgenfunction(handler)
         self._handler = handler
         self._host = host
@@ -87,6 +95,8 @@ class Executor:
         """Fail the calls that cannot be retried, and return the groups still to run."""
         retriable = not isinstance(error, _PartlyStreamed)
         error = error if retriable else error.__cause__ or error
+        with contained("learning from a failed batch"):
+            self._on_failure(group, error)
         isolation = self._isolation
         withheld = RuntimeError(_WITHHELD.format(kind=type(error).__name__))
         if isolation and len(group) > 1 and retriable and not stopped:

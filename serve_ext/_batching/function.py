@@ -1,7 +1,8 @@
 """What a batched function's queues share: its settings, its handler and what has been learned."""
 
 import time
-from collections.abc import Callable
+from asyncio import get_running_loop
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from serve_ext._batching.arguments import Binder, Layout
@@ -9,6 +10,7 @@ from serve_ext._batching.call import Call, fail
 from serve_ext._batching.executor import Executor
 from serve_ext._batching.host import Host, Settings
 from serve_ext._batching.policy.measure import Measure, amount
+from serve_ext._batching.policy.memory import is_out_of_memory
 from serve_ext._batching.policy.settings import Extras
 from serve_ext._batching.policy.tuner import Tuner
 
@@ -28,7 +30,7 @@ class BatchedFunction:
         self.host = host
         self.clock = clock
         self.overlaps = extras.overlap
-        self.executor = Executor(handler, host, extras.isolate_errors)
+        self.executor = Executor(handler, host, extras.isolate_errors, self._failed)
         self.measure = Measure(size_fn) if size_fn else None
         self.tuner = Tuner(self.measure, knows_lengths=extras.length_fn is not None)
         # Whether a function of the user's has to see each call's first argument.
@@ -43,6 +45,17 @@ class BatchedFunction:
         self.ceiling = int(settings.max_batch_size)
         self.wait_s = max(0.0, float(settings.batch_wait_timeout_s))
         self.concurrency = int(settings.max_concurrent_batches)
+
+    def share_what_is_known(self) -> None:
+        """Let the replica size its window by it, and learn the largest batch that fits in that."""
+        self.tuner.largest = self.host.fit_window(self.tuner.sizes, self.concurrency)
+
+    def _failed(self, calls: Sequence[Call], error: BaseException) -> None:
+        # A call that fails alone says nothing about batches.
+        if len(calls) > 1 and is_out_of_memory(error) and self.host.adaptive(get_running_loop()):
+            size, now = sum(getattr(call, "size", 1) for call in calls), self.clock()
+            if self.tuner.memory.failed(size, now):
+                self.host.ran_out_of_memory(error, size, self.tuner.memory.largest(now))
 
     def prepare(self, call: Call, ceiling: int) -> Layout | None:
         """Bind and measure a call. None if that has failed it."""

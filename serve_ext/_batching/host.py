@@ -7,6 +7,7 @@ from typing import Protocol
 
 from serve_ext._batching.call import Call
 from serve_ext._batching.policy.plan import Reason
+from serve_ext._batching.policy.size import SizeLearner
 from serve_ext._batching.policy.tuner import BatchSample
 
 
@@ -25,6 +26,11 @@ class Host(Protocol):
 
     def limit(self) -> float:
         """How many requests the replica admits at once."""
+
+    def fit_window(self, sizes: SizeLearner, concurrency: int) -> float:
+        """Take in what has been learned. Return the largest batch that there is time for."""
+
+    def ran_out_of_memory(self, error: BaseException, size: float, largest: float) -> None: ...
 
     def adaptive(self, loop: asyncio.AbstractEventLoop) -> bool: ...
 

@@ -46,7 +46,6 @@ class InFlight:
     ) -> None:
         function, batch = self._function, RunningBatch(plan.items)
         round_.invited.discard(bucket.model)
-        round_.is_shared |= bool(round_.batches)
         round_.batches.add(batch)
         self.batches[batch] = time.time()
         sample = function.tuner.started(plan, function.wait_s, now)
@@ -69,7 +68,8 @@ class InFlight:
             function.host.batch_ended(run_s)
             if results is not None:
                 with _log.contained("learning from a batch"):
-                    function.tuner.succeeded(sample, run_s, function.wait_s, now, round_.is_shared)
+                    function.tuner.succeeded(sample, run_s, function.wait_s, now)
+                    function.share_what_is_known()
             if function.overlaps and not round_.batches:
                 self._release(round_)
                 # A call that arrived meanwhile shows that the handler leaves the loop free.

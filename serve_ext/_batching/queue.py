@@ -14,6 +14,7 @@ from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.inflight import InFlight
 from serve_ext._batching.policy import rounds
 from serve_ext._batching.policy.plan import Batch, Rules, next_batch
+from serve_ext._batching.policy.wait import NO_REGROUP
 from serve_ext._batching.slots import SharedSlots, Slots
 from serve_ext._batching.turns import Spacer
 
@@ -189,15 +190,20 @@ class BatchQueue:
         waiting: list[Collection[Call]] = [
             bucket.calls.values() for bucket in self._buckets.values()
         ]
-        if any(each.invited for each in self.slots.rounds) or (
+        is_hurried = any(each.invited for each in self.slots.rounds) or (
             len(waiting) > 1 and rounds.would_fill_a_batch(waiting, self._ceiling)
-        ):
+        )
+        if is_hurried:
             wait_s = rounds.hurried_wait_s(wait_s, function.tuner.last_run_s, function.concurrency)
         # Counting the admitted requests takes time, and a full batch goes whatever the count.
         is_full = not function.measure and len(first.calls) >= self._ceiling
         at_limit = not is_full and self._at_limit(waiting)
         adaptive = function.host.adaptive(self.loop)
-        return function.tuner.rules(self._ceiling, wait_s, at_limit, adaptive, now)
+        rules = function.tuner.rules(self._ceiling, wait_s, at_limit, adaptive, now)
+        if is_hurried and function.concurrency == 1:
+            # Every model id would wait for the one whose callers regroup.
+            return rules._replace(regroup=NO_REGROUP)
+        return rules
 
     def _companions(self, first: Bucket) -> set[Hashable]:
         if len(self._buckets) == 1:

@@ -16,7 +16,6 @@ class Round:
         # The model ids that may still start a batch in this round.
         self.invited = invited
         self.batches: set[RunningBatch] = set()
-        self.is_shared = False
 
 
 class SharedSlots:

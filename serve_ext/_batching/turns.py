@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Callable
 
 # From a batch's answers until its slot is free. Starting the next batch takes two more.
-READING = 8
+READING = 7
 # Before each start, where batches run concurrently and so need not wait for a slot.
 SPACING = 3
 

@@ -49,10 +49,21 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "name": deployment.name,
         "plugin": {"imported": deployment.imported, **places},
         "max_ongoing_requests": {"value": deployment.limit, "set_by": deployment.limit_set_by},
+        "window": _window(deployment),
         "replicas": len(deployment.replicas),
         "ongoing_requests": sum(replica.seen.get("ongoing", 0) for replica in deployment.replicas),
         "router_wait_ms": _mean((each["wait_s"] * 1000, each["requests"]) for each in routers),
         "batches": [_batch(deployment, shape) for shape in _shapes(deployment)],
+    }
+
+
+def _window(deployment: Deployment) -> dict[str, Any] | None:
+    windows = [window for each in deployment.replicas if (window := each.seen.get("window"))]
+    if not windows:
+        return None
+    return {
+        "value": _mean((each["value"], 1) for each in windows),
+        "bounded_by": Counter(each["bounded_by"] for each in windows).most_common(1)[0][0],
     }
 
 
@@ -160,9 +171,12 @@ def _advice(cluster: Cluster, deployment: Deployment, report: dict[str, Any]) ->
             "max_ongoing_requests if the replicas have capacity to spare."
         )
     reason = Counter(busiest["reasons"]).most_common(1)[0][0]
-    if reason == "limit" or ("hint" in remarks and router_ms > queue_ms):
+    window = report["window"]
+    # Below the ceiling, it is the window that ends a batch, and a higher limit would not help.
+    is_at_limit = reason == "limit" and (not window or window["bounded_by"] == "ceiling")
+    if is_at_limit or ("hint" in remarks and router_ms > queue_ms):
         return remarks.get("hint") or "Raise max_ongoing_requests: it is what ends most batches."
-    if reason != "full" and queue_ms > max(router_ms, 1.5 * model_ms):
+    if reason in ("timeout", "quiet") and queue_ms > max(router_ms, 1.5 * model_ms):
         return f"Lower batch_wait_timeout_s of {busiest['function']}: its batches rarely fill."
     return (
         f"Add replicas: the model is busy, and requests wait {router_ms + queue_ms:.0f} ms for it."

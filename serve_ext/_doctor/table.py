@@ -35,6 +35,9 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
         ("plugin", _plugin(deployment["plugin"])),
         ("limit", f"{limit['value']}, {_SET_BY[limit['set_by']]}; {load}"),
     ]
+    # A head that runs an older release sends no such key.
+    if window := deployment.get("window"):
+        rows.append(("window", f"{window['value']:g} admitted now; bound: {window['bounded_by']}"))
     times = []
     if deployment["router_wait_ms"] is not None:
         times.append(f"{deployment['router_wait_ms']:.0f} ms waiting in routers")

@@ -11,6 +11,8 @@ APP_BUILT = Target("ray.serve._private.build_app", "BuiltApplication.__init__", 
 YAML_APPLIED = Target(_APP_STATE, "override_deployment_info", ("override_config",))
 # In the replica. Never hook ReplicaActor: the controller copies that class for every app.
 REPLICA_STARTED = Target(_REPLICA, "Replica.initialize")
+REPLICA_ADMITS = Target(_REPLICA, "Replica._can_accept_request", ("request_metadata",))
+REPLICA_COUNTS = Target(_REPLICA, "Replica.get_num_ongoing_requests")
 REPLICA_RECONFIGURED = Target(_REPLICA, "Replica.reconfigure", ("deployment_config",))
 
 

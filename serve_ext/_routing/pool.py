@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Protocol
 
 from serve_ext._routing.policy.fair_share import LoadReport
-from serve_ext._routing.policy.replica_view import ReplicaView
+from serve_ext._routing.policy.replica_view import ReplicaView, Siblings
 
 # Looking through a set of replicas stops here, so that its cost does not grow with their number.
 _SCAN = 64
@@ -30,8 +30,8 @@ class Link(Protocol):
 class Replica(ReplicaView):
     """One replica as a router sees it, with the way to reach it."""
 
-    def __init__(self, key: Hashable, limit: int, link: Link) -> None:
-        super().__init__(limit)
+    def __init__(self, key: Hashable, limit: int, link: Link, siblings: Siblings) -> None:
+        super().__init__(limit, siblings)
         self.key = key
         self.link = link
         self.has_waitlist = link.has_waitlist
@@ -50,6 +50,7 @@ class ReplicaPool:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.replicas: dict[Hashable, Replica] = {}
+        self.siblings = Siblings()
         self.free: ReplicaSet = OrderedDict()
         # Replicas that are not known to be free, and that we must ask to learn when they are.
         self.unsure: ReplicaSet = OrderedDict()

@@ -123,7 +123,7 @@ def test_the_replica_warns_of_what_the_build_cannot_see(cluster):
 
 
 def test_models_contexts_and_handles_work_inside_a_handler(cluster):
-    @serve.deployment(**QUICK_EXIT)
+    @serve.deployment(max_ongoing_requests=8, **QUICK_EXIT)
     class Model:
         def __init__(self, other):
             self._other = other
@@ -284,7 +284,8 @@ def test_callers_read_their_own_rows_and_model_ids_run_together(cluster):
 
 
 def test_a_replica_that_is_full_at_the_highest_sized_limit_still_answers_probes(cluster):
-    handle = serve.run(apps.batched(lambda items: FOREVER_S, size=500), name="huge")
+    model = apps.batched(lambda items: FOREVER_S, size=500)._bound_deployment
+    handle = serve.run(serve_ext.options(batching={"adaptive": False})(model).bind(), name="huge")
     (replica,) = replicas("Model", "huge")
     responses = [handle.remote(n) for n in range(1001)]
     wait_until(lambda: ray.get(replica.get_num_ongoing_requests.remote(), timeout=30) == 900, 120)

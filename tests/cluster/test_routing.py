@@ -151,7 +151,7 @@ def lose_the_next_acceptance(once_there_is):
 def test_a_request_ends_though_a_lost_replica_took_its_body(cluster, tmp_path):
     taken = tmp_path / "taken"
 
-    @serve.deployment(**apps.QUICK_EXIT)
+    @serve.deployment(graceful_shutdown_timeout_s=0.1, **apps.QUICK_EXIT)
     async def echo(request):
         body = await request.body()
         if not taken.exists():

@@ -134,7 +134,7 @@ def test_retries_do_not_pile_up_past_max_queued_requests(cluster, tmp_path, plug
 def test_a_grpc_client_stream_is_whole_though_a_lost_replica_took_its_start(cluster, tmp_path):
     taken = tmp_path / "taken"
 
-    @serve.deployment(**QUICK_EXIT)
+    @serve.deployment(graceful_shutdown_timeout_s=0.1, **QUICK_EXIT)
     class Joiner:
         async def ClientStreaming(self, messages):
             names = []

@@ -13,5 +13,5 @@ EXTENSION = Extension(
     ),
     needs=(*sizing.NEEDS, *targets.BATCH_INTERNALS),
     requires=("propagation",),
-    on_deactivate=queue.remove_queues,
+    on_deactivate=queue.let_go,
 )

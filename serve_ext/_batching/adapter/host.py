@@ -1,6 +1,7 @@
 """Serve, as the host of one batched function's queue."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,9 +11,11 @@ from ray.serve import context
 from ray.serve._private.tracing_utils import BatchTraceContextManager
 from ray.serve.exceptions import RayServeException
 
+from serve_ext import _log
 from serve_ext._batching.adapter.metrics import BatchMetrics
 from serve_ext._batching.call import Call
 from serve_ext._batching.policy.plan import Reason
+from serve_ext._batching.policy.size import SizeLearner
 from serve_ext._batching.policy.tuner import BatchSample
 from serve_ext._sizing.adapter.discovery import shape_of
 from serve_ext._sizing.adapter.replica import replica
@@ -25,12 +28,26 @@ class ServeHost:
 
     def __init__(self, holder: Any) -> None:
         self._holder = holder
-        self._name = shape_of(holder).name
+        shape = shape_of(holder)
+        self._name, self._counts_requests = shape.name, shape.counts_requests
+        if self._counts_requests and replica.gate:
+            replica.gate.first_call(id(holder), shape)
         self.report = BatchMetrics(self._name)
         self.queue_length = self.report.queue_length
         self.batch_ended = self.report.ended
         self.limit = replica.limit
         self.adaptive = replica.adaptive
+
+    def fit_window(self, sizes: SizeLearner, concurrency: int) -> float:
+        if not (self._counts_requests and (gate := replica.gate)):
+            return math.inf
+        return gate.learned(id(self._holder), sizes, sizes.ceiling, concurrency)
+
+    def ran_out_of_memory(self, error: BaseException, size: float, largest: float) -> None:
+        _log.warn(
+            f"{self._name} raised {type(error).__name__} on a batch of size {size:g}, so its "
+            f"batches now stop at {largest:g}. Lower max_batch_size to keep that from recurring."
+        )
 
     def request_of(self, call: Call) -> Hashable | None:
         # Not the id itself, which all the handle calls made for one upstream request share.

@@ -67,7 +67,8 @@ def pickle_holder(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
     return (*reduced[:2], state, *reduced[3:])
 
 
-def remove_queues() -> None:
+def let_go() -> None:
+    replica.close_gate()
     for holder in list(replica.holders):
         vars(holder).pop(_QUEUE, None)
 

@@ -1,211 +1,118 @@
-"""Learns the batch size, at or below the ceiling, at which a unit of work costs the least.
+"""Chooses the batch size: the smallest whose rate is within a few percent of the best.
 
-Sizes form a ladder of halvings. Each rung keeps the mean cost of its recent batches. A rung is
-tried when, at its most hopeful, it would beat the one in use, and trials are paid for from a
-small share of the model's time.
+This is a bandit over the rungs of a `CostCurve`. Another size is tried while its confidence bound
+says that it may be the better choice (UCB: Auer, Cesa-Bianchi and Fischer, 2002). Only the next
+larger rung is ever tried, as a batch that is far too large takes long.
 """
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterator
+from bisect import bisect_right
+from typing import NamedTuple
 
-# Nothing changes until the model has worked this long.
-_EVIDENCE_S = 1.0
-_TRIAL_SHARE = 0.03
-_MOST_SAVED_S = 10.0
-# A rung remembers about this many seconds of its batches, within these counts.
-_WINDOW_S, _LEAST_WINDOW, _MOST_WINDOW = 8.0, 64, 256
-_SAMPLES_TO_WIN = 3
-# To replace the ceiling, a size must be this much cheaper. A trial must promise twice as much.
-_MARGIN = 0.05
-# In standard errors. Leaving the size that the user set takes the most proof.
-_ERRORS_TO_TRY = 1.5
-_ERRORS_TO_MOVE = 0.5
-_ERRORS_TO_LEAVE = 2.5
-# What is known of a rung is doubted by a factor of e after this many full batches of work.
-_DOUBT_BATCHES = 1500
-# The workload has changed when a size's cost moves this far from the mean of its first samples.
-_CHANGE = math.log(1.25)
-_SAMPLES_TO_SETTLE = 16
-# A rung needs no more trials once it is known this well, against the error of the usual size.
-_KNOWN_ENOUGH = 0.7
-# An untried larger size is budgeted at this many times the usual cost.
-_UNTRIED_COST = 1.5
-# Averaging is taken to smooth out no more items than this.
-_MOST_SMOOTHED = 25
-# A first batch that cost this many times the second may have been compiled for its shape.
-_COMPILED = 3
+from serve_ext._batching.policy.cost import STEP, CostCurve
+
+_TOLERANCE = 0.03
+# A size is tried if it is within this many standard errors of being the choice.
+_OPTIMISM = 2.0
+# Until a size has run this often, it is chosen only if it is better beyond doubt.
+_ENOUGH_BATCHES = 3
+# Trials may lose this share of the model's time. Each counts as losing a tenth of its own at least.
+_TRIAL_SHARE, _TRIAL_FEE = 0.02, 0.1
+_MOST_SAVED_S = 0.5
+# The queue's own time between two batches, which the handler's time leaves out.
+_BETWEEN_BATCHES_S = 0.001
+# Learning starts from the first batch's size, but from no less than a stock replica would run,
+# and from no less than surely takes under this long.
+_STOCK_SIZE, _SURELY_QUICK_S = 5, 0.5
 
 
-class _Rung:
-    """What is known of one batch size."""
+class Observation(NamedTuple):
+    """One batch that ran to its end."""
 
-    def __init__(self, cap: int) -> None:
-        self.cap = cap
-        self.samples = 0
-        # Seconds per unit of work. It outlives `forget`, as a hint of what a trial would lose.
-        self.cost = 0.0
-        self.size = 0.0
-        self.seen_at = 0.0
-        self._settled = (0.0, 0.0)
-        self._work = 0.0
-        self._variance = 0.0
-
-    def add(self, size: float, work: float, seconds: float) -> None:
-        cost = seconds / work
-        if self.samples == 1 and cost < self.cost / _COMPILED:
-            self.forget()
-        window = _WINDOW_S / (self.cost * self._work or seconds)
-        self.samples = min(self.samples + 1, int(max(_LEAST_WINDOW, min(window, _MOST_WINDOW))))
-        self.size += (size - self.size) / self.samples
-        self._work += (work - self._work) / self.samples
-        error = cost - self.cost
-        self.cost += error * min(1.0, work / self._work / self.samples)
-        self._variance += (error * (cost - self.cost) - self._variance) / self.samples
-
-    def has_moved(self) -> bool:
-        cost, error = self._settled
-        if self.samples <= _SAMPLES_TO_SETTLE or not cost:
-            self._settled = (self.cost, self.error)
-            return False
-        return abs(math.log(self.cost / cost)) > max(_CHANGE, 3 * error)
-
-    def forget(self) -> None:
-        self.samples = 0
-
-    @property
-    def work_per_size(self) -> float:
-        return self._work / (self.size or 1)
-
-    @property
-    def variation(self) -> float:
-        """Standard deviation relative to the mean. Until samples tell, items are taken to vary."""
-        observed = max(0.0, self._variance) / self.cost**2
-        return math.sqrt(observed + 1 / min(self.cap, _MOST_SMOOTHED) / self.samples)
-
-    @property
-    def error(self) -> float:
-        return self.variation / math.sqrt(self.samples)
+    size: float
+    # What it got done, in items of the usual cost.
+    work: float
+    seconds: float
+    # For a trial: the size that would have run otherwise.
+    instead_of: float | None = None
 
 
 class SizeLearner:
-    """Finds the batch size with the lowest cost for each item."""
+    """Finds the batch size to use, at or below a ceiling, and what any size costs."""
 
     def __init__(self, ceiling: int) -> None:
-        self._caps = [ceiling]
-        while self._caps[0] > 1:
-            self._caps.insert(0, (self._caps[0] + 1) // 2)
-        self._rungs = [_Rung(cap) for cap in self._caps]
-        self._best = len(self._rungs) - 1
-        self._busy_s = 0.0
+        self.ceiling = ceiling
+        self.observations = 0
+        # No size above this is used or tried. The owner may change it at any time.
+        self.largest = ceiling
+        self._curve = CostCurve(ceiling)
+        self._sizes = self._curve.sizes
+        self._rung = self._paying_rung = len(self._sizes) - 1
+        self._costs: list[float] = []
         self._saved_s = 0.0
-        self._work_done = 0.0  # In full batches.
 
-    @property
-    def size(self) -> int:
-        return self._caps[self._best]
-
-    def size_to_take(self, backlog: float) -> int:
-        if self._busy_s < _EVIDENCE_S or self._saved_s <= 0:
-            return self.size
-        reach = self._rung_of(backlog)
-        usual = self._rungs[min(self._best, reach)]
-        if not usual.samples:
-            return self.size
-        if reach == len(self._rungs) - 1 and not self._rungs[reach].cost:
-            return self._caps[reach]  # Stock's choice needs no excuse.
-        hopeful = [
-            self._rungs[index]
-            for index, hope in self._hopes(reach, usual)
-            if hope < usual.cost * (1 - 2 * _MARGIN)
-            and self._rungs[index] is not usual
-            and self._affordable(index, usual)
-        ]
-        # Small batches are by far the quickest to learn from.
-        trial = min(hopeful, key=lambda rung: (rung.samples + 1) * rung.cap**2, default=None)
-        return trial.cap if trial else self.size
-
-    def record(self, size: float, cap: int | None, work: float, seconds: float) -> None:
-        """`cap` is the size that held the batch back, if any. `work` is what it got done."""
-        if work <= 0 or seconds <= 0 or len(self._rungs) == 1:
+    def observe(self, batch: Observation) -> None:
+        if batch.work <= 0:
             return
-        index = self._rung_of(cap or size)
-        rung, usual = self._rungs[index], self._rungs[self._best]
-        self._busy_s += seconds
-        self._work_done += size / self._caps[-1]
+        seconds = batch.seconds + _BETWEEN_BATCHES_S
+        if batch.instead_of and self.observations:
+            usual_s = batch.work * self.cost(batch.instead_of) / batch.instead_of
+            self._saved_s -= seconds - usual_s + _TRIAL_FEE * seconds
         self._saved_s = min(self._saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
-        if rung is not usual and cap and usual.samples:
-            self._saved_s -= seconds - work * usual.cost
-        if self._work_done - rung.seen_at > _DOUBT_BATCHES / 4:
-            rung.samples = min(rung.samples, _SAMPLES_TO_WIN)
-        rung.add(size, work, seconds)
-        rung.seen_at = self._work_done
-        if rung.has_moved():
-            for each in self._rungs:
-                each.forget()
-        if self._busy_s >= _EVIDENCE_S:
-            self._reconsider()
+        self._curve.observe(batch.size, seconds / batch.work, seconds)
+        if not self.observations:
+            start = max(batch.size, _STOCK_SIZE, _SURELY_QUICK_S * batch.work / seconds)
+            self._rung = min(sum(size < start for size in self._sizes), self._rung)
+        self.observations += 1
+        self._choose()
 
-    def _rung_of(self, size: float) -> int:
-        return min(bisect_left(self._caps, size), len(self._caps) - 1)
+    def size(self) -> int:
+        return min(self._sizes[self._rung], self.largest)
 
-    def _hopes(self, reach: int, usual: _Rung) -> Iterator[tuple[int, float]]:
-        """The rungs that a trial could teach us about, each with the least that it might cost."""
-        # A batch takes no less time than a smaller one, which bounds the cost of unseen rungs.
-        least_time = 0.0
-        for index, rung in enumerate(self._rungs[: reach + 1]):
-            if not rung.samples or self._is_unproven(index):
-                if not (self._best < index and self._is_uphill(index)):
-                    yield index, least_time / rung.cap
-                continue
-            doubt = (self._work_done - rung.seen_at) / _DOUBT_BATCHES
-            cost = rung.cost * math.exp(-doubt)
-            least_time = max(least_time, cost * min(rung.size, rung.cap))
-            if rung.samples < _SAMPLES_TO_WIN or rung.error + doubt >= _KNOWN_ENOUGH * usual.error:
-                yield index, cost * math.exp(-_ERRORS_TO_TRY * rung.error)
+    def cost(self, size: float) -> float:
+        """Seconds for a batch of this size. It means nothing before the first observation."""
+        return self._curve.seconds(size)
 
-    def _is_unproven(self, index: int) -> bool:
-        # The way back up must not be barred by one slow batch, or by old ones.
-        rung = self._rungs[index]
-        return not rung.cost or (index == self._best + 1 and rung.samples < 2)
+    def size_that_pays(self) -> int:
+        """The size below which the rate is seen to suffer. The size in use may be a guess."""
+        return min(self._sizes[self._paying_rung], self.size())
 
-    def _is_uphill(self, index: int) -> bool:
-        """Whether an unseen rung lies between two that are both worse than the usual size."""
-        usual_cost = self._rungs[self._best].cost
-        below, above = self._rungs[self._best + 1 : index], self._rungs[index + 1 :]
-        return all(
-            any(rung.samples and rung.cost > usual_cost for rung in side) for side in (below, above)
-        )
+    def trials(self, backlog: float = math.inf) -> list[int]:
+        """The sizes that may do better than what this backlog would get, smallest first."""
+        # They may run a debt of one batch, so that a trial which stalled does not end all trials.
+        if not self._costs or self._saved_s <= -self.cost(self.size()):
+            return []
+        costs, sizes = self._costs, self._sizes
+        usual = min(self._rung, max(0, bisect_right(sizes, backlog) - 1))
+        hopeful = {
+            min(sizes[rung], self.largest)
+            for rung, cost in enumerate(costs[: usual + 2])
+            if cost - costs[usual] - _OPTIMISM * self._curve.doubt(rung, usual)
+            < (_TOLERANCE if rung < usual else -_TOLERANCE)
+            # No batch is quicker than the queue, so a handler that takes no time is never split.
+            and math.log(_BETWEEN_BATCHES_S / sizes[rung]) < costs[usual] + _TOLERANCE
+        }
+        return sorted(size for size in hopeful if self.size() != size <= backlog)
 
-    def _affordable(self, index: int, usual: _Rung) -> bool:
-        rung = self._rungs[index]
-        if rung.cap < usual.cap:
-            return True
-        # One large batch of a harmful size takes long, so its loss must be saved up first.
-        expected = _UNTRIED_COST * usual.cost if self._is_unproven(index) else rung.cost
-        loss_s = (expected - usual.cost) * rung.cap * usual.work_per_size
-        return loss_s <= self._saved_s
+    def _choose(self) -> None:
+        costs = self._costs = self._curve.log_costs()
+        wary = [cost + self._handicap(rung) for rung, cost in enumerate(costs)]
+        if (rung := _smallest_near_best(wary)) != self._rung:
+            # The trials have paid off.
+            self._rung, self._saved_s = rung, max(0.0, self._saved_s)
+        self._paying_rung = _smallest_near_best(costs)
 
-    def _reconsider(self) -> None:
-        seen = [index for index in range(self._best + 1) if self._rungs[index].samples]
-        if not seen:
-            return
-        holder = seen[-1]
-        for index, rung in enumerate(self._rungs):
-            rival = self._rungs[holder]
-            if index == holder or rung.samples < _SAMPLES_TO_WIN:
-                continue
-            advantage = math.log(rival.cost / rung.cost)
-            # A few samples can agree by luck, so they are given at least the rival's spread.
-            own_error = max(rung.variation, rival.variation) / math.sqrt(rung.samples)
-            error = math.hypot(own_error, rival.error)
-            leaves_ceiling = self._best == len(self._rungs) - 1
-            proof = (_ERRORS_TO_LEAVE if leaves_ceiling else _ERRORS_TO_MOVE) * error
-            if advantage > proof + (_MARGIN if leaves_ceiling else 0):
-                if index > holder:
-                    # If bigger has become better, what we knew of still bigger sizes is stale.
-                    for larger in self._rungs[index + 1 :]:
-                        larger.forget()
-                holder = self._best = index
-                # What the trials gained on the old size must not pay for trials against the new.
-                self._saved_s = min(self._saved_s, _TRIAL_SHARE * self._busy_s)
+    def _handicap(self, rung: int) -> float:
+        """The larger of two sizes has to prove itself, as it makes every request wait longer."""
+        curve = self._curve
+        doubt = curve.doubt(rung, self._rung)
+        # Light traffic may never reach the size in use, but can still compare a size with the next.
+        rivals = self._rung, min(rung + 1, self._rung)
+        if curve.batches(rung) < _ENOUGH_BATCHES or not any(map(curve.batches, rivals)):
+            return doubt
+        return doubt / 2 if rung > self._rung else -min(doubt, STEP) / 2
+
+
+def _smallest_near_best(log_costs: list[float]) -> int:
+    good_enough = min(log_costs) + _TOLERANCE
+    return next(rung for rung, cost in enumerate(log_costs) if cost <= good_enough)

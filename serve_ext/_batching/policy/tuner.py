@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from serve_ext._batching.policy.measure import Measure
+from serve_ext._batching.policy.memory import MemoryBound
 from serve_ext._batching.policy.padding import OverheadLearner
 from serve_ext._batching.policy.plan import Batch, Rules, T
-from serve_ext._batching.policy.size import SizeLearner
+from serve_ext._batching.policy.size import Observation, SizeLearner
 from serve_ext._batching.policy.wait import NO_REGROUP, Regroup, WaitLearner
 
 
@@ -14,7 +15,8 @@ class BatchSample(NamedTuple):
     """The measurements of one batch, without its payloads."""
 
     size: float
-    cap: int | None
+    # For a trial: the size that would have run otherwise.
+    instead_of: float | None
     units: float
     # Calls queued before this time would have been in the batch, had we not cut it short.
     cut_before: float
@@ -29,19 +31,25 @@ class Tuner:
 
     def __init__(self, measure: Measure | None = None, knows_lengths: bool = False) -> None:
         self.waits = WaitLearner()
+        self._instead_of: float | None = None
         self.last_run_s: float | None = None
         self._measure = measure
         self._overhead = OverheadLearner() if knows_lengths else None
         self._ceiling = 1
-        self._sizes = SizeLearner(1)
-        self._warm = False
+        self.sizes = SizeLearner(1)
+        self._batches = 0
+        self._last_size = 0.0
+        self.memory = MemoryBound()
+        # The largest size that the replica has time for.
+        self.largest: float = math.inf
         self._regroup = NO_REGROUP
 
     def rules(
         self, ceiling: int, wait_s: float, at_limit: bool, adaptive: bool, now: float
     ) -> Rules:
         if ceiling != self._ceiling:
-            self._ceiling, self._sizes = ceiling, SizeLearner(ceiling)
+            self._ceiling, self.sizes = ceiling, SizeLearner(ceiling)
+        self.sizes.largest = int(min(ceiling, self.largest, self.memory.largest(now)))
         if not adaptive:
             return Rules(
                 ceiling,
@@ -56,8 +64,8 @@ class Tuner:
         return Rules(
             ceiling,
             wait_s,
-            self._sizes.size,
-            self._sizes.size_to_take,
+            self.sizes.size(),
+            self._size_to_take,
             self.waits.quiet_at(now, wait_s),
             self._regroup,
             at_limit,
@@ -65,42 +73,48 @@ class Tuner:
             self._overhead.overhead if self._overhead else None,
         )
 
+    def _size_to_take(self, backlog: float) -> int:
+        size = self.sizes.size()
+        if self._batches < 2:
+            return size
+        # A comparison needs both sizes, so the one that went last is not tried again.
+        trials = [each for each in self.sizes.trials(backlog) if each != self._last_size]
+        self._instead_of = min(size, backlog) if trials else None
+        return trials[0] if trials else size
+
     def started(self, batch: Batch[T], wait_s: float, now: float) -> BatchSample:
         items, early = batch.items, batch.reason == "quiet"
+        instead_of, self._instead_of = self._instead_of if batch.cap else None, None
+        self._last_size = batch.size
         self.waits.went(now, early)
         cut_before = -math.inf
         if early:
             cut_before = items[0].queued_at + wait_s
-        elif batch.cap and batch.cap < self._sizes.size:
+        elif batch.cap and batch.cap < self.sizes.size():
             cut_before = math.inf
         units = sum(item.size for item in items) if self._measure else len(items)
+        sample = BatchSample(batch.size, instead_of, units, cut_before)
         if not self._overhead:
-            return BatchSample(batch.size, batch.cap, units, cut_before)
+            return sample
         lengths = [item.length for item in items]
         longest = max(lengths)
-        return BatchSample(
-            batch.size, batch.cap, units, cut_before, longest, sum(lengths), longest * len(items)
-        )
+        return sample._replace(longest=longest, useful=sum(lengths), padded=longest * len(items))
 
-    def succeeded(
-        self, sample: BatchSample, seconds: float, wait_s: float, now: float, shared: bool = False
-    ) -> None:
-        """`shared`: it ran beside other model ids, so its time says little about its size."""
+    def succeeded(self, sample: BatchSample, seconds: float, wait_s: float, now: float) -> None:
         self.waits.ran(seconds, wait_s)
         self.last_run_s = seconds
-        if shared:
-            return
-        if not self._warm:
-            # The first call pays for loading and compiling.
-            self._warm = True
-            return
-        units, size_before = sample.units, self._sizes.size
-        if self._overhead:
+        units, size_before = sample.units, self.sizes.size()
+        self._batches += 1
+        if self._batches == 2:
+            # The first call may have paid for loading and compiling, so forget it now.
+            self.sizes = SizeLearner(self._ceiling)
+        if self._overhead and self._batches > 1:
             units *= self._overhead.weight(sample.longest, sample.padded)
             self._overhead.record(sample.longest, sample.padded, seconds)
-        self._sizes.record(sample.size, sample.cap, units, seconds)
+        self.sizes.observe(Observation(sample.size, units, seconds, sample.instead_of))
 
-        # A size that has just grown leaves every waiting call in too small a group.
-        cut_before = now if self._sizes.size > size_before else min(sample.cut_before, now)
+        # If a size that was too small cut this batch, every waiting call is in too small a group.
+        was_too_small = size_before <= sample.size < self.sizes.size()
+        cut_before = now if was_too_small else min(sample.cut_before, now)
         if cut_before > -math.inf:
             self._regroup = Regroup.after(cut_before, seconds, wait_s, now)

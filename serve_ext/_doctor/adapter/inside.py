@@ -20,6 +20,8 @@ def look(actor: Any) -> dict[str, Any]:
         seen["ongoing"] = replica._metrics_manager.get_num_ongoing_requests()
         if "batching" in active:
             seen["batches"] = sys.modules["serve_ext._ray.batch_queue"].snapshot()
+        if windows := sys.modules.get("serve_ext._ray.windows"):
+            seen["window"] = windows.snapshot()
         seen["batches"] = seen["batches"] or _settings(replica._user_callable_wrapper.user_callable)
         seen["calls"] = [callee.name for callee in replica.list_outbound_deployments() or ()]
     return seen

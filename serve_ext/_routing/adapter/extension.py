@@ -1,6 +1,11 @@
 """Routing that wakes when a slot frees, learns its deadlines and takes turns."""
 
-from serve_ext._ray.targets import REPLICA_RECONFIGURED, REPLICA_STARTED
+from serve_ext._ray.targets import (
+    REPLICA_ADMITS,
+    REPLICA_COUNTS,
+    REPLICA_RECONFIGURED,
+    REPLICA_STARTED,
+)
 from serve_ext._routing.adapter import attach, replay, targets, waitlist
 from serve_ext.extension import Extension, Hook
 
@@ -13,8 +18,8 @@ EXTENSION = Extension(
         Hook(REPLICA_STARTED, waitlist.open_waitlist),
         Hook(REPLICA_RECONFIGURED, waitlist.reconfigure),
         Hook(targets.REPLICA_RESERVES, waitlist.answer),
-        Hook(targets.REPLICA_ADMITS, waitlist.admit),
-        Hook(targets.REPLICA_COUNTS, waitlist.count),
+        Hook(REPLICA_ADMITS, waitlist.admit),
+        Hook(REPLICA_COUNTS, waitlist.count),
     ),
     needs=(*targets.ROUTER_INTERNALS, *targets.WAITLIST_INTERNALS),
     requires=("propagation",),

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from serve_ext import _log
 from serve_ext._hooks import Wrapper, wrap
 from serve_ext._options import DeadlineOptions
+from serve_ext._ray import windows
 from serve_ext._ray.stored_options import LastGood
 from serve_ext._recent import Recent
 from serve_ext._routing.adapter import queue_bound
@@ -66,6 +67,10 @@ def _defined_by(router: Any, method: str) -> str:
     return next(cls.__name__ for cls in type(router).__mro__ if method in vars(cls))
 
 
+def _reply(replica_id: Hashable, num_ongoing_requests: int) -> tuple[Hashable, int]:
+    return replica_id, num_ongoing_requests
+
+
 def _search() -> Search | None:
     current = _searching.get()
     return current.search if current and current.task is asyncio.current_task() else None
@@ -107,7 +112,7 @@ class RouterAdapter:
             "_select_from_candidate_replicas": self._select,
             "choose_replicas": self._next_round,
             "decrement_queue_len_cache": self._after(lambda _: self._pool.announce()),
-            "on_new_queue_len_info": self._after(self._acknowledged),
+            "on_new_queue_len_info": self._acknowledged,
             "on_replica_actor_died": self._after(self._died),
             "on_replica_actor_unavailable": self._after(self._unavailable),
             "on_request_completed": self._after(self._completed),
@@ -183,6 +188,7 @@ class RouterAdapter:
 
     def _prepare(self, request: Any) -> None:
         vars(request.metadata)[ROUTER_TAG] = self._name
+        vars(request.metadata)[windows.READS_WINDOW] = True
         count_attempt(request)
         # Ray retries only when the replica refused the request or could not be reached.
         if _LAST_CHOICE in vars(request):
@@ -285,13 +291,21 @@ class RouterAdapter:
             pool.drop(key)
         for key, running in current.items():
             if replica := pool.replicas.get(key):
-                replica.limit = running.max_ongoing_requests
+                if replica.ceiling != running.max_ongoing_requests:
+                    replica.ceiling, replica.window = running.max_ongoing_requests, None
                 pool.reindex(replica)
             else:
                 link = ReplicaLink(running, self._name)
-                pool.add(Replica(key, running.max_ongoing_requests, link))
+                pool.add(Replica(key, running.max_ongoing_requests, link, pool.siblings))
         # What a router offers can change too, as when a replica has loaded a model.
         pool.announce()
+        self._tell_followers()
+
+    def _tell_followers(self) -> None:
+        deployment = self._router._deployment_id
+        for follower in windows.followers[:]:
+            total = sum(replica.limit for replica in self._pool.replicas.values())
+            follower(deployment.app_name, deployment.name, total)
 
     def _sent(self, replica_id: Hashable) -> None:
         sending = _sending.get()
@@ -299,13 +313,27 @@ class RouterAdapter:
             sending.replica.own.lease(sending.stamp.order, self._loop.time())
             self._pool.reindex(sending.replica)
 
-    def _acknowledged(self, replica_id: Hashable, num_ongoing_requests: int) -> None:
-        if replica := self._pool.replicas.get(replica_id):
-            sending = _sending.get()
-            _sending.set(None)
-            stamp = sending.stamp if sending and sending.replica is replica else replica.stamp()
-            replica.reported(stamp, num_ongoing_requests, self._loop.time())
-            self._pool.reindex(replica)
+    def _acknowledged(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        replica_id, count = _reply(*args, **kwargs)
+        load, replica = windows.unpack(count), self._pool.replicas.get(replica_id)
+        if load and replica:
+            # Users' routers compare Ray's cache with the limit in the config.
+            count = load.ongoing + replica.ceiling - load.window
+        wrapped(replica_id, count)
+        if replica:
+            self._safely(self._take_reply, replica, load, count)
+
+    def _take_reply(self, replica: Replica, load: windows.Load | None, count: int) -> None:
+        sending, now, before = _sending.get(), self._loop.time(), replica.limit
+        _sending.set(None)
+        if sending and sending.replica is replica:
+            ongoing, window, is_cold = load or (count, None, False)
+            replica.acknowledged(sending.stamp, ongoing, window, is_cold, now)
+        else:
+            replica.reported(replica.stamp(), count, now)
+        self._pool.reindex(replica)
+        if replica.limit != before:
+            self._tell_followers()
 
     def _completed(self, replica_id: Hashable, internal_request_id: str = "") -> None:
         if replica := self._pool.replicas.get(replica_id):

@@ -72,10 +72,8 @@ BODY_FETCHED = Target(_PROXY, "HTTPProxy.receive_asgi_messages", ("request_metad
 MESSAGE_FETCHED = Target(_PROXY, "gRPCProxy.receive_grpc_messages", ("session_id",))
 
 # In the replica.
-REPLICA_ADMITS = Target(_REPLICA, "Replica._can_accept_request", ("request_metadata",))
-REPLICA_COUNTS = Target(_REPLICA, "Replica.get_num_ongoing_requests")
 REPLICA_RESERVES = Target(_REPLICA, "Replica.reserve_slot", ("request_metadata", "slot_token"))
 WAITLIST_INTERNALS = (
-    having("ray.serve._private.utils", "Semaphore", "_value release"),
+    having("ray.serve._private.utils", "Semaphore", "_value _wake_up_next get_max_value"),
     having(_REPLICA, "Replica", "_deployment_config _quiescing _semaphore max_ongoing_requests"),
 )

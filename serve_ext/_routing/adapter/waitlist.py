@@ -50,16 +50,18 @@ async def open_waitlist(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> A
         if _WAITLIST not in vars(replica) and is_marked(replica, "router"):
             slots = replica._semaphore
             waitlist = Waitlist(
-                ongoing=lambda: slots._value,
+                # As in every count that routers get, the part that a window has closed is in use.
+                ongoing=lambda: slots._value + replica.max_ongoing_requests - slots.get_max_value(),
                 limit=lambda: 0 if replica._quiescing else replica.max_ongoing_requests,
             )
 
-            def release(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+            def wake(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
                 wrapped(*args, **kwargs)
                 with contained("noting a free slot"):
                     waitlist.slot_freed()
 
-            wrap(slots, "release", release)
+            # Ray calls this when a request ends, and so does a window that has grown.
+            wrap(slots, "_wake_up_next", wake)
             vars(replica)[_WAITLIST] = waitlist
     return await wrapped(*args, **kwargs)
 

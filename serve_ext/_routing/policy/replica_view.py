@@ -25,11 +25,23 @@ class Stamp(NamedTuple):
     completed: int
 
 
+class Siblings:
+    """What one router has heard from any replica of the deployment."""
+
+    def __init__(self) -> None:
+        # The latest window of a replica that knows what the model costs.
+        self.window: int | None = None
+
+
 class ReplicaView:
     """One router's estimate of one replica's load."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, siblings: Siblings | None = None) -> None:
+        # The limit in the config, and how much of it the replica is believed to admit now.
+        self.ceiling = limit
+        self.window: int | None = None
+        self._is_cold = True
+        self._siblings = siblings or Siblings()
         self.deadline = ProbeTimeout()
         self.own = OwnRequests()
         self.others = 0
@@ -45,6 +57,12 @@ class ReplicaView:
         self._heard_at = -math.inf
         self._reported_at = -math.inf
         self._unanswered_since = math.inf
+
+    @property
+    def limit(self) -> int:
+        """A new replica is given no more than its siblings have found that they can use."""
+        window = min(self.window or self.ceiling, self.ceiling)
+        return min(window, self._siblings.window or window) if self._is_cold else window
 
     @property
     def load(self) -> int:
@@ -109,8 +127,27 @@ class ReplicaView:
         if self._heard_at > -math.inf:
             self._heard_at = now
 
+    def acknowledged(
+        self, stamp: Stamp, ongoing: int, window: int | None, is_cold: bool, now: float
+    ) -> None:
+        """Take the reply to a request. `window` is None if the replica has none."""
+        if stamp.order >= self._newest_report:
+            self.window, self._is_cold = window or self.ceiling, is_cold
+            if not is_cold:
+                self._siblings.window = window
+        self._take_count(stamp, ongoing, now)
+
     def reported(self, stamp: Stamp, count: int, now: float) -> bool:
-        """Take a total from the replica. False if newer knowledge has overtaken it."""
+        """Take any other total, which includes the closed part of the limit."""
+        free = self.ceiling - count
+        if self.window is None and self._siblings.window:
+            self.window = max(1, free + len(self.own))
+        elif self.window is not None and stamp.order >= self._newest_report:
+            self.window = max(self.window, free)
+        return self._take_count(stamp, min(self.window or self.ceiling, self.ceiling) - free, now)
+
+    def _take_count(self, stamp: Stamp, count: int, now: float) -> bool:
+        """False if newer knowledge has overtaken it."""
         if not self.known(now):
             self.known_since = now
         self._heard_at = now

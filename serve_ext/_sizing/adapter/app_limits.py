@@ -93,6 +93,7 @@ def _apply(configs: dict[str, Any], already_said: set[limits.Remark]) -> list[st
         verdict, config = verdicts[each.name], configs[each.name]
         if config.max_ongoing_requests != verdict.limit:
             config.max_ongoing_requests = verdict.limit
+        marker.write_note(config, {**marker.read_note(config), "follows": verdict.follows})
         for remark in verdict.remarks:
             if remark.kind == "conflict" and each.options.on_conflict == "error":
                 refusals.append(f"serve_ext: {remark.message}")

@@ -42,7 +42,18 @@ def shape_of(holder: Any) -> BatchShape:
 
 
 def batch_holders(definition: Any) -> list[Any]:
-    """Of the deployment's methods and routes, and of the functions that these refer to."""
+    holders = filter(None, map(holder_of, _reachable(definition)))
+    return list({id(holder): holder for holder in holders}.values())
+
+
+def most_models(definition: Any) -> int | None:
+    """The least `max_num_models_per_replica`, which Ray keeps only in its decorator's closure."""
+    given = (_closure(each).get("max_num_models_per_replica") for each in _reachable(definition))
+    return min((most for most in given if type(most) is int and most > 0), default=None)
+
+
+def _reachable(definition: Any) -> Iterator[FunctionType]:
+    """The deployment's methods and routes, and the functions that these refer to."""
     package = getattr(definition, "__module__", "").partition(".")[0]
     if inspect.isclass(definition):
         pending = [*_methods(definition).values(), *_overridden_but_called(definition)]
@@ -50,21 +61,19 @@ def batch_holders(definition: Any) -> list[Any]:
     else:
         pending = [definition]
     seen: set[int] = set()
-    holders: dict[int, Any] = {}
     while pending and len(seen) < _MOST_VISITS:
         function = _plain(pending.pop(0))
         if function is None or id(function) in seen:
             continue
         seen.add(id(function))
+        yield function
         if holder := holder_of(function):
-            holders[id(holder)] = holder
             pending.append(holder.handle_batch_func)
             continue
         pending += _closure(function).values()
         in_library = function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
         if not in_library or (function.__module__ or "").partition(".")[0] == package:
             pending += [_value(function, each) for each in references(function.__code__)]
-    return list(holders.values())
 
 
 def sync_handlers(definition: Any) -> tuple[str, ...]:

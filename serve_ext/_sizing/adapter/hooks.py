@@ -1,9 +1,18 @@
 """Sizing's hooks. They are part of the `batching` extension, so one switch turns off both."""
 
-from serve_ext._ray.targets import REPLICA_RECONFIGURED, REPLICA_STARTED, YAML_APPLIED, having
+from typing import Any
+
+from serve_ext._ray.targets import (
+    REPLICA_ADMITS,
+    REPLICA_COUNTS,
+    REPLICA_RECONFIGURED,
+    REPLICA_STARTED,
+    YAML_APPLIED,
+    having,
+)
 from serve_ext._sizing.adapter import app_limits
 from serve_ext._sizing.adapter.replica import replica
-from serve_ext.extension import APP_BUILT, Hook, Target
+from serve_ext.extension import APP_BUILT, Hook, Target, contained
 
 _CONTEXT = "ray.serve.context"
 _REPLICA = "ray.serve._private.replica"
@@ -11,7 +20,45 @@ _USER_CODE_WRAPPED = Target(
     _REPLICA, "UserCallableWrapper.__init__", ("local_testing_mode", "deployment_config")
 )
 
+
+def _admit(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    accepted = wrapped(*args, **kwargs)
+    if gate := replica.gate:
+        with contained("keeping to the window"):
+            gate.will_reply_to(args[0])
+            return accepted and gate.admits(args[0])
+    return accepted
+
+
+def _count(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    ongoing = wrapped(*args, **kwargs)
+    if gate := replica.gate:
+        with contained("reporting the window"):
+            return gate.count_to_report(ongoing)
+    return ongoing
+
+
+def _weigh(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    unpacked = wrapped(*args, **kwargs)
+    if gate := replica.gate:
+        with contained("weighing a request"):
+            gate.weigh(args[0], *unpacked[:2])
+    return unpacked
+
+
+def _run(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    slot = wrapped(*args, **kwargs)
+    if gate := replica.gate:
+        with contained("counting the models in use"):
+            return gate.while_running(slot, args[0])
+    return slot
+
+
 HOOKS = (
+    Hook(REPLICA_ADMITS, _admit),
+    Hook(REPLICA_COUNTS, _count),
+    Hook(Target(_REPLICA, "Replica._unpack_proxy_args", ("request_metadata",)), _weigh),
+    Hook(Target(_REPLICA, "Replica._start_request", ("request_metadata",)), _run),
     Hook(APP_BUILT, app_limits.size_app),
     Hook(YAML_APPLIED, app_limits.size_under_yaml),
     Hook(REPLICA_STARTED, replica.start),
@@ -21,7 +68,21 @@ HOOKS = (
 NEEDS = (
     Target(_CONTEXT, "_get_internal_replica_context"),
     having(_CONTEXT, "ReplicaContext", "_deployment_config deployment"),
-    having(_REPLICA, "Replica", "_deployment_config _user_callable_wrapper"),
+    having(
+        _REPLICA,
+        "Replica",
+        "_controller_handle _deployment_config _deployment_id _semaphore _shutting_down "
+        "_user_callable_wrapper",
+    ),
+    having(
+        "ray.serve._private.utils", "Semaphore", "_get_value_fn _value _wake_up_next get_max_value"
+    ),
+    having("ray.serve._private.controller", "ServeController", "get_grpc_config get_http_config"),
+    having(
+        "ray.serve._private.common",
+        "RequestMetadata",
+        "is_direct_ingress is_http_request multiplexed_model_id",
+    ),
     having(_REPLICA, "UserCallableWrapper", "_deployment_def _user_code_event_loop"),
     having("ray.dag.py_obj_scanner", "_PyObjScanner", "clear find_nodes"),
 )

@@ -9,8 +9,10 @@ import ray
 from ray.serve import context
 
 from serve_ext import _log
+from serve_ext._ray import marker
 from serve_ext._ray.stored_options import LastGood
 from serve_ext._sizing.adapter import discovery
+from serve_ext._sizing.adapter.gate import Gate
 from serve_ext._sizing.policy import limits
 from serve_ext.extension import contained, is_marked
 
@@ -23,6 +25,7 @@ class _Replica:
         self.holders: WeakSet[Any] = WeakSet()
         # Ray's replica context keeps the old config until the user's reconfigure() has returned.
         self._config: Any = None
+        self.gate: Gate | None = None
         self._changing = False
         self._options = LastGood()
         self._said: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
@@ -42,6 +45,8 @@ class _Replica:
         return not in_worker or config is None or is_marked(config, "batching")
 
     def limit(self) -> float:
+        if gate := self.gate:
+            return gate.limit()
         config = self.config()
         return config.max_ongoing_requests if config else math.inf
 
@@ -61,7 +66,7 @@ class _Replica:
 
     def short_batch(self, function: str, size: float, ceiling: int) -> None:
         """A batch measured by a batch_size_fn went short because the limit was reached."""
-        limit = self.limit()
+        limit = self.config().max_ongoing_requests
         by_user = "max_ongoing_requests" in self.config().user_configured_option_names
         if not by_user and (function, limit) not in self._said_short:
             self._said_short.add((function, limit))
@@ -76,11 +81,11 @@ class _Replica:
             if is_marked(instance, "batching"):
                 definition = instance._user_callable_wrapper._deployment_def
                 self.holders.update(discovery.batch_holders(definition))
-        return await self._change(instance._deployment_config, wrapped, args, kwargs)
+        return await self._change(instance, instance._deployment_config, wrapped, args, kwargs)
 
     async def reconfigure(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         config = args[0] if args else kwargs["deployment_config"]
-        return await self._change(config, wrapped, args, kwargs)
+        return await self._change(instance, config, wrapped, args, kwargs)
 
     def start_locally(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
         wrapped(*args, **kwargs)
@@ -89,13 +94,17 @@ class _Replica:
                 options = LastGood().update("local", kwargs["deployment_config"])
                 self._local[instance._user_code_event_loop] = options.batching.adaptive
 
-    async def _change(self, config: Any, wrapped: Any, args: Any, kwargs: Any) -> Any:
+    async def _change(
+        self, instance: Any, config: Any, wrapped: Any, args: Any, kwargs: Any
+    ) -> Any:
         """Judge the settings only after the user's code has had its turn to change them too."""
         if not is_marked(config, "batching"):
+            self.close_gate()
             return await wrapped(*args, **kwargs)
         self._config, self._changing = config, True
         with contained("reading a replica's options"):
             self._options.update(self._name(), config)
+            self._set_gate(instance, config)
         try:
             result = await wrapped(*args, **kwargs)
         finally:
@@ -104,6 +113,23 @@ class _Replica:
             for holder in list(self.holders):
                 self.check(holder)
         return result
+
+    def _set_gate(self, instance: Any, config: Any) -> None:
+        """Only a limit that we sized has a window beneath it."""
+        note = marker.read_note(config)
+        by_user = "max_ongoing_requests" in config.user_configured_option_names
+        is_sized = not by_user and config.max_ongoing_requests > note.get("limit", math.inf)
+        if not (is_sized and self._options.value.batching.adaptive):
+            self.close_gate()
+        elif self.gate:
+            self.gate.configure(config, note)
+        else:
+            self.gate = Gate(instance, config, note)
+
+    def close_gate(self) -> None:
+        gate, self.gate = self.gate, None
+        if gate:
+            gate.close()
 
     @staticmethod
     def _name() -> str:

@@ -1,7 +1,7 @@
 """How large `max_ongoing_requests` must be for batches to fill, and what to say about it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from serve_ext._options import BatchingOptions
@@ -64,6 +64,8 @@ class Verdict:
     limit: int
     demand: Demand
     remarks: tuple[Remark, ...]
+    # The callees whose windows its own window follows.
+    follows: tuple[str, ...] = ()
 
 
 def demand_of(batches: Iterable[BatchShape]) -> Demand:
@@ -90,7 +92,9 @@ def plan(nodes: Sequence[Node], may_resize: bool = True) -> dict[str, Verdict]:
     verdicts: dict[str, Verdict] = {}
     for node in nodes:
         callees = [(by_name[name], verdicts[name]) for name in node.calls if name in verdicts]
-        verdicts[node.name] = _judge(node, _passed_up(node, callees), may_resize)
+        verdict = _judge(node, _passed_up(node, callees), may_resize)
+        batching = tuple(callee.name for callee, its in callees if its.demand.room)
+        verdicts[node.name] = replace(verdict, follows=() if node.sync_handlers else batching)
     return verdicts
 
 

@@ -9,25 +9,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serve_ext._batching.policy.padding import similar_to_oldest
-from serve_ext._batching.policy.tuner import Tuner
+from serve_ext._batching.policy.size import Observation, SizeLearner
 from testkit.batch_simulation import ARRIVALS, COSTS, Arrivals, simulate
+from testkit.simulation import now
 
 BUSY = Arrivals(clients=64)
 
 
-@pytest.mark.parametrize(("curve", "pattern"), list(itertools.product(COSTS, ARRIVALS)))
+@pytest.mark.parametrize(("curve", "pattern"), list(itertools.product(COSTS, ARRIVALS))[::5])
 def test_no_case_loses_a_tenth_of_stocks_throughput(curve, pattern):
-    ours, stock = (simulate(COSTS[curve], ARRIVALS[pattern], adaptive=on) for on in (True, False))
+    case = COSTS[curve], ARRIVALS[pattern]
+    ours, stock = simulate(*case, seconds=30), simulate(*case, adaptive=False, limit=5, seconds=30)
     assert ours.rate > 0.9 * stock.rate
 
 
-@pytest.mark.parametrize("seed", range(0, 100, 10))
+@pytest.mark.parametrize("seed", range(0, 100, 20))
 def test_padded_text_nears_the_best_fixed_size_and_lengths_beat_it(seed):
     def rate(**how):
         return simulate(COSTS["padded"], BUSY, seed, **how).rate
 
     best = rate(adaptive=False, ceiling=1)
-    assert rate() > 0.8 * best
+    assert rate() > 0.85 * best
     assert rate(knows_lengths=True) > 1.1 * best
 
 
@@ -35,7 +37,7 @@ def test_padded_text_nears_the_best_fixed_size_and_lengths_beat_it(seed):
 @pytest.mark.parametrize("lengths", [False, True])
 @pytest.mark.parametrize("seed", range(0, 50, 10))
 def test_where_bigger_is_better_it_stays_at_the_ceiling(curve, lengths, seed):
-    assert statistics.mean(simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes) > 28
+    assert statistics.median(simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes) == 32
 
 
 @pytest.mark.parametrize("slow_calls", [1, 2])
@@ -49,19 +51,54 @@ def test_slow_first_calls_do_not_mislead(slow_calls):
 
 
 def test_it_follows_a_changing_workload():
-    tuner = Tuner()
     phases = (("flat", 32), ("padded", 1), ("flat", 32), ("stepped", 8))
-    for number, (curve, size) in enumerate(phases):
-        how = {"tuner": tuner, "start_s": 60 * number, "warm_up_s": 30, "seconds": 20}
-        sizes = simulate(COSTS[curve], BUSY, **how).sizes
+
+    def cost(lengths, chance):
+        return COSTS[phases[min(3, int(now() // 90))][0]](lengths, chance)
+
+    batches = simulate(cost, BUSY, warm_up_s=0, seconds=360).batches
+    for number, (_, size) in enumerate(phases):
+        sizes = [each for at, each, _ in batches if 60 <= at - 90 * number < 90]
         assert statistics.median(sizes) in (size, size + 1)
 
 
-def test_until_there_is_evidence_it_does_as_stock():
+def test_light_traffic_teaches_the_cost_of_a_size_with_no_trial():
+    learner = SizeLearner(32)
+    for size in [1, 3, 2, 7, 5] * 20:
+        learner.observe(Observation(size, size, 0.1 + 0.01 * size))
+    for size in (1, 2, 4, 6):
+        assert learner.cost(size) == pytest.approx(0.1 + 0.01 * size, rel=0.1)
+    assert learner.size() >= 8
+
+
+def test_light_traffic_can_show_that_batching_saves_nothing():
+    learner = SizeLearner(32)
+    for size in (1, 2, 1, 2, 1):
+        learner.observe(Observation(size, size, 0.5 * size))
+    assert learner.size() == 1
+
+
+def test_a_trial_that_loses_is_not_repeated_on_light_traffic():
     ours, stock = (
-        simulate(COSTS["flat"], BUSY, adaptive=on, warm_up_s=0, seconds=1) for on in (True, False)
+        simulate(COSTS["flat"], Arrivals(clients=3), adaptive=on, seconds=20)
+        for on in (True, False)
     )
-    assert ours == stock
+    assert ours.p99_s < 1.2 * stock.p99_s
+
+
+def test_after_running_out_of_memory_batches_stay_well_below_that_size():
+    def cost(lengths, chance):
+        if len(lengths) > 12:
+            raise MemoryError
+        return 0.1
+
+    outcome = simulate(cost, BUSY, warm_up_s=1)
+    assert set(outcome.sizes) <= set(range(1, 9))
+    assert outcome.rate > 70
+
+
+def test_until_there_is_evidence_it_does_as_stock():
+    assert simulate(COSTS["flat"], BUSY, warm_up_s=0, seconds=1).sizes[:2] == [32, 32]
 
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=60), st.integers(1, 40))

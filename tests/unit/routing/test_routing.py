@@ -70,7 +70,7 @@ def test_a_learned_deadline_rises_at_once_and_fades():
 def test_a_stale_answer_does_not_overwrite_a_newer_one():
     view = ReplicaView(limit=2)
     early_probe = view.asked(0)
-    view.reported(view.assigned("id", 1), 2, 1)
+    view.acknowledged(view.assigned("id", 1), 2, None, False, 1)
     assert not view.probed(early_probe, LoadReport(0), 2)
     assert not view.has_room(2)
 

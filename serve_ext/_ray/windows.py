@@ -1,0 +1,43 @@
+"""How a replica's window reaches routers, callers and the doctor. Sizing and routing meet here.
+
+Ray's replies have room for one number, the replica's load, which routers compare with the limit in
+the config. So a replica adds the closed part of its limit to that number, and any router then sees
+exactly the slots that are free. A router that marks a request gets both figures packed into one.
+
+FROZEN: other releases read the mark, the packing and `snapshot`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# On a request's metadata: its router can unpack the reply.
+READS_WINDOW = "_serve_ext_reads_window"
+_BITS = 24
+
+
+class Load(NamedTuple):
+    """What a replica with a window says when it accepts or refuses a request."""
+
+    ongoing: int
+    window: int
+    # It does not yet know what its model costs.
+    is_cold: bool
+
+    def pack(self) -> int:
+        return (2 * self.window + self.is_cold) << _BITS | self.ongoing
+
+
+def unpack(number: int) -> Load | None:
+    """None for a plain count."""
+    window, is_cold = divmod(number >> _BITS, 2)
+    return Load(number % (1 << _BITS), window, bool(is_cold)) if window else None
+
+
+# Each hears of the requests that a deployment's replicas admit in all: (app, deployment, total).
+followers: list[Callable[[str, str, int], None]] = []
+# This replica's window, if it has one.
+sources: list[Callable[[], dict[str, Any] | None]] = []
+
+
+def snapshot() -> dict[str, Any] | None:
+    return next((source() for source in sources), None)

@@ -1,0 +1,186 @@
+"""Makes a replica admit requests up to its window, by way of Ray's own semaphore."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from ray.exceptions import RayError
+
+from serve_ext._hooks import wrap
+from serve_ext._ray import windows
+from serve_ext._sizing.adapter import discovery
+from serve_ext._sizing.adapter.metrics import WindowMetric
+from serve_ext._sizing.policy import payload
+from serve_ext._sizing.policy.limits import BatchShape
+from serve_ext._sizing.policy.models import ModelsInUse
+from serve_ext._sizing.policy.window import Bound, Need, Sizes, Window, need_of
+from serve_ext.extension import contained
+
+
+class Gate:
+    """The window of the replica in this process. Batches update it from their own threads."""
+
+    def __init__(self, replica: Any, config: Any, note: dict[str, Any]) -> None:
+        self._replica, self._slots = replica, replica._semaphore
+        self._loop = asyncio.get_running_loop()
+        self._metric = WindowMetric()
+        cold = sum(
+            size * count for _, size, count, in_requests, *_ in note["batches"] if in_requests
+        )
+        self._window = Window(note["limit"], config.max_ongoing_requests, cold)
+        self._bound = self._window.bound()
+        self._timeouts: dict[str, float] = {}
+        self._callees: dict[str, int] = {}
+        most = discovery.most_models(replica._user_callable_wrapper._deployment_def)
+        self._models = ModelsInUse(most) if most else None
+        # Whether the next count goes into a reply to one of our routers.
+        self._packs_next_count = False
+        self.configure(config, note)
+
+        self._rays_limit, self._slots._get_value_fn = self._slots._get_value_fn, self.limit
+        self._unwrap = wrap(self._slots, "_wake_up_next", self._fill_slots)
+        self._asking = self._loop.create_task(self._ask_for_the_request_timeout())
+        windows.followers.append(self._callee_changed)
+        windows.sources.append(self._snapshot)
+
+    def configure(self, config: Any, note: dict[str, Any]) -> None:
+        self._window.ceiling = config.max_ongoing_requests
+        timeouts = {name: s for name, s in self._timeouts.items() if name == "request_timeout_s"}
+        for name in ("graceful_shutdown_timeout_s", "health_check_timeout_s"):
+            timeouts[name] = getattr(config, name)
+        if config.max_queued_requests != -1:
+            # It is set to bound the wait, so admitted work may take little longer than on stock.
+            timeouts["max_queued_requests"] = 0
+        self._timeouts = timeouts
+        # The first release's notes do not say which callees batch.
+        self._followed = note.get("follows", note["calls"])
+        self._follow()
+
+    def close(self) -> None:
+        """Give the replica its whole limit back."""
+        self._slots._get_value_fn = self._rays_limit
+        self._loop.call_soon_threadsafe(self._fill_slots, self._slots._wake_up_next, None, (), {})
+        self._unwrap()
+        self._metric.show(Bound(self._replica.max_ongoing_requests, "ceiling"))
+        windows.followers.remove(self._callee_changed)
+        windows.sources.remove(self._snapshot)
+
+    def limit(self) -> int:
+        return self._current().requests
+
+    # What the batch queue reports.
+
+    def first_call(self, function: Hashable, shape: BatchShape) -> None:
+        self._window.needs[function] = Need(Bound(shape.size * shape.concurrent, "cold"))
+        self._refresh()
+
+    def learned(self, function: Hashable, sizes: Sizes, ceiling: int, concurrency: int) -> float:
+        need = need_of(sizes, ceiling, concurrency, self._window.floor, self._timeouts)
+        if self._window.needs.get(function) != need:
+            self._window.needs[function] = need
+            self._refresh()
+        return need.largest_batch
+
+    # What Ray's replica asks.
+
+    def admits(self, metadata: Any) -> bool:
+        """Called for each request that is within the window."""
+        models, admitted = self._models, self._slots._value
+        if not models:
+            return True
+        if metadata.is_direct_ingress:
+            # It cannot be sent elsewhere, so it waits at the semaphore, which knows no model ids.
+            models.crowd(time.monotonic())
+        elif admitted >= self._window.floor and not models.fits(
+            metadata.multiplexed_model_id, admitted
+        ):
+            models.crowd(time.monotonic())
+            return False
+        return True
+
+    def will_reply_to(self, metadata: Any) -> None:
+        self._packs_next_count = getattr(metadata, windows.READS_WINDOW, False)
+
+    def count_to_report(self, ongoing: int) -> int:
+        packs, self._packs_next_count = self._packs_next_count, False
+        if packs:
+            return windows.Load(ongoing, self.limit(), self._window.is_cold).pack()
+        # A replica that is draining waits for this same count to reach 0.
+        closed = 0 if self._replica._shutting_down else self._window.ceiling - self.limit()
+        return ongoing + closed
+
+    def weigh(self, metadata: Any, args: Any, kwargs: Any) -> None:
+        if metadata.is_http_request:
+            length = dict(args[0].get("headers", ())).get(b"content-length", b"")
+            size = float(length) if length.isdigit() else 0
+        else:
+            size = sum(map(payload.bytes_of, (*args, *kwargs.values())))
+        if self._window.note_payload(size):
+            self._refresh()
+
+    def while_running(self, slot: Any, metadata: Any) -> Any:
+        if self._models is None:
+            return slot
+        return _using(slot, self._models, metadata.multiplexed_model_id)
+
+    def _current(self) -> Bound:
+        if self._models:
+            most = max(self._window.floor, self._models.most_requests(time.monotonic()))
+            if most < self._bound.requests:
+                return Bound(int(most), "max_num_models_per_replica")
+        return self._bound
+
+    def _refresh(self) -> None:
+        before, self._bound = self._bound, self._window.bound()
+        self._metric.show(self._current())
+        if self._bound.requests > before.requests:
+            self._loop.call_soon_threadsafe(lambda: self._slots._wake_up_next())
+
+    def _fill_slots(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        """Ray lets one waiting request in for each that ends, so its limit could never move."""
+        slots, before = self._slots, -1
+        while before != slots._value < slots.get_max_value():
+            before = slots._value
+            wrapped()
+
+    def _callee_changed(self, app: str, deployment: str, admits: int) -> None:
+        if app == self._replica._deployment_id.app_name:
+            self._callees[deployment] = admits
+            self._follow()
+
+    def _follow(self) -> None:
+        known = [self._callees[name] for name in self._followed if name in self._callees]
+        total = sum(known) if known else self._window.ceiling
+        self._window.downstream = total if self._followed else None
+        self._refresh()
+
+    async def _ask_for_the_request_timeout(self) -> None:
+        controller = self._replica._controller_handle
+        try:
+            asked = controller.get_http_config.remote(), controller.get_grpc_config.remote()
+            proxies = await asyncio.gather(*asked)
+        except RayError:
+            return  # The controller is restarting. The other bounds still hold.
+        with contained("reading the request timeout"):
+            seconds = min(
+                (each.request_timeout_s or math.inf) if each else math.inf for each in proxies
+            )
+            if 0 < seconds < math.inf:
+                self._timeouts = {**self._timeouts, "request_timeout_s": seconds}
+
+    def _snapshot(self) -> dict[str, Any]:
+        bound = self._current()
+        return {"value": bound.requests, "bounded_by": bound.reason}
+
+
+@asynccontextmanager
+async def _using(slot: Any, models: ModelsInUse, model: str) -> AsyncIterator[None]:
+    async with slot:
+        models.start(model)
+        try:
+            yield
+        finally:
+            models.end(model)

@@ -1,0 +1,127 @@
+"""A replica's window: the pure policy, and the real queue behind it on a virtual clock."""
+
+import asyncio
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serve_ext._ray import windows
+from serve_ext._sizing.policy.models import ModelsInUse
+from serve_ext._sizing.policy.payload import bytes_of
+from serve_ext._sizing.policy.window import PAYLOAD_BYTES, Bound, Need, Window
+from testkit.batch_simulation import DEFAULT_LIMIT, Arrivals, simulate
+
+
+def random_model(seed):
+    """Seconds for a batch, from nearly all fixed cost to nearly all cost for each item."""
+    chance = random.Random(seed)
+    fixed_s, item_s = (10 ** chance.uniform(-2.3, -0.5) for _ in range(2))
+    item_s *= chance.choice([0.01, 1])
+    return (lambda size: fixed_s + item_s * size), chance.choice([4, 16, 32, 50]), chance
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_window_keeps_the_model_busy_and_drains_in_time(seed):
+    seconds, ceiling, chance = random_model(seed)
+    timeout_s = chance.choice([4, 20])
+    run = partial(
+        simulate,
+        lambda items, _: seconds(len(items)),
+        Arrivals(clients=150),
+        seed,
+        ceiling=ceiling,
+        warm_up_s=10 + 3 * seconds(ceiling),
+        seconds=20,
+    )
+    outcome = run(timeouts={"graceful_shutdown_timeout_s": timeout_s})
+    assert outcome.rate >= 0.95 * run(adaptive=False, limit=DEFAULT_LIMIT).rate
+    for _, _, window in outcome.batches:
+        assert DEFAULT_LIMIT <= window <= 2 * ceiling
+        assert window / outcome.rate <= timeout_s
+    if 4 * seconds(ceiling) < timeout_s:
+        assert outcome.rate >= 0.9 * ceiling / seconds(ceiling)
+
+
+def test_where_batching_saves_nothing_the_window_is_rays_default():
+    outcome = simulate(lambda items, _: 0.2 * len(items), Arrivals(clients=64), warm_up_s=60)
+    assert {window for *_, window in outcome.batches} == {DEFAULT_LIMIT}
+
+
+def test_a_cold_replica_admits_one_full_batch():
+    first = simulate(lambda items, _: 0.1, Arrivals(clients=96), warm_up_s=0, seconds=1).batches[0]
+    assert first[1:] == (32, 32)
+
+
+needs = st.builds(
+    lambda requests, running: Need(Bound(requests + running, "batch size"), running),
+    st.integers(1, 500),
+    st.integers(0, 100),
+)
+
+
+@given(
+    st.integers(5, 900),
+    st.lists(needs, max_size=3),
+    st.none() | st.integers(0, 2000),
+    st.lists(st.floats(0, 1e10), max_size=5),
+)
+def test_whatever_it_is_told_it_lies_between_the_default_and_the_sized_limit(
+    ceiling, asked, downstream, payloads
+):
+    window = Window(5, ceiling, cold=32)
+    window.needs, window.downstream = dict(enumerate(asked)), downstream
+    for size in payloads:
+        window.note_payload(size)
+    assert 5 <= window.bound().requests <= ceiling
+    assert window.bound().requests >= min(ceiling, sum(need.running for need in asked))
+
+
+def test_large_payloads_wait_outside_unless_the_batch_needs_them():
+    window = Window(5, 64, cold=32)
+    window.note_payload(PAYLOAD_BYTES / 6)
+    assert window.bound() == (6, "payload bytes")
+    window.needs[0] = Need(Bound(64, "batch size"), running=32)
+    assert window.bound() == (32, "payload bytes")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [b"x" * 8000, "x" * 8000, np.zeros(1000), [b"x" * 80] * 100, {"image": [np.zeros(500)] * 2}],
+    ids=["bytes", "text", "array", "list", "nested"],
+)
+def test_payloads_are_weighed(value):
+    assert bytes_of(value) == 8000
+
+
+def test_weighing_runs_no_code_of_the_users_and_ends():
+    class Proxy:
+        def __getattr__(self, name):
+            raise asyncio.CancelledError
+
+    loop = []
+    loop.append(loop)
+    assert bytes_of(Proxy()) == bytes_of(loop) == 8
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 20)), max_size=100))
+def test_no_more_models_are_in_use_than_fit(events):
+    models, running = ModelsInUse(8), []
+    for ends, number in events:
+        if ends and running:
+            models.end(running.pop(number % len(running)))
+        elif models.fits(f"m{number}", len(running)):
+            models.start(f"m{number}")
+            running.append(f"m{number}")
+        else:
+            assert len(set(running)) == 8
+        assert len(set(running)) <= 8
+
+
+@given(st.integers(0, 10**6), st.integers(1, 10**6), st.booleans())
+def test_a_reply_carries_the_window_and_a_plain_count_carries_none(ongoing, window, is_cold):
+    load = windows.Load(ongoing, window, is_cold)
+    assert (windows.unpack(load.pack()), windows.unpack(ongoing)) == (load, None)

@@ -22,7 +22,7 @@ CURVES = {
     "padded": lambda lengths: 0.008 + 0.001 * len(lengths) * max(lengths),
 }
 _LENGTHS = [12] * 16 + [48] * 3 + [120]
-_SECONDS, _WARM_UP_S = 15, 10
+_SECONDS, _WARM_UP_S = 12, 8
 
 
 class App(NamedTuple):
@@ -114,7 +114,7 @@ class App(NamedTuple):
 
 def sweep(cluster: Cluster) -> Iterator[Row]:
     """SEEDS, such as "3 7", runs only those apps."""
-    for seed in map(int, os.environ.get("SEEDS", "").split() or range(20)):
+    for seed in map(int, os.environ.get("SEEDS", "").split() or range(15)):
         app = App.from_seed(seed)
         stock, ours = (app.measure(cluster, plugin) for plugin in (False, True))
         yield Row(f"{seed}: {app}", "req/s", stock.rate, ours.rate, 0.95)

@@ -21,8 +21,8 @@ _TRIAL_SHARE, _TRIAL_FEE = 0.02, 0.1
 _MOST_SAVED_S = 0.5
 # The queue's own time between two batches, which the handler's time leaves out.
 _BETWEEN_BATCHES_S = 0.001
-# Learning starts from the first batch's size, but from no less than a stock replica would run,
-# and from no less than surely takes under this long.
+# Learning starts from the largest of three sizes: the first batch's, what a stock replica would run,
+# and what surely takes under this long.
 _STOCK_SIZE, _SURELY_QUICK_S = 5, 0.5
 
 
@@ -62,7 +62,7 @@ class SizeLearner:
         self._curve.observe(batch.size, seconds / batch.work, seconds)
         if not self.observations:
             start = max(batch.size, _STOCK_SIZE, _SURELY_QUICK_S * batch.work / seconds)
-            self._rung = min(sum(size < start for size in self._sizes), self._rung)
+            self._rung = bisect_right(self._sizes, start) - 1
         self.observations += 1
         self._choose()
 

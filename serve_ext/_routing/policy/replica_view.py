@@ -72,6 +72,12 @@ class ReplicaView:
     def full(self) -> bool:
         return self.waitlisted or self.load >= self.limit
 
+    @property
+    def _has_its_share(self) -> bool:
+        """A cold replica would grant more than it can use, so it is not asked to."""
+        share = self._siblings.window or math.inf
+        return self._is_cold and self.load - self.others >= share
+
     def known(self, now: float) -> bool:
         return now - self._heard_at <= _TRUST_S
 
@@ -79,10 +85,14 @@ class ReplicaView:
         return now - self._reported_at <= _FRESH_S
 
     def has_room(self, now: float) -> bool:
+        if self._has_its_share:
+            return False
         return self.granted > 0 or (not self.full and self.known(now))
 
     def frees_unseen(self, now: float) -> bool:
         """Whether a slot may come free with no completion of ours to tell us."""
+        if self._has_its_share:
+            return False
         return self.waitlisted or self.others > 0 or self.own.any_unleased(now)
 
     def needs_recount(self, now: float) -> bool:

@@ -62,7 +62,8 @@ def need_of(
     largest = ceiling
     if 2 * sizes.cost(ceiling) > allowed_s:
         largest = max(1, bisect_right(range(1, ceiling + 1), allowed_s / 2, key=sizes.cost))
-    size = min(max([sizes.size(), *sizes.trials()]), largest)
+    # Smaller sizes are tried first, and need no room.
+    size = min(max([sizes.size(), *sizes.trials()[:1]]), largest)
     batch_s = sizes.cost(size)
     in_hand = concurrency * size / batch_s * min(_REFILL_S, allowed_s - batch_s)
     requests = concurrency * size + max(size, math.ceil(in_hand))

@@ -51,6 +51,8 @@ class Arrivals(NamedTuple):
     # For an open loop: the share of what full batches could serve, and how many come together.
     load: float = 0
     burst: int = 1
+    # How long after the one before each client starts.
+    stagger_s: float = 0
 
 
 ARRIVALS = {
@@ -190,13 +192,14 @@ def simulate(
             if now() >= warm_up_s:
                 latencies.append(now() - start)
 
-    async def client():
+    async def client(number: int):
+        await asyncio.sleep(number * arrivals.stagger_s)
         while True:
             await asyncio.sleep(turnaround.uniform(0.001, 0.003))
             await request()
 
     async def load():
-        tasks = [asyncio.ensure_future(client()) for _ in range(arrivals.clients)]
+        tasks = [asyncio.ensure_future(client(n)) for n in range(arrivals.clients)]
         for at in _schedule(cost, arrivals, seed, end_s) if arrivals.load else ():
             await asyncio.sleep(at - now())
             tasks.append(asyncio.ensure_future(request()))

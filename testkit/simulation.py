@@ -31,6 +31,8 @@ _NO_QUEUE_BOUND = SimpleNamespace(_deployment_config=None)
 
 def on_virtual_clock(main: Coroutine) -> Any:
     """Like `asyncio.run`, but sleeping takes no time, and waiting for ever raises."""
+    global _numbers
+    _numbers = count()
     loop = async_solipsism.EventLoop()
     try:
         return loop.run_until_complete(main)
@@ -70,6 +72,13 @@ WAYS = {
 }
 
 
+class _ReplicaID(ReplicaID):
+    """Ray picks from sets of these. A string's hash would order them anew in each process."""
+
+    def __hash__(self) -> int:
+        return int(self.unique_id[1:])
+
+
 class Replica:
     def __init__(
         self,
@@ -79,7 +88,7 @@ class Replica:
         models: tuple[str, ...] = (),
         plugin: bool = True,
     ) -> None:
-        self.id = ReplicaID(f"r{next(_numbers)}", DEPLOYMENT)
+        self.id = _ReplicaID(f"r{next(_numbers)}", DEPLOYMENT)
         self.limit, self.delay, self.node, self.models = limit, delay, node, set(models)
         self.probe_delay_s = 0.0
         self.awake = asyncio.Event()

@@ -21,8 +21,8 @@ _TRIAL_SHARE, _TRIAL_FEE = 0.02, 0.1
 _MOST_SAVED_S = 0.5
 # The queue's own time between two batches, which the handler's time leaves out.
 _BETWEEN_BATCHES_S = 0.001
-# Learning starts from the largest of three sizes: the first batch's, what a stock replica would run,
-# and what surely takes under this long.
+# Learning starts from the largest of three sizes: the first batch's, what a stock replica would
+# run, and what surely takes under this long.
 _STOCK_SIZE, _SURELY_QUICK_S = 5, 0.5
 
 
@@ -72,6 +72,10 @@ class SizeLearner:
     def cost(self, size: float) -> float:
         """Seconds for a batch of this size. It means nothing before the first observation."""
         return self._curve.seconds(size)
+
+    def has_run(self, size: float) -> bool:
+        """Whether the cost at about this size is measured, and not inferred."""
+        return self._curve.batches(max(0, bisect_right(self._sizes, size) - 1)) >= _ENOUGH_BATCHES
 
     def size_that_pays(self) -> int:
         """The size below which the rate is seen to suffer. The size in use may be a guess."""

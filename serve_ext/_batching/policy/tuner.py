@@ -8,13 +8,14 @@ from serve_ext._batching.policy.memory import MemoryBound
 from serve_ext._batching.policy.padding import OverheadLearner
 from serve_ext._batching.policy.plan import Batch, Rules, T
 from serve_ext._batching.policy.size import Observation, SizeLearner
-from serve_ext._batching.policy.wait import NO_REGROUP, Regroup, WaitLearner
+from serve_ext._batching.policy.wait import NO_REGROUP, Comebacks, Regroup, WaitLearner
 
 
 class BatchSample(NamedTuple):
     """The measurements of one batch, without its payloads."""
 
     size: float
+    calls: int
     # For a trial: the size that would have run otherwise.
     instead_of: float | None
     units: float
@@ -31,6 +32,7 @@ class Tuner:
 
     def __init__(self, measure: Measure | None = None, knows_lengths: bool = False) -> None:
         self.waits = WaitLearner()
+        self.comebacks = Comebacks()
         self._instead_of: float | None = None
         self.last_run_s: float | None = None
         self._measure = measure
@@ -93,7 +95,7 @@ class Tuner:
         elif batch.cap and batch.cap < self.sizes.size():
             cut_before = math.inf
         units = sum(item.size for item in items) if self._measure else len(items)
-        sample = BatchSample(batch.size, instead_of, units, cut_before)
+        sample = BatchSample(batch.size, len(items), instead_of, units, cut_before)
         if not self._overhead:
             return sample
         lengths = [item.length for item in items]
@@ -102,6 +104,7 @@ class Tuner:
 
     def succeeded(self, sample: BatchSample, seconds: float, wait_s: float, now: float) -> None:
         self.waits.ran(seconds, wait_s)
+        self.comebacks.answered(sample.calls, seconds, now)
         self.last_run_s = seconds
         units, size_before = sample.units, self.sizes.size()
         self._batches += 1
@@ -118,3 +121,13 @@ class Tuner:
         cut_before = now if was_too_small else min(sample.cut_before, now)
         if cut_before > -math.inf:
             self._regroup = Regroup.after(cut_before, seconds, wait_s, now)
+        elif wait_s and self._joining_would_pay(sample.size):
+            self._regroup = Regroup(now, now + self.comebacks.within_s)
+
+    def _joining_would_pay(self, size: float) -> bool:
+        """Whether the model should idle until this batch's callers can join the waiting ones."""
+        sizes = self.sizes
+        if 2 * size > sizes.size() or not self.comebacks.are_usual():
+            return False
+        saved_s = 2 * sizes.cost(size) - sizes.cost(2 * size)
+        return saved_s > self.comebacks.within_s or not sizes.has_run(2 * size)

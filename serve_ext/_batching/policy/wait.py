@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from serve_ext._recent import Recent
+
 _MARGIN = 3.0
 # Evidence is counted in batches. A slow model needs more: going too early costs a whole run.
 _LEAST_EVIDENCE = 8
@@ -10,7 +12,9 @@ _MOST_EVIDENCE = 128
 _EVIDENCE_PER_COST = 10
 # One full wait is tried again after this many waits' worth of time.
 _RETRY_EVERY = 30
-_LONGEST_REGROUP_S = 0.25
+# Calls are held for this share of a run, and for this long at the most, so that others can rejoin.
+_REGROUP_SHARE, _LONGEST_REGROUP_S = 0.25, 0.25
+_COMEBACK_BATCHES = 8
 
 
 class Regroup(NamedTuple):
@@ -25,7 +29,7 @@ class Regroup(NamedTuple):
 
     @classmethod
     def after(cls, cut_before: float, run_s: float, wait_s: float, now: float) -> "Regroup":
-        pause_s = max(min(wait_s, run_s), run_s / 4)
+        pause_s = max(min(wait_s, run_s), _REGROUP_SHARE * run_s)
         return cls(cut_before, now + min(pause_s, _LONGEST_REGROUP_S))
 
     def held_until(self, queued_at: float) -> float:
@@ -33,6 +37,32 @@ class Regroup(NamedTuple):
 
 
 NO_REGROUP = Regroup(-math.inf, -math.inf)
+
+
+class Comebacks:
+    """Sees whether callers send again as soon as they are answered: a closed loop.
+
+    Unrelated arrivals are spread over a run, so only a quarter of them fall in its first quarter.
+    """
+
+    def __init__(self) -> None:
+        self.within_s = 0.0
+        self._until = -math.inf
+        self._answered = self._came = 0.0
+        self._share = Recent(_COMEBACK_BATCHES)
+
+    def answered(self, calls: int, run_s: float, now: float) -> None:
+        if self._answered:
+            self._share.add(min(1.0, self._came / self._answered))
+        self.within_s = min(_REGROUP_SHARE * run_s, _LONGEST_REGROUP_S)
+        self._answered, self._came, self._until = calls, 0, now + self.within_s
+
+    def arrived(self, calls: int, now: float) -> None:
+        if now <= self._until:
+            self._came += calls
+
+    def are_usual(self) -> bool:
+        return self._share.count >= _COMEBACK_BATCHES and self._share.mean > 0.5
 
 
 class WaitLearner:

@@ -86,6 +86,21 @@ def test_a_trial_that_loses_is_not_repeated_on_light_traffic():
     assert ours.p99_s < 1.2 * stock.p99_s
 
 
+@pytest.mark.parametrize("clients", [2, 4])
+def test_clients_that_take_turns_at_the_model_are_brought_together(clients):
+    apart = Arrivals(clients=clients, stagger_s=0.02)
+    ours, stock = (simulate(COSTS["flat"], apart, adaptive=on, seconds=10) for on in (True, False))
+    assert max(stock.sizes) < clients
+    assert statistics.median(ours.sizes) == clients
+
+
+def test_unrelated_arrivals_are_seldom_held_back():
+    ours, stock = (
+        simulate(COSTS["flat"], Arrivals(load=0.05), adaptive=on) for on in (True, False)
+    )
+    assert ours.p99_s < 1.05 * stock.p99_s
+
+
 def test_after_running_out_of_memory_batches_stay_well_below_that_size():
     def cost(lengths, chance):
         if len(lengths) > 12:

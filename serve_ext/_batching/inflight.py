@@ -68,7 +68,9 @@ class InFlight:
             function.host.batch_ended(run_s)
             if results is not None:
                 with _log.contained("learning from a batch"):
-                    function.tuner.succeeded(sample, run_s, function.wait_s, now)
+                    function.tuner.succeeded(
+                        sample, run_s, function.wait_s, now, function.concurrency
+                    )
                     function.share_what_is_known()
             if function.overlaps and not round_.batches:
                 self._release(round_)

@@ -137,9 +137,7 @@ class BatchQueue:
                 names = given[::2] if untouched else None
             call.queued_at = queued_at = queued_at + _APART_S
             waiting[id(call.future)] = call
-        # Callers can only be joined if they share a bucket, and need be only if they take turns.
-        if function.concurrency == len(self._buckets) == 1:
-            function.tuner.comebacks.arrived(len(self.arrivals), self._arrived_at)
+        function.tuner.comebacks.arrived(len(self.arrivals), self._arrived_at)
         self.arrivals.clear()
 
     def _start_batches(self, only_full: bool = False) -> float | None:

@@ -45,6 +45,7 @@ class Tuner:
         # The largest size that the replica has time for.
         self.largest: float = math.inf
         self._regroup = NO_REGROUP
+        self._is_joining = False
 
     def rules(
         self, ceiling: int, wait_s: float, at_limit: bool, adaptive: bool, now: float
@@ -63,6 +64,8 @@ class Tuner:
                 # An endless overhead asks for full batches, still of the nearest lengths.
                 overhead=(lambda _: math.inf) if self._overhead else None,
             )
+        if self._is_joining and self.comebacks.are_all_back():
+            self._regroup = NO_REGROUP
         return Rules(
             ceiling,
             wait_s,
@@ -102,7 +105,9 @@ class Tuner:
         longest = max(lengths)
         return sample._replace(longest=longest, useful=sum(lengths), padded=longest * len(items))
 
-    def succeeded(self, sample: BatchSample, seconds: float, wait_s: float, now: float) -> None:
+    def succeeded(
+        self, sample: BatchSample, seconds: float, wait_s: float, now: float, slots: int = 1
+    ) -> None:
         self.waits.ran(seconds, wait_s)
         self.comebacks.answered(sample.calls, seconds, now)
         self.last_run_s = seconds
@@ -120,14 +125,17 @@ class Tuner:
         was_too_small = size_before <= sample.size < self.sizes.size()
         cut_before = now if was_too_small else min(sample.cut_before, now)
         if cut_before > -math.inf:
-            self._regroup = Regroup.after(cut_before, seconds, wait_s, now)
-        elif wait_s and self._joining_would_pay(sample.size):
-            self._regroup = Regroup(now, now + self.comebacks.within_s)
+            self._regroup, self._is_joining = Regroup.after(cut_before, seconds, wait_s, now), False
+        elif wait_s and self._joining_would_pay(sample.size, slots):
+            self._regroup, self._is_joining = Regroup(now, now + self.comebacks.within_s), True
 
-    def _joining_would_pay(self, size: float) -> bool:
-        """Whether the model should idle until this batch's callers can join the waiting ones."""
-        sizes = self.sizes
-        if 2 * size > sizes.size() or not self.comebacks.are_usual():
+    def _joining_would_pay(self, size: float, slots: int) -> bool:
+        """Whether a slot should idle until this batch's callers can join the waiting ones.
+
+        It would then serve one group of callers for each slot, where one more group took turns.
+        """
+        sizes, growth = self.sizes, (slots + 1) / slots
+        if growth * size > sizes.size() or not self.comebacks.are_usual():
             return False
-        saved_s = 2 * sizes.cost(size) - sizes.cost(2 * size)
-        return saved_s > self.comebacks.within_s or not sizes.has_run(2 * size)
+        saved_s = growth * sizes.cost(size) - sizes.cost(growth * size)
+        return saved_s > self.comebacks.within_s or not sizes.has_run(growth * size)

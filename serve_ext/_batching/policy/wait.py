@@ -61,6 +61,9 @@ class Comebacks:
         if now <= self._until:
             self._came += calls
 
+    def are_all_back(self) -> bool:
+        return self._came >= self._answered
+
     def are_usual(self) -> bool:
         return self._share.count >= _COMEBACK_BATCHES and self._share.mean > 0.5
 

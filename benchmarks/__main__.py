@@ -3,7 +3,16 @@
 import argparse
 import sys
 
-from benchmarks import batching, checker, queue_cost, router_scale, routing, sweep, window
+from benchmarks import (
+    batching,
+    checker,
+    queue_cost,
+    router_scale,
+    routing,
+    sweep,
+    transport,
+    window,
+)
 from benchmarks.report import HEADER
 from testkit.cluster import local_cluster
 
@@ -17,6 +26,7 @@ GROUPS = {
         batching.real_model,
         window.window,
         sweep.sweep,
+        transport.bundles,
         queue_cost.queue_cost,
         routing.saturation,
         routing.slow_probes,

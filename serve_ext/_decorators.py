@@ -33,13 +33,17 @@ from serve_ext._types import (
     Result,
     Stream,
     StreamMethod,
+    TransportSection,
 )
 
 DeploymentT = TypeVar("DeploymentT")
 
 
 def options(
-    *, deadline: DeadlineSection | None = None, batching: BatchingSection | None = None
+    *,
+    deadline: DeadlineSection | None = None,
+    batching: BatchingSection | None = None,
+    transport: TransportSection | None = None,
 ) -> Callable[[DeploymentT], DeploymentT]:
     """Set options on one deployment. Goes above `@serve.deployment`.
 
@@ -47,8 +51,9 @@ def options(
         deadline: `initial_s`, `multiplier`, `max_s` and `adaptive`, for probes of its replicas.
             It is not a deadline for requests.
         batching: `auto_limit`, `on_conflict` ("warn" or "error") and `adaptive`.
+        transport: `bundle`: True, False, or "auto" for deployments that batch and their callers.
     """
-    given: dict[str, Any] = {"deadline": deadline, "batching": batching}
+    given: dict[str, Any] = {"deadline": deadline, "batching": batching, "transport": transport}
     refuse(problems_of_a_part(given))
     sections = {name: dict(values) for name, values in given.items() if values}
 

@@ -42,11 +42,19 @@ class BatchingOptions:
 
 
 @dataclass(frozen=True)
+class TransportOptions:
+    """Whether requests to a deployment travel in bundles."""
+
+    bundle: bool | str = False
+
+
+@dataclass(frozen=True)
 class Options:
     """All the options of one deployment."""
 
     deadline: DeadlineOptions = DeadlineOptions()
     batching: BatchingOptions = BatchingOptions()
+    transport: TransportOptions = TransportOptions()
 
 
 def _problem(keys: tuple[Any, ...], message: str) -> Finding:
@@ -72,6 +80,9 @@ _RULES: dict[str, dict[str, _Rule]] = {
         "auto_limit": _FLAG,
         "on_conflict": (lambda value: value in ("warn", "error"), "'warn' or 'error'"),
         "adaptive": _FLAG,
+    },
+    "transport": {
+        "bundle": (lambda value: value == "auto" or _FLAG[0](value), "true, false or 'auto'"),
     },
 }
 
@@ -124,7 +135,11 @@ def _build(raw: Mapping[str, Any], defaults: DeadlineOptions) -> Options:
     sections = {name: raw.get(name) or {} for name in _RULES}
     deadline = {**vars(defaults), **sections["deadline"]}
     deadline["max_s"] = max(deadline["max_s"], deadline["initial_s"])
-    return Options(DeadlineOptions(**deadline), BatchingOptions(**sections["batching"]))
+    return Options(
+        DeadlineOptions(**deadline),
+        BatchingOptions(**sections["batching"]),
+        TransportOptions(**sections["transport"]),
+    )
 
 
 def _problems(raw: Any, default_initial_s: float) -> Iterator[Finding]:

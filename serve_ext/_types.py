@@ -51,6 +51,12 @@ class BatchingSection(TypedDict, total=False):
     adaptive: bool
 
 
+class TransportSection(TypedDict, total=False):
+    """The `transport` argument of `serve_ext.options`."""
+
+    bundle: bool | Literal["auto"]
+
+
 class _Setters(Protocol):
     """What can be changed on a batched function while it runs."""
 

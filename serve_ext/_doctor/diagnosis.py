@@ -50,6 +50,11 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "plugin": {"imported": deployment.imported, **places},
         "max_ongoing_requests": {"value": deployment.limit, "set_by": deployment.limit_set_by},
         "window": _window(deployment),
+        "mean_bundle_size": _mean(
+            (bundles["mean_size"], bundles["count"])
+            for each in deployment.replicas
+            if (bundles := each.seen.get("bundles"))
+        ),
         "replicas": len(deployment.replicas),
         "ongoing_requests": sum(replica.seen.get("ongoing", 0) for replica in deployment.replicas),
         "router_wait_ms": _mean((each["wait_s"] * 1000, each["requests"]) for each in routers),

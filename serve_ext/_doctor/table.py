@@ -38,6 +38,8 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
     # A head that runs an older release sends no such key.
     if window := deployment.get("window"):
         rows.append(("window", f"{window['value']:g} admitted now; bound: {window['bounded_by']}"))
+    if size := deployment.get("mean_bundle_size"):
+        rows.append(("bundle", f"{size:g} requests in an actor call"))
     times = []
     if deployment["router_wait_ms"] is not None:
         times.append(f"{deployment['router_wait_ms']:.0f} ms waiting in routers")

@@ -13,6 +13,8 @@ YAML_APPLIED = Target(_APP_STATE, "override_deployment_info", ("override_config"
 REPLICA_STARTED = Target(_REPLICA, "Replica.initialize")
 REPLICA_ADMITS = Target(_REPLICA, "Replica._can_accept_request", ("request_metadata",))
 REPLICA_COUNTS = Target(_REPLICA, "Replica.get_num_ongoing_requests")
+REPLICA_UNPACKS = Target(_REPLICA, "Replica._unpack_proxy_args", ("request_metadata",))
+REPLICA_RESERVES = Target(_REPLICA, "Replica.reserve_slot", ("request_metadata", "slot_token"))
 REPLICA_RECONFIGURED = Target(_REPLICA, "Replica.reconfigure", ("deployment_config",))
 
 

@@ -22,6 +22,8 @@ def look(actor: Any) -> dict[str, Any]:
             seen["batches"] = sys.modules["serve_ext._ray.batch_queue"].snapshot()
         if windows := sys.modules.get("serve_ext._ray.windows"):
             seen["window"] = windows.snapshot()
+        if bundles := sys.modules.get("serve_ext._ray.bundles"):
+            seen["bundles"] = bundles.snapshot()
         seen["batches"] = seen["batches"] or _settings(replica._user_callable_wrapper.user_callable)
         seen["calls"] = [callee.name for callee in replica.list_outbound_deployments() or ()]
     return seen

@@ -4,6 +4,7 @@ from serve_ext._ray.targets import (
     REPLICA_ADMITS,
     REPLICA_COUNTS,
     REPLICA_RECONFIGURED,
+    REPLICA_RESERVES,
     REPLICA_STARTED,
 )
 from serve_ext._routing.adapter import attach, replay, targets, waitlist
@@ -17,7 +18,7 @@ EXTENSION = Extension(
         Hook(targets.MESSAGE_FETCHED, replay.fetch_message),
         Hook(REPLICA_STARTED, waitlist.open_waitlist),
         Hook(REPLICA_RECONFIGURED, waitlist.reconfigure),
-        Hook(targets.REPLICA_RESERVES, waitlist.answer),
+        Hook(REPLICA_RESERVES, waitlist.answer),
         Hook(REPLICA_ADMITS, waitlist.admit),
         Hook(REPLICA_COUNTS, waitlist.count),
     ),

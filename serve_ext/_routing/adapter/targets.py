@@ -72,7 +72,6 @@ BODY_FETCHED = Target(_PROXY, "HTTPProxy.receive_asgi_messages", ("request_metad
 MESSAGE_FETCHED = Target(_PROXY, "gRPCProxy.receive_grpc_messages", ("session_id",))
 
 # In the replica.
-REPLICA_RESERVES = Target(_REPLICA, "Replica.reserve_slot", ("request_metadata", "slot_token"))
 WAITLIST_INTERNALS = (
     having("ray.serve._private.utils", "Semaphore", "_value _wake_up_next get_max_value"),
     having(_REPLICA, "Replica", "_deployment_config _quiescing _semaphore max_ongoing_requests"),

@@ -7,6 +7,7 @@ from serve_ext._ray.targets import (
     REPLICA_COUNTS,
     REPLICA_RECONFIGURED,
     REPLICA_STARTED,
+    REPLICA_UNPACKS,
     YAML_APPLIED,
     having,
 )
@@ -57,7 +58,7 @@ def _run(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 HOOKS = (
     Hook(REPLICA_ADMITS, _admit),
     Hook(REPLICA_COUNTS, _count),
-    Hook(Target(_REPLICA, "Replica._unpack_proxy_args", ("request_metadata",)), _weigh),
+    Hook(REPLICA_UNPACKS, _weigh),
     Hook(Target(_REPLICA, "Replica._start_request", ("request_metadata",)), _run),
     Hook(APP_BUILT, app_limits.size_app),
     Hook(YAML_APPLIED, app_limits.size_under_yaml),

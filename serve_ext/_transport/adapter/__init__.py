@@ -1,0 +1,1 @@
+"""Connects bundles to Ray's routers, proxies and replicas."""

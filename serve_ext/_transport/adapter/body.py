@@ -1,0 +1,68 @@
+"""Sends an HTTP body along with its request, which saves the replica two calls to the proxy.
+
+The proxy's queue keeps the body, so a retry finds it there, by whichever path it goes.
+"""
+
+import asyncio
+import pickle
+from typing import Any
+
+import ray
+from ray.serve._private.constants import SERVE_HTTP_REQUEST_DISCONNECT_DISABLED_HEADER
+
+from serve_ext._transport import wire
+from serve_ext._transport.family import Family
+
+# On a pending request: an earlier attempt's replica may have taken part of the body.
+MAY_BE_FETCHED = "_serve_ext_may_be_fetched"
+_NO_CANCEL = SERVE_HTTP_REQUEST_DISCONNECT_DISABLED_HEADER.encode()
+
+
+def is_websocket(request: Any) -> bool:
+    # Opening every request would cost more than this look at its bytes.
+    pickled = request.args[0]
+    return b"websocket" in pickled and pickle.loads(pickled).asgi_scope["type"] == "websocket"
+
+
+def arrived_whole(request: Any) -> bytes | None:
+    """Runs in the proxy, perhaps not on its thread, so it only looks."""
+    worker = ray._private.worker.global_worker
+    proxy = worker.actors[worker.actor_id].http_proxy
+    queue = proxy.asgi_receive_queues.get(request.metadata.internal_request_id)
+    messages = list(queue._message_queue) if queue else []
+    is_whole = messages and messages[-1]["type"] == "http.request" and not messages[-1]["more_body"]
+    if (
+        is_whole
+        and MAY_BE_FETCHED not in vars(request)
+        # Such a request hears of a disconnect only by listening to the proxy all along.
+        and _NO_CANCEL not in request.args[0]
+        and sum(len(each["body"]) for each in messages) <= wire.LARGEST_PAYLOAD
+    ):
+        return b"".join(each["body"] for each in messages)
+    vars(request)[MAY_BE_FETCHED] = True
+    return None
+
+
+class Receive:
+    """ASGI's `receive` for a body that came along. It calls the proxy only if asked for more."""
+
+    def __init__(self, body: bytes, from_proxy: Any, request: Family) -> None:
+        self._body: bytes | None = body
+        self._from_proxy = from_proxy
+        self._request = request
+        self._listening: asyncio.Task[None] | None = None
+
+    async def __call__(self) -> dict[str, Any]:
+        if self._body is not None:
+            body, self._body = self._body, None
+            return {"type": "http.request", "body": body, "more_body": False}
+        if self._request.is_cancelled:
+            return {"type": "http.disconnect"}
+        # It ends by itself, when the proxy is done with the request.
+        self._listening = self._listening or asyncio.create_task(
+            self._from_proxy.fetch_until_disconnect()
+        )
+        while True:
+            message: dict[str, Any] = await self._from_proxy()
+            if message["type"] != "http.request":
+                return message

@@ -1,0 +1,50 @@
+"""Bundles: many requests in one actor call."""
+
+from serve_ext._ray.targets import REPLICA_RESERVES, REPLICA_UNPACKS, having
+from serve_ext._transport.adapter import replica, router
+from serve_ext.extension import Extension, Hook, Target, after
+
+_COMMON = "ray.serve._private.common"
+_CONTEXT = "ray.serve.context"
+_HTTP = "ray.serve._private.http_util"
+_PROXY = "ray.serve._private.proxy"
+_REPLICA = "ray.serve._private.replica"
+_REQUEST_ROUTER = "ray.serve._private.request_router.request_router"
+_ROUTER = "ray.serve._private.router"
+_RUNNING_REPLICA = "ray.serve._private.request_router.replica_wrapper"
+_SERIALIZATION = "ray._private.serialization"
+
+EXTENSION = Extension(
+    hooks=(
+        Hook(Target(_ROUTER, "AsyncioRouter.route_and_send_request", ("pr",)), router.route),
+        Hook(Target(_REPLICA, "Replica.handle_request_streaming"), replica.serve_bundle),
+        Hook(REPLICA_RESERVES, replica.hear),
+        Hook(REPLICA_UNPACKS, replica.begin_request),
+        after(Target(_REPLICA, "Replica._on_request_cancelled"), replica.cancel_children),
+        Hook(Target(_REPLICA, "Replica._drain_ongoing_requests"), replica.drain),
+        Hook(Target("ray.remote_function", "RemoteFunction._remote"), replica.adopt_task),
+        Hook(Target("ray.actor", "ActorHandle._actor_method_call"), replica.adopt_task),
+    ),
+    needs=(
+        Target(_RUNNING_REPLICA, "RunningReplica.try_send_request", ("pr", "with_rejection")),
+        having(_REQUEST_ROUTER, "RequestRouter", "create_replica_wrapper curr_replicas"),
+        Target(_REPLICA, "Replica.handle_request_with_rejection", ("request_metadata",)),
+        Target(_COMMON, "StreamingHTTPRequest.__init__", ("asgi_scope", "receive_asgi_messages")),
+        Target(_CONTEXT, "_add_in_flight_request"),
+        Target(_CONTEXT, "_remove_in_flight_request"),
+        Target(_CONTEXT, "_get_serve_request_context"),
+        Target(_HTTP, "ASGIReceiveProxy.fetch_until_disconnect"),
+        Target(_SERIALIZATION, "SerializationContext.set_in_band_serialization"),
+        Target(_SERIALIZATION, "SerializationContext.set_out_of_band_serialization"),
+        Target(_SERIALIZATION, "SerializationContext.get_and_clear_contained_object_refs"),
+        Target("ray.util.tracing.tracing_helper", "_is_tracing_enabled"),
+        having(_COMMON, "RequestMetadata", "_by_reference call_method grpc_context is_streaming"),
+        having(_CONTEXT, "_RequestContext", "_internal_request_id cancel_on_parent_request_cancel"),
+        having(_HTTP, "MessageQueue", "_message_queue"),
+        having(_PROXY, "HTTPProxy", "asgi_receive_queues"),
+        having(_ROUTER, "AsyncioRouter", "_metrics_manager deployment_id"),
+        having(_ROUTER, "RouterMetricsManager", "_deployment_config"),
+        having(_RUNNING_REPLICA, "RunningReplica", "_actor_handle"),
+    ),
+    requires=("propagation",),
+)

@@ -1,0 +1,68 @@
+"""The actor calls that carry bundles.
+
+No method can be added to a running actor. So a bundle is a call of `handle_request_streaming` for
+a reserved method name, and the other messages are calls of `reserve_slot` with a tuple where Ray
+expects request metadata. A replica without the plugin raises on either before it runs anything.
+"""
+
+import pickle
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError, TaskCancelledError
+from ray.serve._private.common import RequestMetadata
+
+from serve_ext._transport import wire
+from serve_ext._transport.sender import NotUnderstood
+
+
+class ActorLink:
+    """Sends one router's bundles and messages to one replica's actor."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self._name = uuid.uuid4().hex
+        self._method = actor.handle_request_streaming.options(num_returns="streaming")
+        self._metadata = pickle.dumps(RequestMetadata("", "", wire.TOKEN, is_streaming=True))
+
+    async def greet(self) -> bool | None:
+        try:
+            return await self._say(wire.GREET, []) is True
+        except RayTaskError:
+            return False
+        except RayError:
+            return None
+
+    async def send(self, bundle: list[tuple[int, Any]]) -> AsyncIterator[Any]:
+        objects = self._method.remote(self._metadata, pickle.dumps((self._name, bundle)))
+        bundle.clear()
+        first = await anext(objects)
+        try:
+            await first
+        except RayTaskError as error:
+            raise NotUnderstood from error
+        yield first
+        async for each in objects:
+            yield each
+
+    def cancel(self, numbers: list[int]) -> None:
+        # Its outcome is read, or Ray would print it as unhandled if the replica has died.
+        self._say(wire.CANCEL, numbers).future()
+
+    def collect(self, number: int) -> Any:
+        return self._say(wire.COLLECT, [number])
+
+    def error_of(self, packed: bytes) -> BaseException:
+        try:
+            error: BaseException = RayError.from_bytes(packed)
+        except Exception as unreadable:
+            return unreadable
+        return error
+
+    def cancellation(self) -> BaseException:
+        error: BaseException = TaskCancelledError()
+        return error
+
+    def _say(self, verb: str, numbers: list[int]) -> Any:
+        return self._actor.reserve_slot.remote((verb, self._name, numbers), wire.TOKEN)

@@ -1,0 +1,132 @@
+"""Ray's `ReplicaResult` for a request that went in a bundle."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayTaskError, TaskCancelledError
+from ray.serve import context
+from ray.serve._private.common import ReplicaQueueLengthInfo
+from ray.serve._private.replica_result import ReplicaResult
+from ray.serve.exceptions import RequestCancelledError
+
+from serve_ext._transport import family
+from serve_ext._transport.adapter import codec
+from serve_ext._transport.reply import Reply
+from serve_ext._transport.sender import Sender
+
+
+class BundledResult(ReplicaResult):  # type: ignore[misc]
+    """Streams are bundled only for proxies, which read them asynchronously and by value."""
+
+    def __init__(self, sender: Sender, reply: Reply, request_id: str) -> None:
+        self._sender, self._reply = sender, reply
+        self._request_id = request_id
+        self._reference: Any = None
+        self._has_raised = False
+        if parent := family.current.get():
+            parent.adopt(self.cancel)
+            reply.when_ended(lambda _: parent.release(self.cancel))
+        if (request := context._get_serve_request_context()).cancel_on_parent_request_cancel:
+            ids = request._internal_request_id, f"serve_ext:{id(self)}"
+            context._add_in_flight_request(*ids, self)
+            reply.when_ended(lambda _: context._remove_in_flight_request(*ids))
+
+    async def get_rejection_response(self) -> Any:
+        reply = self._reply
+        await reply.until(reply.is_acknowledged)
+        if reply.acknowledgement is None:
+            self._raise(asyncio.CancelledError())
+        return ReplicaQueueLengthInfo(*reply.acknowledgement or ())
+
+    def get(self, timeout_s: float | None) -> Any:
+        if not self._reply.block_until(self._reply.is_readable, timeout_s):
+            raise GetTimeoutError("Get timed out: some object(s) not ready.")
+        if not self._reply.values:
+            self._raise(RequestCancelledError(self._request_id))
+        value = self._reply.values[0]
+        try:
+            is_apart = isinstance(value, ray.ObjectRef)
+            return ray.get(value, timeout=timeout_s) if is_apart else codec.unpack(value)
+        except TaskCancelledError:
+            raise RequestCancelledError(self._request_id) from None
+
+    async def get_async(self) -> Any:
+        await self._reply.until(self._reply.is_readable)
+        if not self._reply.values:
+            self._raise(asyncio.CancelledError())
+        return await _value_of(self._reply.values[0])
+
+    async def __anext__(self) -> Any:
+        await self._reply.until(self._reply.is_readable)
+        if self._reply.values:
+            return await _value_of(self._reply.values.popleft())
+        if self._reply.error and not self._has_raised:
+            self._has_raised = True
+            self._raise(asyncio.CancelledError())
+        raise StopAsyncIteration
+
+    def __next__(self) -> Any:
+        raise TypeError("A proxy's stream can be read only asynchronously.")
+
+    def to_object_ref_gen(self) -> Any:
+        raise TypeError("A proxy's stream has no object references.")
+
+    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+        self._reply.when_ended(callback)
+
+    def cancel(self) -> None:
+        if not self._reply.has_ended:
+            with suppress(RuntimeError):  # The router's loop has closed.
+                self._sender.loop.call_soon_threadsafe(self._sender.cancel, self._reply)
+
+    def to_object_ref(self) -> Any:
+        self._ask_for_a_reference()
+        self._reply.block_until(self._reply.is_readable, None)
+        return self._as_reference()
+
+    async def to_object_ref_async(self) -> Any:
+        self._ask_for_a_reference()
+        await self._reply.until(self._reply.is_readable)
+        return self._as_reference()
+
+    def _ask_for_a_reference(self) -> None:
+        """The replica answers at once: it agrees, or the result is already on its way."""
+        if not self._reply.has_ended:
+            self._sender.loop.call_soon_threadsafe(
+                self._sender.collect, self._reply, context=Context()
+            )
+        self._sender.pause()
+
+    def _as_reference(self) -> Any:
+        if self._reference is None:
+            known = self._reply.values[0] if self._reply.values else self._reply.failed_object
+            is_reference = isinstance(known, ray.ObjectRef)
+            self._reference = known if is_reference else ray.put(self._storable())
+        return self._reference
+
+    def _storable(self) -> Any:
+        """The result, or the value that makes `ray.get` raise the error."""
+        try:
+            if self._reply.values:
+                return codec.unpack(self._reply.values[0])
+            error = self._reply.error
+        except Exception as raised:
+            error = raised
+        if isinstance(error, RayTaskError):
+            return RayTaskError(error.function_name, error.traceback_str, error.cause)
+        return error
+
+    def _raise(self, if_cancelled: BaseException) -> None:
+        error = self._reply.error or RuntimeError("A bundle ended without this request's answer.")
+        raise if_cancelled if isinstance(error, TaskCancelledError) else codec.raisable(error)
+
+
+async def _value_of(value: Any) -> Any:
+    try:
+        return await value if isinstance(value, ray.ObjectRef) else codec.unpack(value)
+    except TaskCancelledError:
+        raise asyncio.CancelledError from None

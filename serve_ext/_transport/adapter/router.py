@@ -1,0 +1,129 @@
+"""Decides which of a router's requests go in bundles. All others take Ray's own path."""
+
+import pickle
+from functools import partial
+from typing import Any
+
+import ray
+from ray.serve import context
+from ray.util.tracing import tracing_helper
+
+from serve_ext._ray import marker
+from serve_ext._ray.stored_options import LastGood
+from serve_ext._transport import family, wire
+from serve_ext._transport.adapter import body, codec
+from serve_ext._transport.adapter.link import ActorLink
+from serve_ext._transport.adapter.result import BundledResult
+from serve_ext._transport.sender import Sender
+from serve_ext.extension import contained, is_marked
+
+# On Ray's router: the config last seen, and whether it asks for bundles.
+_WISH = "_serve_ext_bundle_wish"
+# On a pending request.
+_MAY_BUNDLE = "_serve_ext_may_bundle"
+# On Ray's request router.
+_ATTACHED = "_serve_ext_bundles"
+# On Ray's record of a running replica.
+_SENDER = "_serve_ext_sender"
+
+
+def wants_bundles(name: str, config: Any) -> bool:
+    if not is_marked(config, "transport"):
+        return False
+    bundle, note = LastGood().update(name, config).transport.bundle, marker.read_note(config)
+    return bool(note.get("batches") or note.get("follows")) if bundle == "auto" else bool(bundle)
+
+
+def route(wrapped: Any, router: Any, args: Any, kwargs: Any) -> Any:
+    with contained("choosing a request's transport"):
+        config = router._metrics_manager._deployment_config
+        seen, wants = vars(router).get(_WISH, (None, False))
+        if seen is not config:
+            wants = wants_bundles(router.deployment_id.name, config)
+            vars(router)[_WISH] = config, wants
+            if wants:
+                _attach(router.request_router)
+        if wants:
+            vars(args[0])[_MAY_BUNDLE] = True
+    return wrapped(*args, **kwargs)
+
+
+def _attach(request_router: Any) -> None:
+    """Wraps instances. Ray pickles their classes by value, and loading those undoes any hook."""
+    if _ATTACHED in vars(request_router):
+        return
+    vars(request_router)[_ATTACHED] = True
+    create = request_router.create_replica_wrapper
+
+    def adopted(replica: Any) -> Any:
+        replica.try_send_request = partial(_send, replica.try_send_request, replica)
+        return replica
+
+    request_router.create_replica_wrapper = lambda info: adopted(create(info))
+    for replica in request_router.curr_replicas.values():
+        adopted(replica)
+
+
+def _send(rays_way: Any, replica: Any, pr: Any, with_rejection: bool) -> Any:
+    if _MAY_BUNDLE in vars(pr) and with_rejection:
+        with contained("bundling a request"):
+            if result := _bundled(replica, pr):
+                return result
+        vars(pr)[body.MAY_BE_FETCHED] = True
+    return rays_way(pr, with_rejection=with_rejection)
+
+
+def _bundled(replica: Any, request: Any) -> BundledResult | None:
+    metadata = request.metadata
+    if not _can_carry(metadata) or (metadata.is_http_request and body.is_websocket(request)):
+        return None
+    if _SENDER not in vars(replica):
+        vars(replica)[_SENDER] = Sender(ActorLink(replica._actor_handle))
+    sender = vars(replica)[_SENDER]
+    if not sender.is_open():
+        return None
+    if not (arguments := _packed(request)):
+        sender.pause()
+        return None
+    packed, size = arguments
+    pickled = pickle.dumps(metadata)
+
+    def build() -> tuple[Any, int]:
+        content = None
+        if metadata.is_http_request:
+            with contained("reading a request's body"):
+                content = body.arrived_whole(request)
+        return (pickled, *packed, content), len(pickled) + size + len(content or b"")
+
+    return BundledResult(sender, sender.send(build), metadata.request_id)
+
+
+def _can_carry(metadata: Any) -> bool:
+    # Ray's own tracing makes a span of each actor call.
+    if not metadata._by_reference or tracing_helper._is_tracing_enabled():
+        return False
+    if metadata.is_http_request or metadata.is_grpc_request:
+        return True
+    # A handle's stream can be turned into Ray's own generator, which only an actor call has.
+    if metadata.is_streaming:
+        return False
+    # Ray cancels a call along with the task that made it. We can where we know that task.
+    return (
+        family.current.get() is not None
+        or ray._private.worker.global_worker.mode == ray.SCRIPT_MODE
+        or context._get_serve_request_context().cancel_on_parent_request_cancel
+    )
+
+
+def _packed(request: Any) -> tuple[tuple[list[Any], dict[str, Any]], int] | None:
+    values, total = [], 0
+    for value in (*request.args, *request.kwargs.values()):
+        try:
+            packed = codec.pack(value)
+        except Exception:
+            return None  # Ray's path raises the error that the caller expects.
+        if packed is None or (total := total + packed[1]) > wire.LARGEST_PAYLOAD:
+            return None
+        values.append(packed[0])
+    count = len(request.args)
+    return (values[:count], dict(zip(request.kwargs, values[count:], strict=True))), total

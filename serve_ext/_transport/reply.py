@@ -1,0 +1,99 @@
+"""What has come back for one request. The router's loop writes it, and any thread may wait."""
+
+import asyncio
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+_Waiter = asyncio.Future[None] | threading.Event
+
+
+class Reply:
+    """One request's acknowledgement, values and end.
+
+    It takes no lock: a waiter first joins a deque and then looks again, while the writer first
+    changes the state and then empties the deque.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.acknowledgement: tuple[bool, int] | None = None
+        self.values: deque[Any] = deque()
+        self.has_ended = False
+        self.error: BaseException | None = None
+        self.is_cancelled = False
+        # Stands for the result, once the replica has agreed to put it there.
+        self.collector: Any = None
+        # The object of the bundle's stream that raised, if the whole bundle failed.
+        self.failed_object: Any = None
+        self._waiters: deque[_Waiter] = deque()
+        self._callbacks: deque[Callable[[Any], object]] = deque()
+
+    def is_acknowledged(self) -> bool:
+        return self.acknowledgement is not None or self.has_ended
+
+    def is_readable(self) -> bool:
+        return self.has_ended or bool(self.values)
+
+    def end(self, error: BaseException | None) -> None:
+        self.error, self.has_ended = error, True
+        self._call_back()
+
+    def when_ended(self, callback: Callable[[Any], object]) -> None:
+        self._callbacks.append(callback)
+        if self.has_ended:
+            self._call_back()
+
+    async def until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            self._waiters.append(woken := asyncio.get_running_loop().create_future())
+            if not ready():
+                await woken
+
+    def block_until(self, ready: Callable[[], bool], timeout_s: float | None) -> bool:
+        start = time.monotonic()
+        while not ready():
+            self._waiters.append(woken := threading.Event())
+            left_s = None if timeout_s is None else timeout_s - (time.monotonic() - start)
+            if not ready() and not woken.wait(left_s):
+                return False
+        return True
+
+    def _call_back(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.popleft()
+            except IndexError:  # Another thread took it.
+                return
+            try:
+                callback(self.error)
+            except Exception as error:
+                # It may be a user's router's, and must not cost the other requests their answers.
+                asyncio.get_event_loop().call_exception_handler(
+                    {"message": "A request's done callback failed", "exception": error}
+                )
+
+
+def wake(replies: Iterable[Reply]) -> None:
+    """Signals each other event loop once, which costs far less than once for each request."""
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    for reply in replies:
+        for _ in range(len(reply._waiters)):
+            waiter = reply._waiters.popleft()
+            if isinstance(waiter, threading.Event):
+                waiter.set()
+            else:
+                by_loop[waiter.get_loop()].append(waiter)
+    _resolve(by_loop.pop(asyncio.get_running_loop(), ()))
+    for loop, futures in by_loop.items():
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: Iterable[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

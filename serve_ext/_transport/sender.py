@@ -1,0 +1,194 @@
+"""The router's end: gathers the requests for one replica into bundles, and sorts the replies.
+
+Gathering is Nagle's algorithm (RFC 896). A request goes at once unless an earlier bundle has yet to
+be acknowledged, so bundles grow with the load and a lone request never waits.
+"""
+
+import asyncio
+import itertools
+import pickle
+from collections.abc import AsyncIterator, Callable
+from contextvars import Context
+from typing import Any, Protocol
+
+from serve_ext._transport import wire
+from serve_ext._transport.reply import Reply, wake
+
+# On a slow network, requests wait no longer than this for an earlier bundle's acknowledgement.
+_LONGEST_WAIT_S = 0.02
+# Large values and results that are passed on are cheaper on Ray's path. After one, we keep to it.
+_PAUSE_S = 10.0
+
+
+class NotUnderstood(Exception):
+    """The replica no longer takes bundles, and ran nothing of this one."""
+
+
+class Link(Protocol):
+    """The way to one replica's actor."""
+
+    async def greet(self) -> bool | None:
+        """Whether the replica takes bundles. None if it could not be asked."""
+
+    def send(self, bundle: list[tuple[int, Any]]) -> AsyncIterator[Any]:
+        """Yields an awaitable for each object in the reply."""
+
+    def cancel(self, numbers: list[int]) -> None: ...
+
+    def collect(self, number: int) -> Any: ...
+
+    def error_of(self, packed: Any) -> BaseException: ...
+
+    def cancellation(self) -> BaseException: ...
+
+
+class Sender:
+    """One router's bundles to one replica. All its methods run on the router's loop."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.loop = asyncio.get_running_loop()
+        self._numbers = itertools.count()
+        # Each request is built as it leaves, as more of an HTTP body may have arrived by then.
+        self._outbox: dict[Reply, Callable[[], tuple[Any, int]]] = {}
+        self._to_cancel: list[int] = []
+        self._unacknowledged = 0
+        self._due: asyncio.Handle | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_understood: bool | None = None
+        self._paused_until = 0.0
+
+    def is_open(self) -> bool:
+        if self.loop.time() < self._paused_until:
+            return False
+        if self._is_understood is None and not self._tasks:
+            self._start(self._greet())
+        return bool(self._is_understood)
+
+    def pause(self) -> None:
+        self._paused_until = self.loop.time() + _PAUSE_S
+
+    def send(self, build: Callable[[], tuple[Any, int]]) -> Reply:
+        """`build` gives the request and its size in bytes."""
+        self._outbox[reply := Reply(next(self._numbers))] = build
+        if len(self._outbox) >= wire.MOST_REQUESTS:
+            self._flush()
+        elif self._due is None:
+            # After this turn of the loop at the soonest, which may bring more requests.
+            wait_s = _LONGEST_WAIT_S if self._unacknowledged else 0
+            self._due = self.loop.call_later(wait_s, self._flush)
+        return reply
+
+    def cancel(self, reply: Reply) -> None:
+        if reply.has_ended or reply.is_cancelled:
+            return
+        reply.is_cancelled = True
+        if self._outbox.pop(reply, None):
+            reply.end(self.link.cancellation())
+            wake([reply])
+        elif reply.acknowledgement:
+            # Any sooner, the message might overtake the bundle.
+            self._cancel_soon(reply.number)
+
+    def collect(self, reply: Reply) -> None:
+        """Ask for the result as an object of its own."""
+        if not reply.is_readable() and reply.collector is None:
+            reply.collector = self.link.collect(reply.number)
+
+    def _cancel_soon(self, number: int) -> None:
+        if not self._to_cancel:
+            self.loop.call_soon(self._send_cancellations, context=Context())
+        self._to_cancel.append(number)
+
+    def _send_cancellations(self) -> None:
+        numbers, self._to_cancel = self._to_cancel, []
+        self.link.cancel(numbers)
+
+    def _start(self, work: Any) -> None:
+        # In an empty context, or Ray would cancel the whole bundle with the first one's parent.
+        self._tasks.add(task := Context().run(self.loop.create_task, work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _greet(self) -> None:
+        self._is_understood = await self.link.greet()
+        if self._is_understood is None:
+            self.pause()
+
+    def _flush(self) -> None:
+        if self._due:
+            self._due.cancel()
+        outbox, self._outbox, self._due = self._outbox, {}, None
+        bundles: list[dict[Reply, Any]] = []
+        room = 0
+        for reply, build in outbox.items():
+            request, size = build()
+            if size > room:
+                bundles.append({})
+                room = wire.MOST_BYTES
+            bundles[-1][reply], room = request, room - size
+        for bundle in bundles:
+            self._unacknowledged += 1
+            self._start(self._deliver(bundle))
+
+    async def _deliver(self, bundle: dict[Reply, Any]) -> None:
+        replies, is_acknowledged = {reply.number: reply for reply in bundle}, False
+        error: BaseException | None = None
+        group = None
+        try:
+            objects = self.link.send([(reply.number, each) for reply, each in bundle.items()])
+            bundle.clear()
+            async for group in objects:
+                await self._sort(pickle.loads(await group), replies, objects)
+                if not is_acknowledged:
+                    is_acknowledged = True
+                    self._acknowledged()
+        except NotUnderstood:
+            self._is_understood = False
+            for reply in replies.values():
+                # As a refusal, so that the router sends it again.
+                reply.acknowledgement = (False, 0)
+        except Exception as failure:
+            error = failure
+            for reply in replies.values():
+                reply.failed_object = group
+        except asyncio.CancelledError:
+            error = self.link.cancellation()
+            raise
+        finally:
+            for reply in replies.values():
+                reply.end(error)
+            wake(replies.values())
+            if not is_acknowledged:
+                self._acknowledged()
+
+    def _acknowledged(self) -> None:
+        self._unacknowledged -= 1
+        if not self._unacknowledged:
+            self._flush()
+
+    async def _sort(
+        self, events: list[tuple[int, int, Any]], replies: dict[int, Reply], objects: Any
+    ) -> None:
+        changed: list[Reply] = []
+        try:
+            for number, event, detail in events:
+                changed.append(reply := replies[number])
+                if event == wire.ACKNOWLEDGED:
+                    reply.acknowledgement = detail
+                    if reply.is_cancelled:
+                        self._cancel_soon(number)
+                elif event == wire.VALUE:
+                    reply.values.append(detail)
+                elif event == wire.VALUE_APART:
+                    wake(changed)
+                    self.pause()
+                    reply.values.append(await anext(objects))
+                elif event == wire.COLLECTED:
+                    reply.values.append(reply.collector)
+                elif event == wire.ENDED:
+                    reply.end(detail and self.link.error_of(detail))
+                    del replies[number]
+                else:
+                    replies.pop(number).end(self.link.cancellation())
+        finally:
+            wake(changed)

@@ -1,0 +1,31 @@
+"""What a router and a replica say to each other about bundles.
+
+FROZEN: during an upgrade the two ends may be different releases, so any change needs a new token.
+All of it is plain tuples, strings and bytes.
+
+A bundle is a list of (number, request). Its reply is a stream of groups, and a group is a pickled
+list of (number, event, detail).
+"""
+
+TOKEN = "serve_ext:bundle:1"
+
+# The events of one request, in their order.
+# Its detail is (accepted, the replica's load).
+ACKNOWLEDGED = 0
+# A result, or a chunk of a stream. Its detail is the packed value.
+VALUE = 1
+# A value that is an object of its own, and follows the group in the stream.
+VALUE_APART = 2
+# The result is the reply to the router's COLLECT.
+COLLECTED = 3
+# Its detail is None, or the packed error.
+ENDED = 4
+CANCELLED = 5
+
+# A router's other messages, each as (verb, the router's name, numbers).
+GREET, CANCEL, COLLECT = "greet", "cancel", "collect"
+
+# Ray sends up to 100 KiB within a message, and more by way of its object store.
+MOST_BYTES = 96 * 1024
+LARGEST_PAYLOAD = 64 * 1024
+MOST_REQUESTS = 128

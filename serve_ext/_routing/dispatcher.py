@@ -59,13 +59,10 @@ class Dispatcher:
         self._waiting = waiting
 
     async def select(self, search: Search, offer: Iterable[Hashable]) -> Hashable | None:
-        pool, now = self._pool, self._loop.time()
+        pool = self._pool
         replicas = pool.look_up(offer)
         self._note(search, replicas)
-        for replica in replicas:
-            if self._needs_probe(replica, now):
-                self._prober.probe(replica)
-
+        self._probe_doubtful(replicas)
         while not (best := self._best(search, replicas)):
             due = [replica.due for replica in replicas if replica.due]
             # A probe is worth waiting for only if the router prefers that replica to others.
@@ -78,6 +75,13 @@ class Dispatcher:
         self._loop.call_soon(self._loop.call_soon, self._release, best, best.claim())
         pool.reindex(best)
         return best.key
+
+    def take_at_once(self, offer: Iterable[Hashable]) -> Hashable | None:
+        """The best of the offer, if it is free and answers. The caller must assign it this turn."""
+        now = self._loop.time()
+        self._probe_doubtful(replicas := self._pool.look_up(offer))
+        ready = [each for each in replicas if each.has_room(now) and not self._silent(each, now)]
+        return min(ready, key=lambda replica: replica.load).key if ready else None
 
     async def pause(self, search: Search) -> None:
         if search.rounds and not self._worth_another_round(search):
@@ -129,6 +133,12 @@ class Dispatcher:
             search.repeats = search.repeats + 1 if replica.key in search.offered else 0
             search.offered[replica.key] = replica
             self._pool.reindex(replica)
+
+    def _probe_doubtful(self, replicas: list[Replica]) -> None:
+        now = self._loop.time()
+        for replica in replicas:
+            if self._needs_probe(replica, now):
+                self._prober.probe(replica)
 
     def _needs_probe(self, replica: Replica, now: float) -> bool:
         if replica.key in self._pool.unsure:

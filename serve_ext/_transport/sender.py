@@ -20,6 +20,10 @@ _LONGEST_WAIT_S = 0.02
 _PAUSE_S = 10.0
 
 
+# Calls back on the router's loop, once data that is in this process has reached its requests.
+CatchUp = Callable[[Callable[[], None]], None]
+
+
 class NotUnderstood(Exception):
     """The replica no longer takes bundles, and ran nothing of this one."""
 
@@ -51,6 +55,8 @@ class Sender:
         self._numbers = itertools.count()
         # Each request is built as it leaves, as more of an HTTP body may have arrived by then.
         self._outbox: dict[Reply, Callable[[], tuple[Any, int]]] = {}
+        self._catch_up: CatchUp | None = None
+        self._is_catching_up = False
         self._to_cancel: list[int] = []
         self._unacknowledged = 0
         self._due: asyncio.Handle | None = None
@@ -68,15 +74,16 @@ class Sender:
     def pause(self) -> None:
         self._paused_until = self.loop.time() + _PAUSE_S
 
-    def send(self, build: Callable[[], tuple[Any, int]]) -> Reply:
+    def send(self, build: Callable[[], tuple[Any, int]], catch_up: CatchUp | None = None) -> Reply:
         """`build` gives the request and its size in bytes."""
         self._outbox[reply := Reply(next(self._numbers))] = build
+        self._catch_up = catch_up or self._catch_up
         if len(self._outbox) >= wire.MOST_REQUESTS:
             self._flush()
-        elif self._due is None:
+        elif self._due is None and not self._is_catching_up:
             # After this turn of the loop at the soonest, which may bring more requests.
             wait_s = _LONGEST_WAIT_S if self._unacknowledged else 0
-            self._due = self.loop.call_later(wait_s, self._flush)
+            self._due = self.loop.call_later(wait_s, self._depart)
         return reply
 
     def cancel(self, reply: Reply) -> None:
@@ -114,10 +121,23 @@ class Sender:
         if self._is_understood is None:
             self.pause()
 
+    def _depart(self) -> None:
+        if self._is_catching_up:
+            return
+        if self._catch_up:
+            self._is_catching_up = True
+            self._catch_up(self._caught_up)
+        else:
+            self._flush()
+
+    def _caught_up(self) -> None:
+        self._is_catching_up = False
+        self._flush()
+
     def _flush(self) -> None:
         if self._due:
             self._due.cancel()
-        outbox, self._outbox, self._due = self._outbox, {}, None
+        outbox, self._outbox, self._due, self._catch_up = self._outbox, {}, None, None
         bundles: list[dict[Reply, Any]] = []
         room = 0
         for reply, build in outbox.items():
@@ -164,7 +184,7 @@ class Sender:
     def _acknowledged(self) -> None:
         self._unacknowledged -= 1
         if not self._unacknowledged:
-            self._flush()
+            self._depart()
 
     async def _sort(
         self, events: list[tuple[int, int, Any]], replies: dict[int, Reply], objects: Any

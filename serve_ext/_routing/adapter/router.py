@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from serve_ext import _log
@@ -181,10 +182,34 @@ class RouterAdapter:
         request = args[0] if args else kwargs["pending_request"]
         start = self._loop.time()
         self._safely(self._prepare, request)
-        chosen = await queue_bound.unless_displaced(request, lambda: wrapped(*args, **kwargs))
+        chosen = await self._without_queueing(request) or await queue_bound.unless_displaced(
+            request, lambda: wrapped(*args, **kwargs)
+        )
         self._safely(self._assigned, request, chosen.replica_id)
         self._waits.add(self._loop.time() - start)
         return chosen
+
+    async def _without_queueing(self, request: Any) -> Any:
+        """Ray's first offer, if nobody waits and it is free. That saves a task. Never suspends."""
+        router = self._router
+        try:
+            if (
+                not (self._is_default and self._pool.free)
+                or router._pending_requests_to_fulfill
+                or request.metadata.multiplexed_model_id
+                or _LAST_CHOICE in vars(request)
+            ):
+                return None
+            offers = await type(router).choose_replicas(router, router._replicas_list, request)
+            key = self._dispatcher.take_at_once(each.replica_id for each in chain(*offers))
+            if key is not None:
+                router._record_queue_wait_time(request)
+                return router.curr_replicas[key]
+            # So that the search begins again with the nearest replicas.
+            request.routing_context = type(request.routing_context)()
+        except Exception as error:
+            self._fail(error)
+        return None
 
     def _prepare(self, request: Any) -> None:
         vars(request.metadata)[ROUTER_TAG] = self._name
@@ -202,6 +227,7 @@ class RouterAdapter:
         vars(request)[_LAST_CHOICE], metadata = replica_id, request.metadata
         if replica := self._pool.replicas.get(replica_id):
             stamp = replica.assigned(metadata.internal_request_id, self._loop.time())
+            self._pool.reindex(replica)
             # A gRPC stream that is not read to its end never completes.
             is_grpc_stream = metadata.is_streaming and not metadata._by_reference
             _sending.set(_Sending(replica, stamp, will_report_its_end=not is_grpc_stream))

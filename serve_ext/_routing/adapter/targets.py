@@ -23,6 +23,7 @@ ROUTER_INTERNALS = (
             "_choose_replica_for_request": ("pending_request", "is_retry"),
             "_compute_backoff_s": ("attempt",),
             "_probe_queue_lens": ("replicas",),
+            "_record_queue_wait_time": ("pending_request",),
             "_select_from_candidate_replicas": ("candidates",),
             "_update_running_replicas": ("running_replicas",),
             "choose_replicas": ("pending_request",),
@@ -46,7 +47,7 @@ ROUTER_INTERNALS = (
     ),
     having(_REQUEST_ROUTER, "LocalityMixin", "apply_locality_routing"),
     having(_REQUEST_ROUTER, "MultiplexMixin", "apply_multiplex_routing"),
-    having(_REQUEST_ROUTER, "PendingRequest", "args created_at future metadata"),
+    having(_REQUEST_ROUTER, "PendingRequest", "args created_at future metadata routing_context"),
     having(
         _ROUTER,
         "AsyncioRouter",

@@ -5,6 +5,7 @@ The proxy's queue keeps the body, so a retry finds it there, by whichever path i
 
 import asyncio
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -24,12 +25,20 @@ def is_websocket(request: Any) -> bool:
     return b"websocket" in pickled and pickle.loads(pickled).asgi_scope["type"] == "websocket"
 
 
+def is_awaited(request: Any) -> bool:
+    return not (MAY_BE_FETCHED in vars(request) or _messages(request))
+
+
+def catch_up(then: Callable[[], None]) -> None:
+    """The proxy queues a body in a task of its own, which the router's thread often outruns."""
+    here, there = asyncio.get_running_loop(), _proxy()._start_http_server_task.get_loop()
+    # One turn runs that task. Another reads a body that came in a packet after its headers.
+    there.call_soon_threadsafe(there.call_soon, here.call_soon_threadsafe, then)
+
+
 def arrived_whole(request: Any) -> bytes | None:
     """Runs in the proxy, perhaps not on its thread, so it only looks."""
-    worker = ray._private.worker.global_worker
-    proxy = worker.actors[worker.actor_id].http_proxy
-    queue = proxy.asgi_receive_queues.get(request.metadata.internal_request_id)
-    messages = list(queue._message_queue) if queue else []
+    messages = _messages(request)
     is_whole = messages and messages[-1]["type"] == "http.request" and not messages[-1]["more_body"]
     if (
         is_whole
@@ -41,6 +50,16 @@ def arrived_whole(request: Any) -> bytes | None:
         return b"".join(each["body"] for each in messages)
     vars(request)[MAY_BE_FETCHED] = True
     return None
+
+
+def _proxy() -> Any:
+    worker = ray._private.worker.global_worker
+    return worker.actors[worker.actor_id]
+
+
+def _messages(request: Any) -> list[dict[str, Any]]:
+    queue = _proxy().http_proxy.asgi_receive_queues.get(request.metadata.internal_request_id)
+    return list(queue._message_queue) if queue else []
 
 
 class Receive:

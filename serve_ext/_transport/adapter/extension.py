@@ -41,6 +41,7 @@ EXTENSION = Extension(
         having(_COMMON, "RequestMetadata", "_by_reference call_method grpc_context is_streaming"),
         having(_CONTEXT, "_RequestContext", "_internal_request_id cancel_on_parent_request_cancel"),
         having(_HTTP, "MessageQueue", "_message_queue"),
+        having(_PROXY, "ProxyActor.__ray_actor_class__", "_start_http_server_task http_proxy"),
         having(_PROXY, "HTTPProxy", "asgi_receive_queues"),
         having(_ROUTER, "AsyncioRouter", "_metrics_manager deployment_id"),
         having(_ROUTER, "RouterMetricsManager", "_deployment_config"),

@@ -95,7 +95,8 @@ def _bundled(replica: Any, request: Any) -> BundledResult | None:
                 content = body.arrived_whole(request)
         return (pickled, *packed, content), len(pickled) + size + len(content or b"")
 
-    return BundledResult(sender, sender.send(build), metadata.request_id)
+    catch_up = body.catch_up if metadata.is_http_request and body.is_awaited(request) else None
+    return BundledResult(sender, sender.send(build, catch_up), metadata.request_id)
 
 
 def _can_carry(metadata: Any) -> bool:

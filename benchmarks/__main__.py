@@ -27,6 +27,7 @@ GROUPS = {
         window.window,
         sweep.sweep,
         transport.bundles,
+        transport.bundles_worst,
         queue_cost.queue_cost,
         routing.saturation,
         routing.slow_probes,

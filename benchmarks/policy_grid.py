@@ -1,7 +1,7 @@
 """`python -m benchmarks.policy_grid`: the pure batching policy on a virtual clock.
 
-Every cost curve meets every kind of arrival, under the tuned policy, under stock's rules, and
-under each fixed size and wait.
+Every cost curve meets every kind of arrival, under the tuned policy, under stock's rules and
+limit, and under each fixed size and wait.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from testkit.batch_simulation import ARRIVALS, COSTS, WAIT_S, Arrivals, Cost, si
 
 def compare(cost: Cost, arrivals: Arrivals, seed: int) -> tuple[float, float, float, float]:
     """Throughput and p99 as ratios to stock's, then to the best fixed setting's."""
-    ours, stock = (simulate(cost, arrivals, seed, adaptive) for adaptive in (True, False))
+    ours, stock = simulate(cost, arrivals, seed), simulate(cost, arrivals, seed, False, limit=5)
     fixed = [
         simulate(cost, arrivals, seed, False, ceiling, wait_s)
         for ceiling in (1, 2, 4, 8, 16, 32)

@@ -1,7 +1,8 @@
 """`python -m benchmarks.servers KIND PORT MODEL TOKENIZER [CORE]`: a contestant of the comparison.
 
 Each serves the same encoder on one thread, in batches of up to 32 with a wait of 10 ms, until it
-is killed. Only LitServe's and mosec's code paths need those packages.
+is killed. The peers sort each batch by length, as hand-tuned Ray does. Only their code paths
+need their packages.
 """
 
 import json
@@ -25,7 +26,7 @@ class Encoder(minilm.Encoder):
 
 
 def _answers(encoder, texts):
-    return [{"vector": vector, "batch": len(texts)} for vector in encoder(texts)]
+    return [{"vector": vector, "batch": len(texts)} for vector in encoder.in_sorted_groups(texts)]
 
 
 def ray_serve() -> None:

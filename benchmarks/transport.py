@@ -1,21 +1,26 @@
 """Bundles, against stock Ray with its limit set by hand."""
 
 import asyncio
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import psutil
 from ray import serve
+from starlette.responses import StreamingResponse
 
 import serve_ext
 from benchmarks.report import Row
 from testkit import apps, load
+from testkit.actors import inside, replicas
 from testkit.cluster import Cluster
 
 _PROCESSES = {"proxy": "ray::ProxyActor", "replica": "ray::ServeReplica"}
+_TARGETS = {"128 clients, handle": 4, "128 clients, HTTP": 3}
+Figures = dict[tuple[str, str], float]
 
 
-def _app(bundle: bool):
+def _batched():
     @serve.deployment(max_ongoing_requests=128, **apps.QUICK_EXIT)
     class Model:
         @serve.batch(max_batch_size=64)
@@ -26,46 +31,107 @@ def _app(bundle: bool):
         async def __call__(self, request):
             return await self.predict(await apps.payload(request))
 
-    return (serve_ext.options(transport={"bundle": True})(Model) if bundle else Model).bind()
+    return Model.bind()
+
+
+def _echo(bundle: bool):
+    """It does not batch, so nothing that the plugin does to batches hides a bundle's cost."""
+
+    @serve.deployment(max_ongoing_requests=128, **apps.QUICK_EXIT)
+    class Echo:
+        async def __call__(self, request):
+            async def digits():
+                for _ in range(20):
+                    yield "1"
+                    await asyncio.sleep(0.001)
+
+            item = await apps.payload(request)
+            return StreamingResponse(digits()) if item == "stream" else item
+
+        def length(self, item):
+            return len(item)
+
+        def make(self, size):
+            return b"x" * size
+
+    return (serve_ext.options(transport={"bundle": True})(Echo) if bundle else Echo).bind()
+
+
+def _processes(name: str) -> list[psutil.Process]:
+    return [
+        process
+        for process in psutil.Process().children(recursive=True)
+        if process.status() != psutil.STATUS_ZOMBIE
+        and "".join(process.cmdline()).startswith(_PROCESSES[name])
+    ]
 
 
 def _cpu_s() -> dict[str, float]:
     """The driver is also the load generator."""
-    driver = psutil.Process()
-    seconds = dict.fromkeys(_PROCESSES, 0.0) | {"driver": sum(driver.cpu_times()[:2])}
-    for process in driver.children(recursive=True):
-        for name, title in _PROCESSES.items():
-            if process.is_running() and "".join(process.cmdline()).startswith(title):
-                seconds[name] += sum(process.cpu_times()[:2])
-    return seconds
+    groups = {name: _processes(name) for name in _PROCESSES} | {"driver": [psutil.Process()]}
+    return {name: sum(sum(each.cpu_times()[:2]) for each in groups[name]) for name in groups}
 
 
-def _measure(cluster: Cluster, bundle: bool) -> dict[str, float]:
+def _by_handle(handle, body=int, **how) -> load.Result:
+    return asyncio.run(load.closed_loop(load.by_handle(handle, body), **how))
+
+
+def _at_full_load(cluster: Cluster, plugin: bool) -> Figures:
     figures = {}
-    with cluster.serving(partial(_app, bundle), plugin=bundle) as handle:
-
-        def by_handle(body=int, **how) -> load.Result:
-            return asyncio.run(load.closed_loop(load.by_handle(handle, body), **how))
-
-        for way, run in (("handle", by_handle), ("HTTP", partial(load.over_http, cluster.url))):
-            figures[f"one client, {way}|median ms"] = run(clients=1, seconds=3).percentile_ms(50)
-            before, result = _cpu_s(), run(clients=128, seconds=8, warm_up_s=0)
-            figures[f"128 clients, {way}|req/s"] = result.rate
+    with cluster.serving(_batched, plugin) as handle:
+        ways = {"handle": partial(_by_handle, handle), "HTTP": partial(load.over_http, cluster.url)}
+        for way, run in ways.items():
+            run(clients=128, seconds=2, warm_up_s=0)
+            before, result = _cpu_s(), run(clients=128, seconds=6, warm_up_s=0)
+            figures[f"128 clients, {way}", "req/s"] = result.rate
             for name, seconds in _cpu_s().items():
                 if (name, way) != ("proxy", "handle"):
                     cpu_ms = (seconds - before[name]) * 1000 / len(result.answers)
-                    figures[f"128 clients, {way}, CPU of the {name}|ms a request"] = cpu_ms
-        for megabytes in (1, 20):
-            payload = b"x" * megabytes * 10**6
-            result = by_handle(lambda _, body=payload: body, clients=4, seconds=3, warm_up_s=1)
-            figures[f"arguments of {megabytes} MB|req/s"] = result.rate
+                    figures[f"128 clients, {way}, CPU of the {name}", "ms a request"] = cpu_ms
     return figures
 
 
+def _where_nothing_gathers(cluster: Cluster, plugin: bool) -> Figures:
+    def peak_mb() -> float:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+    figures, briefly = {}, {"seconds": 2, "warm_up_s": 0.5}
+    with cluster.serving(partial(_echo, plugin), plugin) as handle:
+        for way, run in {
+            "handle": partial(_by_handle, handle),
+            "HTTP": partial(load.over_http, cluster.url),
+            "HTTP stream of 20 chunks": partial(load.over_http, cluster.url, lambda _: "stream"),
+        }.items():
+            figures[f"one client, {way}", "median ms"] = run(clients=1, **briefly).percentile_ms(50)
+
+        async def large_result(_: int) -> None:
+            await handle.make.remote(10**6)
+
+        result = asyncio.run(load.closed_loop(large_result, 4, **briefly))
+        figures["results of 1 MB", "req/s"] = result.rate
+        for megabytes in (1, 20):
+            body = b"x" * megabytes * 10**6
+            result = _by_handle(handle.length, lambda _, body=body: body, clients=4, **briefly)
+            figures[f"arguments of {megabytes} MB", "req/s"] = result.rate
+            peak = inside(replicas("Echo")[0], peak_mb)
+            figures[f"arguments of {megabytes} MB, replica", "peak MB"] = peak
+    return figures
+
+
+def _rows(cluster: Cluster, measure: Callable[[Cluster, bool], Figures]) -> Iterator[Row]:
+    """The medians of three alternating rounds, as the machine's speed drifts."""
+    rounds = [[measure(cluster, plugin) for plugin in (False, True)] for _ in range(3)]
+    for key in rounds[0][0]:
+        stock, ours = (statistics.median(each[side][key] for each in rounds) for side in (0, 1))
+        bound = {"at_least": _TARGETS.get(key[0], 0.95)} if key[1] == "req/s" else {"at_most": 1.05}
+        yield Row(*key, stock, ours, **bound)
+
+
 def bundles(cluster: Cluster) -> Iterator[Row]:
-    stock, ours = (_measure(cluster, bundle) for bundle in (False, True))
-    least = {"128 clients, handle": 4, "128 clients, HTTP": 3}
-    for key in stock:
-        case, unit = key.split("|")
-        target = {"at_least": least.get(case, 0.95)} if unit == "req/s" else {"at_most": 1}
-        yield Row(case, unit, stock[key], ours[key], **target)
+    return _rows(cluster, _at_full_load)
+
+
+def bundles_worst(cluster: Cluster) -> Iterator[Row]:
+    return _rows(cluster, _where_nothing_gathers)

@@ -45,7 +45,7 @@ class BatchingOptions:
 class TransportOptions:
     """Whether requests to a deployment travel in bundles."""
 
-    bundle: bool | str = False
+    bundle: bool | str = "auto"
 
 
 @dataclass(frozen=True)

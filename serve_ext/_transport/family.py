@@ -7,6 +7,9 @@ each request keeps its own list.
 from collections.abc import Callable
 from contextvars import ContextVar
 
+# Nothing tells us when a plain Ray task ends, and a stream may go on making them for days.
+_MOST_CHILDREN = 10_000
+
 
 class Family:
     """The ways to cancel one request's unfinished calls."""
@@ -20,6 +23,8 @@ class Family:
     def adopt(self, cancel: Callable[[], object]) -> None:
         if (children := self._children) is not None:
             children[cancel] = None
+            if len(children) > _MOST_CHILDREN:
+                self.release(next(iter(children)))
 
     def release(self, cancel: Callable[[], object]) -> None:
         if children := self._children:

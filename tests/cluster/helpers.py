@@ -78,6 +78,11 @@ def wait_for_apps(names, state="RUNNING"):
     return wait_until(reached, 120)
 
 
+def doctor(*flags, **variables):
+    command, environment = [program("serve-ext"), "doctor", *flags], {**os.environ, **variables}
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+
+
 def metrics():
     head = ray.get_runtime_context().get_node_id()
     port = next(node["MetricsExportPort"] for node in ray.nodes() if node["NodeID"] == head)

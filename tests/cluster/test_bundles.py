@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ import serve_ext
 from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import wait_until
-from tests.cluster.helpers import HAPROXY, metrics
+from tests.cluster.helpers import HAPROXY, doctor, metrics
 
 pytestmark = pytest.mark.skipif(HAPROXY, reason="Throughput mode keeps Ray's gRPC transport")
 both_ways = pytest.mark.parametrize("bundle", [True, False], ids=["bundled", "alone"])
@@ -36,13 +37,13 @@ def deployment(bundle, **options):
     )
 
 
-def bundles_at(name):
+def bundles_at(name, app="default"):
     def count():
         from serve_ext._ray import bundles
 
         return (bundles.snapshot() or {"count": 0})["count"]
 
-    return sum(inside(each, count) for each in replicas(name))
+    return sum(inside(each, count) for each in replicas(name, app))
 
 
 def warm(call, bundle, *names):
@@ -311,6 +312,57 @@ def test_grpc_requests(cluster, bundle):
         with pytest.raises(grpc.RpcError) as caught:
             stub.__call__(message(name="bad"), timeout=60)
         assert caught.value.code() == grpc.StatusCode.INTERNAL
+
+
+def test_by_default_only_apps_that_batch_get_bundles_and_each_request_is_still_counted(cluster):
+    @serve.deployment(**QUICK_EXIT)
+    class Model:
+        @serve.multiplexed(max_num_models_per_replica=3)
+        async def load(self, model_id):
+            return model_id
+
+        @serve.batch(max_batch_size=16)
+        async def __call__(self, numbers):
+            model = await self.load(serve.get_multiplexed_model_id())
+            return [(model, number) for number in numbers]
+
+    @serve.deployment(**QUICK_EXIT)
+    class Ingress:
+        def __init__(self, model):
+            self.model = model
+
+        async def __call__(self, number):
+            return await self.model.options(multiplexed_model_id=f"m{number % 3}").remote(number)
+
+    handle = serve.run(Ingress.bind(Model.bind()), name="batches", route_prefix=None)
+    plain = serve.run(serve.deployment(**QUICK_EXIT)(Worker).bind())
+    sent = []
+
+    def burst():
+        responses = [handle.remote(number) for number in range(30)]
+        assert list(map(got, responses)) == [(f"m{n % 3}", n) for n in range(30)]
+        sent.extend(each.request_id for each in responses)
+        got(plain.echo.remote())
+        return bundles_at("Ingress", "batches") and bundles_at("Model", "batches")
+
+    wait_until(burst)
+    report = json.loads(doctor("--format=json", RAY_ADDRESS=cluster.address).stdout)
+    sizes = {each["deployment"]: each["mean_bundle_size"] for each in report["deployments"]}
+    assert sizes["Worker"] is None
+    assert min(sizes["Ingress"], sizes["Model"]) >= 1
+
+    def logged():
+        files = (cluster.logs / "serve").glob("replica_batches_Model_*.log")
+        lines = [line for path in files for line in path.read_text().splitlines()]
+        return sorted(
+            line.split(" -- ")[0].split()[-1] for line in lines if "CALL __call__" in line
+        )
+
+    def counted():
+        pattern = r"^ray_serve_deployment_request_counter_total\{application=\"batches\".*\} (.*)"
+        return sum(map(float, re.findall(pattern, metrics(), re.MULTILINE)))
+
+    wait_until(lambda: logged() == sorted(sent) and counted() == 2 * len(sent))
 
 
 def test_a_replica_that_stops_taking_bundles_gets_its_requests_by_rays_path(cluster):

@@ -8,14 +8,9 @@ from ray import serve
 
 from testkit import apps, faults
 from testkit.actors import inside, replicas
-from testkit.cluster import plugin_active, program
-from tests.cluster.helpers import post
+from testkit.cluster import plugin_active
+from tests.cluster.helpers import doctor, post
 from tests.cluster.stock_app import build
-
-
-def doctor(*flags, **variables):
-    command, environment = [program("serve-ext"), "doctor", *flags], {**os.environ, **variables}
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
 
 
 @pytest.mark.smoke

@@ -16,17 +16,14 @@ from serve_ext._transport import wire
 
 # Ray gives these back as they were. Anything else travels as (msgpack, pickle, buffers).
 _PLAIN = (type(None), bool, float)
-_TEXT = (bytes, str)
 
 
 def pack(value: Any) -> tuple[Any, int] | None:
     """The packed value and its size. None if it is large, or needs Ray's own care."""
     if type(value) in _PLAIN:
         return value, 8
-    if type(value) in _TEXT and len(value) > wire.LARGEST_PAYLOAD:
-        return None
-    if type(value) is bytes:
-        return value, len(value)
+    if type(value) is bytes or (type(value) is str and value.isascii()):
+        return (value, len(value)) if len(value) <= wire.LARGEST_PAYLOAD else None
     if isinstance(value, bytes | RayError):
         return None
     objects: list[Any] = []

@@ -128,7 +128,8 @@ def adopt_task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _cancel_task(object_id: bytes) -> None:
-    with suppress(ValueError):  # Ray has forgotten the task.
+    # It raises ValueError if Ray has forgotten the task.
+    with contained("cancelling a request's task"), suppress(ValueError):
         ray.cancel(ray.ObjectRef(object_id))
 
 

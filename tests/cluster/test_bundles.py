@@ -93,6 +93,10 @@ class Worker:
     async def relay(self, name):
         return await self.callee.wait.remote(name)
 
+    async def start(self, name, large):
+        self.callee.wait.remote(name + "." * large)
+        await self.wait(name)
+
     async def on_actor(self, actor, name):
         return await ray.get_actor(actor, "tests").wait.remote(name)
 
@@ -181,6 +185,12 @@ def test_cancelling_a_call_cancels_its_own_children_and_no_others(cluster, bundl
             got(response)
     happened(callee, "cancelled a", f"cancelled {large}")
     wait_until(lambda: "cancelled a" in ray.get(actor.seen.remote()))
+    # Calls that nobody awaits, in a bundle and then on Ray's path.
+    for name, padding in (("d", 0), ("e", 10**5)):
+        parent = handle.start.remote(name, padding)
+        happened(callee, f"began {name}" + "." * padding)
+        parent.cancel()
+        happened(callee, f"cancelled {name}" + "." * padding)
     callee.open.remote("b"), actor.open.remote("b")
     assert got(relayed[1]) == got(direct[1]) == "b"
 
@@ -347,7 +357,7 @@ def test_by_default_only_apps_that_batch_get_bundles_and_each_request_is_still_c
 
     wait_until(burst)
     report = json.loads(doctor("--format=json", RAY_ADDRESS=cluster.address).stdout)
-    sizes = {each["deployment"]: each["mean_bundle_size"] for each in report["deployments"]}
+    sizes = {each["name"]: each["mean_bundle_size"] for each in report["deployments"]}
     assert sizes["Worker"] is None
     assert min(sizes["Ingress"], sizes["Model"]) >= 1
 

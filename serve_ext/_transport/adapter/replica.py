@@ -128,8 +128,8 @@ def adopt_task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _cancel_task(object_id: bytes) -> None:
-    # It raises ValueError if Ray has forgotten the task.
-    with contained("cancelling a request's task"), suppress(ValueError):
+    # Ray raises TypeError once the task's last reference is gone.
+    with contained("cancelling a request's task"), suppress(TypeError):
         ray.cancel(ray.ObjectRef(object_id))
 
 

@@ -32,7 +32,8 @@ def _answers(encoder, texts):
 def ray_serve() -> None:
     from testkit.cluster import local_cluster
 
-    tuning = {"tuned": {"hand_tuned": True}, "serve_ext": {"length_fn": len}}.get(KIND, {})
+    ours = {"length_fn": len, "overlap": True}
+    tuning = {"tuned": {"hand_tuned": True}, "serve_ext": ours}.get(KIND, {})
     with local_cluster() as cluster:
         cluster.port = int(PORT)
         app = partial(minilm.app, FILES, kind=Encoder, **tuning)

@@ -10,11 +10,20 @@ from testkit import load
 from testkit.cluster import Cluster, local_cluster
 
 CLIENTS, WARM_UP_S, SECONDS = 64, 10, 10
+# For each kind of text: whether each variant imports the plugin, and how its app differs.
 VARIANTS = {
-    "stock Ray": (False, None),
-    "import serve_ext": (True, None),
-    "+ length_fn=len": (True, len),
+    "short": {
+        "stock Ray": (False, {}),
+        "without bundles": (True, {"options": {"transport": {"bundle": False}}}),
+        "import serve_ext": (True, {}),
+    },
+    "mixed": {
+        "stock Ray": (False, {}),
+        "import serve_ext": (True, {}),
+        "+ length_fn=len": (True, {"length_fn": len}),
+    },
 }
+TEXTS = {"short": minilm.short_text, "mixed": minilm.mixed_text}
 
 
 async def _load_with_progress(send: load.Send) -> load.Result:
@@ -26,20 +35,14 @@ async def _load_with_progress(send: load.Send) -> load.Result:
     return task.result()
 
 
-def _measure(cluster: Cluster, files: tuple[str, str], name: str) -> load.Result:
-    plugin, length_fn = VARIANTS[name]
-    print(f"{name:<18}", end="", flush=True)
-    with cluster.serving(partial(minilm.app, files, length_fn), plugin):
-        return load.over_http(cluster.url, minilm.mixed_text, load=_load_with_progress)
+def _measure(cluster: Cluster, files: tuple[str, str], text: str, name: str) -> load.Result:
+    plugin, differences = VARIANTS[text][name]
+    print(f"{f'{text} text, {name}':<30}", end="", flush=True)
+    with cluster.serving(partial(minilm.app, files, **differences), plugin):
+        return load.over_http(cluster.url, TEXTS[text], load=_load_with_progress)
 
 
-def main() -> None:
-    print(f"Fetching {minilm.REPOSITORY} (90 MB the first time).", flush=True)
-    files = minilm.download()
-    print(f"Starting Ray. Each run sends text of mixed length from {CLIENTS} clients.", flush=True)
-    with local_cluster() as cluster:
-        results = [_measure(cluster, files, name) for name in VARIANTS]
-
+def _print_table(title: str, results: dict[str, load.Result]) -> None:
     def sizes(result: load.Result) -> list[int]:
         return [answer["batch"] for answer in result.answers] or [0]
 
@@ -50,12 +53,26 @@ def main() -> None:
         "mean batch": lambda result: statistics.harmonic_mean(sizes(result)),
         "largest batch": lambda result: max(sizes(result)),
     }
-    print(f"\n{'':<20}" + "".join(f"{name:>18}" for name in VARIANTS))
+    print(f"\n{title:<20}" + "".join(f"{name:>18}" for name in results))
     for label, figure in rows.items():
-        print(f"{label:<20}" + "".join(f"{figure(result):>18.1f}" for result in results))
+        print(f"{label:<20}" + "".join(f"{figure(each):>18.1f}" for each in results.values()))
+
+
+def main() -> None:
+    print(f"Fetching {minilm.REPOSITORY} (90 MB the first time).", flush=True)
+    files = minilm.download()
+    print(f"Starting Ray. Each run sends text from {CLIENTS} clients.", flush=True)
+    with local_cluster() as cluster:
+        results = {
+            text: {name: _measure(cluster, files, text, name) for name in variants}
+            for text, variants in VARIANTS.items()
+        }
+    for text in results:
+        _print_table(f"{text.capitalize()} text", results[text])
     print(
-        f"\nAll three ask for batches of {minilm.BATCH_SIZE}. Padding makes large mixed batches "
-        "slow,\nso serve_ext learns a smaller size, unless length_fn lets it group similar texts."
+        f"\nAll ask for batches of {minilm.BATCH_SIZE}. On short text Serve costs more than the "
+        "model, and bundles cut that cost.\nPadding makes large mixed batches slow, so serve_ext "
+        "learns a smaller size, unless length_fn\nlets it group similar texts."
     )
 
 

@@ -80,16 +80,20 @@ class Encoder:
 
 
 def app(
-    files: tuple[str, str], length_fn: Any = None, hand_tuned: bool = False, kind: type = Encoder
+    files: tuple[str, str],
+    hand_tuned: bool = False,
+    kind: type = Encoder,
+    options: dict[str, Any] | None = None,
+    **extras: Any,
 ) -> Any:
+    """`options` go to `serve_ext.options`, and `extras` to `serve_ext.batch`."""
     from ray import serve
     from starlette.responses import JSONResponse
 
-    batch = serve.batch(max_batch_size=BATCH_SIZE)
-    if length_fn:
+    if options or extras:
         import serve_ext
 
-        batch = serve_ext.batch(max_batch_size=BATCH_SIZE, length_fn=length_fn)
+    batch = (serve_ext.batch if extras else serve.batch)(max_batch_size=BATCH_SIZE, **extras)
     tuning = {"max_ongoing_requests": 2 * BATCH_SIZE} if hand_tuned else {}
 
     @serve.deployment(graceful_shutdown_wait_loop_s=0.1, **tuning)
@@ -108,4 +112,4 @@ def app(
         async def __call__(self, request):
             return JSONResponse(await self.embed(await request.json()))
 
-    return Embedder.bind()
+    return (serve_ext.options(**options)(Embedder) if options else Embedder).bind()

@@ -369,7 +369,7 @@ def test_by_default_only_apps_that_batch_get_bundles_and_each_request_is_still_c
         )
 
     def counted():
-        pattern = r"^ray_serve_deployment_request_counter_total\{application=\"batches\".*\} (.*)"
+        pattern = r'^ray_serve_deployment_request_counter_total\{.*application="batches".*\} (.*)'
         return sum(map(float, re.findall(pattern, metrics(), re.MULTILINE)))
 
     wait_until(lambda: logged() == sorted(sent) and counted() == 2 * len(sent))

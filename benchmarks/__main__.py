@@ -6,6 +6,7 @@ import sys
 from benchmarks import (
     batching,
     checker,
+    overload,
     queue_cost,
     router_scale,
     routing,
@@ -28,6 +29,10 @@ GROUPS = {
         sweep.sweep,
         transport.bundles,
         transport.bundles_worst,
+        overload.overload,
+        overload.below_capacity,
+        overload.priorities,
+        overload.goodput_chart,
         queue_cost.queue_cost,
         routing.saturation,
         routing.slow_probes,

@@ -4,6 +4,7 @@ from serve_ext import extension
 from serve_ext._decorators import batch, options
 from serve_ext._options import OptionsError
 from serve_ext._registry import Status, activate, deactivate, status
+from serve_ext._request import request, time_left
 
 __all__ = [
     "OptionsError",
@@ -13,7 +14,9 @@ __all__ = [
     "deactivate",
     "extension",
     "options",
+    "request",
     "status",
+    "time_left",
 ]
 
 activate()

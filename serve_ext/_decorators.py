@@ -19,6 +19,7 @@ from serve_ext._options import problems_of_a_part, refuse
 from serve_ext._ray import stored_options
 from serve_ext._sizing.adapter.discovery import holder_of
 from serve_ext._types import (
+    AdmissionSection,
     BatchDecorator,
     Batched,
     BatchedMethod,
@@ -44,6 +45,7 @@ def options(
     deadline: DeadlineSection | None = None,
     batching: BatchingSection | None = None,
     transport: TransportSection | None = None,
+    admission: AdmissionSection | None = None,
 ) -> Callable[[DeploymentT], DeploymentT]:
     """Set options on one deployment. Goes above `@serve.deployment`.
 
@@ -52,8 +54,15 @@ def options(
             It is not a deadline for requests.
         batching: `auto_limit`, `on_conflict` ("warn" or "error") and `adaptive`.
         transport: `bundle`: True, False, or "auto" for deployments that batch and their callers.
+        admission: `timeout_s`, a budget for each request; `shed`, to refuse a request as soon as
+            it is known to be too late; and `priority_header` ("lower", "any" or "ignore").
     """
-    given: dict[str, Any] = {"deadline": deadline, "batching": batching, "transport": transport}
+    given: dict[str, Any] = {
+        "deadline": deadline,
+        "batching": batching,
+        "transport": transport,
+        "admission": admission,
+    }
     refuse(problems_of_a_part(given))
     sections = {name: dict(values) for name, values in given.items() if values}
 

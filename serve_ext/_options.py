@@ -49,12 +49,22 @@ class TransportOptions:
 
 
 @dataclass(frozen=True)
+class AdmissionOptions:
+    """A deployment's budget for each request, and what it lets clients ask for."""
+
+    timeout_s: float | None = None
+    shed: bool = False
+    priority_header: str = "lower"
+
+
+@dataclass(frozen=True)
 class Options:
     """All the options of one deployment."""
 
     deadline: DeadlineOptions = DeadlineOptions()
     batching: BatchingOptions = BatchingOptions()
     transport: TransportOptions = TransportOptions()
+    admission: AdmissionOptions = AdmissionOptions()
 
 
 def _problem(keys: tuple[Any, ...], message: str) -> Finding:
@@ -83,6 +93,14 @@ _RULES: dict[str, dict[str, _Rule]] = {
     },
     "transport": {
         "bundle": (lambda value: value == "auto" or _FLAG[0](value), "true, false or 'auto'"),
+    },
+    "admission": {
+        "timeout_s": (lambda value: value is None or _SECONDS[0](value), _SECONDS[1]),
+        "shed": _FLAG,
+        "priority_header": (
+            lambda value: value in ("lower", "any", "ignore"),
+            "'lower', 'any' or 'ignore'",
+        ),
     },
 }
 
@@ -139,6 +157,7 @@ def _build(raw: Mapping[str, Any], defaults: DeadlineOptions) -> Options:
         DeadlineOptions(**deadline),
         BatchingOptions(**sections["batching"]),
         TransportOptions(**sections["transport"]),
+        AdmissionOptions(**sections["admission"]),
     )
 
 

@@ -57,6 +57,14 @@ class TransportSection(TypedDict, total=False):
     bundle: bool | Literal["auto"]
 
 
+class AdmissionSection(TypedDict, total=False):
+    """The `admission` argument of `serve_ext.options`."""
+
+    timeout_s: float | None
+    shed: bool
+    priority_header: Literal["lower", "any", "ignore"]
+
+
 class _Setters(Protocol):
     """What can be changed on a batched function while it runs."""
 

@@ -112,6 +112,7 @@ class Replica:
     def _ignore(self, *args) -> None:
         pass
 
+    admission_report = None
     queue_length = batch_started = batch_ended = ran_out_of_memory = _ignore
 
     async def serve(self, batcher: Batcher, length: float) -> None:

@@ -94,8 +94,8 @@ async def _finish(tasks: list[asyncio.Task], timeout_s: float) -> None:
 
 
 @asynccontextmanager
-async def http(url: str, body: Callable[[int], Any] = int) -> AsyncIterator[Send]:
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+async def http(url: str, body: Callable[[int], Any] = int, **how: Any) -> AsyncIterator[Send]:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **how) as session:
 
         async def send(number: int) -> Any:
             async with session.post(url, json=body(number)) as response:

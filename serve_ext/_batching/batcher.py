@@ -2,6 +2,7 @@
 
 import asyncio
 
+from serve_ext._admission import scope
 from serve_ext._batching import deadlock
 from serve_ext._batching.call import Call, current_batch
 from serve_ext._batching.function import BatchedFunction
@@ -28,6 +29,9 @@ class Batcher:
             self.function.is_nested = True
             self.function.host.inherit_model(call)
             deadlock.watch(parent, call, queue.slots)
+        if (caller := scope.current.get()) and queue.ordering:
+            call.terms = caller.terms()
+            queue.ordering.is_needed = self.function.has_met_terms = True
         queue.arrivals.append(call)
 
     def configure(self, settings: Settings) -> None:

@@ -18,7 +18,7 @@ class Bucket:
         instance: Any,
         model: str,
         layout: Layout,
-        on_leave: Callable[["Bucket"], None],
+        on_leave: Callable[["Bucket", Call], None],
     ) -> None:
         self.model = model
         self.key = key
@@ -43,16 +43,20 @@ class Bucket:
         if streams and not gone:
             keys = [id(call.future) for call in calls]
             gone = [key for key in keys if _dropped_unread(self.calls[key])]
-        if len(gone or calls) == len(self.calls):
+        for key in gone:
+            self._on_leave(self, self.calls.pop(key))
+        if gone:
+            return False
+        if len(calls) == len(self.calls):
             self.calls.clear()
         else:
-            for key in gone or [id(call.future) for call in calls]:
-                del self.calls[key]
-        return not gone
+            for call in calls:
+                del self.calls[id(call.future)]
+        return True
 
     def _leave(self, future: asyncio.Future[Any]) -> None:
-        if self.calls.pop(id(future), None):
-            self._on_leave(self)
+        if call := self.calls.pop(id(future), None):
+            self._on_leave(self, call)
 
 
 def _dropped_unread(call: Call) -> bool:

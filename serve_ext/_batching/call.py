@@ -4,6 +4,8 @@ import asyncio
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from serve_ext._admission.policy.terms import Terms
+
 _STOPPED = "The batch queue stopped before this call ended. The next call starts a new one."
 
 
@@ -26,6 +28,7 @@ class Call(Protocol):
     subject: Any
     size: float
     length: float
+    terms: Terms
 
 
 class RunningBatch:

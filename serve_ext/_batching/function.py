@@ -5,6 +5,7 @@ from asyncio import get_running_loop
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from serve_ext._admission.policy.service_time import ServiceTime
 from serve_ext._batching.arguments import Binder, Layout
 from serve_ext._batching.call import Call, fail
 from serve_ext._batching.executor import Executor
@@ -37,6 +38,9 @@ class BatchedFunction:
         self.inspects = bool(size_fn or extras.length_fn)
         # Whether some batch handler has ever called this function.
         self.is_nested = False
+        # Whether some call has ever had a budget or a priority.
+        self.has_met_terms = False
+        self.service = ServiceTime()
         self._binder = Binder(handler)
         self._length_fn = extras.length_fn
         self.configure(settings)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from serve_ext._admission.triage import Report
 from serve_ext._batching.call import Call
 from serve_ext._batching.policy.plan import Reason
 from serve_ext._batching.policy.size import SizeLearner
@@ -23,6 +24,11 @@ class Host(Protocol):
     """The server in which a batched function runs."""
 
     bad_result: type[Exception]
+    # None where budgets and priorities are switched off.
+    admission_report: Report | None
+
+    def refusal(self, waiting: int) -> Exception:
+        """The error for a call that is shed."""
 
     def limit(self) -> float:
         """How many requests the replica admits at once."""

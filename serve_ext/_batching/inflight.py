@@ -7,6 +7,8 @@ from functools import partial
 from typing import Protocol
 
 from serve_ext import _log
+from serve_ext._admission import scope
+from serve_ext._admission.policy.terms import NO_TERMS, loosest
 from serve_ext._batching import turns
 from serve_ext._batching.bucket import Bucket
 from serve_ext._batching.call import Call, RunningBatch, abort, current_batch
@@ -24,6 +26,8 @@ class Feeder(Protocol):
     def stopped(self) -> bool: ...
 
     def slot_freed(self) -> None: ...
+
+    def batch_ended(self, calls: list[Call], started_at: float, now: float) -> None: ...
 
     def has_arrival_since(self, moment: float) -> bool: ...
 
@@ -58,6 +62,8 @@ class InFlight:
     async def _run(self, bucket: Bucket, batch: RunningBatch, sample: BatchSample) -> None:
         function, calls = self._function, batch.calls
         current_batch.set(batch)
+        if function.has_met_terms:
+            scope.current.set(scope.Scope(loosest(getattr(c, "terms", NO_TERMS) for c in calls)))
         start = function.clock()
         results = await function.executor.run(bucket, calls, self._feeder.stopped)
         now = function.clock()
@@ -65,7 +71,11 @@ class InFlight:
         # Before the callers wake, so that their next calls do not seem to overlap this batch.
         round_ = self._finish(batch)
         try:
+            if handlers_scope := scope.current.get():
+                handlers_scope.close()
             function.host.batch_ended(run_s)
+            function.service.observe(run_s, completed=results is not None)
+            self._feeder.batch_ended(calls, start, now)
             if results is not None:
                 with _log.contained("learning from a batch"):
                     function.tuner.succeeded(

@@ -12,6 +12,7 @@ from serve_ext._batching.bucket import Bucket
 from serve_ext._batching.call import Call, abort
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.inflight import InFlight
+from serve_ext._batching.ordering import Ordering
 from serve_ext._batching.policy import rounds
 from serve_ext._batching.policy.plan import Batch, Rules, next_batch
 from serve_ext._batching.policy.wait import NO_REGROUP
@@ -40,6 +41,8 @@ class BatchQueue:
         self.loop = loop
         self.slots = Slots(function, shared, loop)
         self.in_flight = InFlight(function, self.slots, self)
+        report = function.host.admission_report
+        self.ordering = Ordering(function, loop, report) if report else None
         self._on_stop = on_stop
         # The calls of this turn of the loop. Sorting them into buckets is cheaper in bulk.
         self.arrivals: list[Call] = []
@@ -76,6 +79,10 @@ class BatchQueue:
         if self._buckets:
             self._wake()
 
+    def batch_ended(self, calls: list[Call], started_at: float, now: float) -> None:
+        if self.ordering and (self.ordering.is_on or self._function.has_met_terms):
+            self.ordering.ended(calls, started_at, now)
+
     def has_arrival_since(self, moment: float) -> bool:
         return self._arrived_at > moment and bool(self._buckets)
 
@@ -88,7 +95,9 @@ class BatchQueue:
         if woken and not woken.done():
             woken.set_result(None)
 
-    def _left(self, bucket: Bucket) -> None:
+    def _left(self, bucket: Bucket, call: Call) -> None:
+        if self.ordering:
+            self.ordering.left(call)
         if not bucket.calls and self._buckets.get(bucket.key) is bucket:
             del self._buckets[bucket.key]
         self._wake()
@@ -139,6 +148,8 @@ class BatchQueue:
             waiting[id(call.future)] = call
         function.tuner.comebacks.arrived(len(self.arrivals), self._arrived_at)
         self.arrivals.clear()
+        if self.ordering and self.ordering.is_needed:
+            self.ordering.enroll(self._buckets.values())
 
     def _start_batches(self, only_full: bool = False) -> float | None:
         """Start all that may start. Return how long until it is worth looking again unprompted."""
@@ -156,7 +167,10 @@ class BatchQueue:
                 if not buckets:
                     return look_again_s
                 rules = self._rules(buckets[0], now)
-                plan = next_batch([bucket.calls.values() for bucket in buckets], rules, now)
+                if ordering := self.ordering if self.ordering and self.ordering.is_on else None:
+                    plan = ordering.plan(buckets, rules, now)
+                else:
+                    plan = next_batch([bucket.calls.values() for bucket in buckets], rules, now)
                 if not isinstance(plan, Batch):
                     self._is_filling = has_slot
                     return look_again_s or max(_SHORTEST_SLEEP_S, plan - now)
@@ -170,11 +184,13 @@ class BatchQueue:
                 invited = set() if round_ else self._companions(bucket)
                 if bucket.take(plan.items, function.executor.streams):
                     self._is_filling = False
+                    if ordering:
+                        ordering.started(plan.items)
                     self.in_flight.start(
                         bucket, plan, round_ or slots.take(invited), rules.size, now
                     )
                 if not bucket.calls:
-                    del self._buckets[bucket.key]
+                    self._buckets.pop(bucket.key, None)
         self._is_filling, slots.blocked_since = False, math.inf
         return None
 

@@ -10,6 +10,7 @@ from serve_ext._sizing.policy import limits
 # Waiting for less than this is not worth a change.
 _NOTICEABLE_MS = 20.0
 _SHAPE_FIELDS = ("name", "size", "concurrent", "counts_requests")
+_NOTHING_MISSED = {"passed_over": 0, "refused": 0, "late": 0}
 
 
 def diagnose(cluster: Cluster) -> dict[str, Any]:
@@ -26,13 +27,7 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
 
 
 def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
-    routers = [
-        router
-        for process in cluster.processes()
-        for router in process.seen.get("routers", ())
-        if (router["application"], router["deployment"])
-        == (deployment.application, deployment.name)
-    ]
+    routers = _about(deployment, cluster, "routers")
     proxies = cluster.proxies if deployment.is_ingress else []
     places: dict[str, list[str]] = {"active": [], "inactive": [], "unknown": []}
     for process in (
@@ -59,7 +54,27 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "ongoing_requests": sum(replica.seen.get("ongoing", 0) for replica in deployment.replicas),
         "router_wait_ms": _mean((each["wait_s"] * 1000, each["requests"]) for each in routers),
         "batches": [_batch(deployment, shape) for shape in _shapes(deployment)],
+        "admission": _admission(cluster, deployment),
     }
+
+
+def _about(deployment: Deployment, cluster: Cluster, kind: str) -> list[dict[str, Any]]:
+    """What any process has recorded about the deployment."""
+    return [
+        entry
+        for process in cluster.processes()
+        for entry in process.seen.get(kind, ())
+        if (entry["application"], entry["deployment"]) == (deployment.application, deployment.name)
+    ]
+
+
+def _admission(cluster: Cluster, deployment: Deployment) -> list[dict[str, Any]]:
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+    for entry in _about(deployment, cluster, "admission"):
+        empty = {"queue": entry["queue"], "priority": entry["priority"], **_NOTHING_MISSED}
+        row = rows.setdefault((entry["queue"], entry["priority"]), empty)
+        row[entry["outcome"]] = row.get(entry["outcome"], 0) + entry["count"]
+    return [rows[key] for key in sorted(rows)]
 
 
 def _window(deployment: Deployment) -> dict[str, Any] | None:

@@ -40,6 +40,9 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("window", f"{window['value']:g} admitted now; bound: {window['bounded_by']}"))
     if size := deployment.get("mean_bundle_size"):
         rows.append(("bundle", f"{size:g} requests in an actor call"))
+    for each in deployment.get("admission", ()):
+        counts = "{passed_over} passed over, {refused} refused, {late} served late".format(**each)
+        rows.append(("missed", f"{each['priority']} priority, {each['queue']} queue: {counts}"))
     times = []
     if deployment["router_wait_ms"] is not None:
         times.append(f"{deployment['router_wait_ms']:.0f} ms waiting in routers")

@@ -1,4 +1,4 @@
-"""The routers of this process, as the doctor sees them.
+"""The routers of this process, as the doctor and other features see them.
 
 FROZEN: a doctor of any release finds `snapshot` here, through `sys.modules`.
 """
@@ -12,3 +12,8 @@ sources: list[Callable[[], list[dict[str, Any]]]] = []
 
 def snapshot() -> list[dict[str, Any]]:
     return [entry for source in sources for entry in source()]
+
+
+def defined_by(router: Any, method: str) -> str:
+    # By name: a class that was pickled by value fails `isinstance`.
+    return next(cls.__name__ for cls in type(router).__mro__ if method in vars(cls))

@@ -9,6 +9,10 @@ _REPLICA = "ray.serve._private.replica"
 APP_BUILT = Target("ray.serve._private.build_app", "BuiltApplication.__init__", ("deployments",))
 # In the controller.
 YAML_APPLIED = Target(_APP_STATE, "override_deployment_info", ("override_config",))
+# In every router.
+REQUEST_ROUTED = Target(
+    "ray.serve._private.router", "AsyncioRouter.route_and_send_request", ("pr",)
+)
 # In the replica. Never hook ReplicaActor: the controller copies that class for every app.
 REPLICA_STARTED = Target(_REPLICA, "Replica.initialize")
 REPLICA_ADMITS = Target(_REPLICA, "Replica._can_accept_request", ("request_metadata",))

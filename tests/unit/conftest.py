@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from serve_ext._admission import scope
 from serve_ext._batching.function import BatchedFunction
 
 
@@ -16,3 +17,4 @@ def batches_follow_the_loops_clock(mocker):
 
     constructor = BatchedFunction.__init__
     mocker.patch.object(constructor, "__defaults__", (*constructor.__defaults__[:-1], clock))
+    mocker.patch.object(scope, "clock", clock)

@@ -12,6 +12,8 @@ from ray.serve._private.tracing_utils import BatchTraceContextManager
 from ray.serve.exceptions import RayServeException
 
 from serve_ext import _log
+from serve_ext._admission.adapter.batch_queue import report_if_on
+from serve_ext._admission.adapter.config import backpressure
 from serve_ext._batching.adapter.metrics import BatchMetrics
 from serve_ext._batching.call import Call
 from serve_ext._batching.policy.plan import Reason
@@ -37,6 +39,10 @@ class ServeHost:
         self.batch_ended = self.report.ended
         self.limit = replica.limit
         self.adaptive = replica.adaptive
+        self.admission_report = report_if_on(replica.config())
+
+    def refusal(self, waiting: int) -> Exception:
+        return backpressure(replica.config(), waiting)
 
     def fit_window(self, sizes: SizeLearner, concurrency: int) -> float:
         if not (self._counts_requests and (gate := replica.gate)):

@@ -9,10 +9,10 @@ from serve_ext._batching.policy.measure import Measure, Measured
 from serve_ext._batching.policy.padding import similar_to_oldest
 from serve_ext._batching.policy.wait import NO_REGROUP, Regroup
 
-Reason = Literal["full", "limit", "timeout", "quiet"]
+Reason = Literal["full", "limit", "timeout", "quiet", "budget"]
 
 # Grouping by length looks this many batches deep, which bounds its cost on a long queue.
-_LOOKAHEAD = 8
+LOOKAHEAD = 8
 
 
 class Item(Measured, Protocol):
@@ -43,6 +43,8 @@ class Rules(NamedTuple):
     measure: Measure | None = None
     # With a length_fn: a batch's fixed cost in units of length, given the mean length.
     overhead: Callable[[float], float] | None = None
+    # To wait beyond this time would cost a call its budget.
+    go_by: float = math.inf
 
 
 class Batch(Generic[T]):
@@ -79,7 +81,7 @@ def next_batch(buckets: Iterable[Collection[T]], rules: Rules, now: float) -> Ba
             chosen, oldest = (index, bucket, reason), queued_at
         else:
             due_at = min(queued_at + rules.wait_s, rules.quiet_at)
-            ask_at = min(ask_at, max(due_at, rules.regroup.held_until(queued_at)))
+            ask_at = min(ask_at, rules.go_by, max(due_at, rules.regroup.held_until(queued_at)))
     return _take(*chosen, rules) if chosen else ask_at
 
 
@@ -88,11 +90,12 @@ def _reason(bucket: Collection[T], queued_at: float, rules: Rules, now: float) -
         return "full"
     if rules.at_limit:
         return "limit"
-    if now < rules.regroup.held_until(queued_at):
-        return None
-    if now >= queued_at + rules.wait_s:
-        return "timeout"
-    return "quiet" if now >= rules.quiet_at else None
+    if now >= rules.regroup.held_until(queued_at):
+        if now >= queued_at + rules.wait_s:
+            return "timeout"
+        if now >= rules.quiet_at:
+            return "quiet"
+    return "budget" if now >= rules.go_by else None
 
 
 def _take(index: int, bucket: Collection[T], reason: Reason, rules: Rules) -> Batch[T]:
@@ -108,7 +111,7 @@ def _take(index: int, bucket: Collection[T], reason: Reason, rules: Rules) -> Ba
     items, size = longest_fit(bucket)
     candidates: Collection[T] = bucket
     if rules.overhead:
-        window = list(islice(bucket, len(items) * _LOOKAHEAD))
+        window = list(islice(bucket, len(items) * LOOKAHEAD))
         candidates = _grouped(window, len(window) if measure else cap, rules.overhead)
         items, size = longest_fit(candidates)
         items.sort(key=lambda item: item.queued_at)

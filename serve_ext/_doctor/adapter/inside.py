@@ -16,6 +16,8 @@ def look(actor: Any) -> dict[str, Any]:
     seen: dict[str, Any] = {"extensions": active, "routers": [], "batches": []}
     if "router" in active:
         seen["routers"] = sys.modules["serve_ext._ray.router"].snapshot()
+    if admission := sys.modules.get("serve_ext._ray.admission"):
+        seen["admission"] = admission.snapshot()
     if replica := getattr(actor, "_replica_impl", None):
         seen["ongoing"] = replica._metrics_manager.get_num_ongoing_requests()
         if "batching" in active:

@@ -4,13 +4,12 @@ Ray checks the bound on arrival only, and does not count a request that is on it
 Others take its place meanwhile, so its retry finds the queue full and joins it all the same.
 """
 
-import asyncio
 from typing import Any
 
 from ray.serve.exceptions import BackPressureError
 
-# On a pending request: the error that it ends with.
-_DISPLACED = "_serve_ext_displaced"
+from serve_ext._admission.adapter import metadata
+from serve_ext._ray import refusal
 
 
 def make_room(metrics_manager: Any, router: Any, retried: Any) -> None:
@@ -21,22 +20,14 @@ def make_room(metrics_manager: Any, router: Any, retried: Any) -> None:
     queued = {id(each): each for each in router._pending_requests_to_fulfill}
     waiting = [each for each in queued.values() if not each.future.done()]
     if len(waiting) >= most:
-        newest = max(retried, *waiting, key=lambda request: request.created_at)
+        newest = max(retried, *waiting, key=_dispensability)
         try:
-            # Ray's own check, for its error, status and log waitlist.
+            # Ray's own check, for its error, status and log line.
             with metrics_manager.wrap_request_assignment(newest.metadata):
                 pass
         except BackPressureError as error:
-            vars(newest)[_DISPLACED] = error
-            # Ray tidies up after a request only if it was cancelled.
-            newest.future.cancel()
+            refusal.refuse(newest, error)
 
 
-async def unless_displaced(request: Any, choose: Any) -> Any:
-    try:
-        if _DISPLACED not in vars(request):
-            return await choose()
-    except asyncio.CancelledError:
-        if _DISPLACED not in vars(request):
-            raise
-    raise vars(request).pop(_DISPLACED)
+def _dispensability(request: Any) -> tuple[int, float]:
+    return metadata.read(request.metadata).priority, request.created_at

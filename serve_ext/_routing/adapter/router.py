@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from serve_ext import _log
 from serve_ext._hooks import Wrapper, wrap
 from serve_ext._options import DeadlineOptions
-from serve_ext._ray import windows
+from serve_ext._ray import refusal, windows
+from serve_ext._ray.router import defined_by
 from serve_ext._ray.stored_options import LastGood
 from serve_ext._recent import Recent
 from serve_ext._routing.adapter import queue_bound
@@ -58,14 +59,9 @@ _SPARE_TASK_S = 0.005
 def obstacle(router: Any) -> str | None:
     if not router._use_replica_queue_len_cache:
         return "replicas report no load to it (Ray Client)"
-    if _defined_by(router, "_select_from_candidate_replicas") != "RequestRouter":
+    if defined_by(router, "_select_from_candidate_replicas") != "RequestRouter":
         return "its class replaces Ray's way of probing replicas"
     return None
-
-
-def _defined_by(router: Any, method: str) -> str:
-    # By name: a class that was pickled by value fails `isinstance`.
-    return next(cls.__name__ for cls in type(router).__mro__ if method in vars(cls))
 
 
 def _reply(replica_id: Hashable, num_ongoing_requests: int) -> tuple[Hashable, int]:
@@ -120,9 +116,7 @@ class RouterAdapter:
             "on_send_request": self._after(self._sent),
             "update_replicas": self._after(self._replicas_changed),
         }
-        self._is_default = (
-            _defined_by(router, "choose_replicas") == "PowerOfTwoChoicesRequestRouter"
-        )
+        self._is_default = defined_by(router, "choose_replicas") == "PowerOfTwoChoicesRequestRouter"
         if self._is_default:
             wrappers["apply_locality_routing"] = self._note_candidates
             wrappers["apply_multiplex_routing"] = self._note_candidates
@@ -182,7 +176,7 @@ class RouterAdapter:
         request = args[0] if args else kwargs["pending_request"]
         start = self._loop.time()
         self._safely(self._prepare, request)
-        chosen = await self._without_queueing(request) or await queue_bound.unless_displaced(
+        chosen = await self._without_queueing(request) or await refusal.unless_refused(
             request, lambda: wrapped(*args, **kwargs)
         )
         self._safely(self._assigned, request, chosen.replica_id)

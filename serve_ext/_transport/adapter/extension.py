@@ -1,6 +1,6 @@
 """Bundles: many requests in one actor call."""
 
-from serve_ext._ray.targets import REPLICA_RESERVES, REPLICA_UNPACKS, having
+from serve_ext._ray.targets import REPLICA_RESERVES, REPLICA_UNPACKS, REQUEST_ROUTED, having
 from serve_ext._transport.adapter import replica, router
 from serve_ext.extension import Extension, Hook, Target, after
 
@@ -16,7 +16,7 @@ _SERIALIZATION = "ray._private.serialization"
 
 EXTENSION = Extension(
     hooks=(
-        Hook(Target(_ROUTER, "AsyncioRouter.route_and_send_request", ("pr",)), router.route),
+        Hook(REQUEST_ROUTED, router.route),
         Hook(Target(_REPLICA, "Replica.handle_request_streaming"), replica.serve_bundle),
         Hook(REPLICA_RESERVES, replica.hear),
         Hook(REPLICA_UNPACKS, replica.begin_request),

@@ -1,0 +1,1 @@
+"""Budgets and priorities: under overload, which waiting request is served next."""

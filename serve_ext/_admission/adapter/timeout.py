@@ -1,0 +1,103 @@
+"""Ends a call with `TimeoutError` when a budget that this process has set runs out."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any
+
+import wrapt
+from ray.exceptions import GetTimeoutError, RayError
+from ray.serve.exceptions import RequestCancelledError
+
+from serve_ext._admission import scope
+from serve_ext._admission.policy.terms import OUT_OF_TIME
+
+
+async def within(cutoff: float, work: Callable[[], Awaitable[Any]]) -> Any:
+    """As `asyncio.timeout`, which Python 3.10 lacks, for a task that ends with this work."""
+    task, has_expired = asyncio.current_task(), False
+    assert task is not None
+
+    def expire() -> None:
+        nonlocal has_expired
+        has_expired = True
+        task.cancel()
+
+    if (left_s := cutoff - scope.clock()) <= 0:
+        raise TimeoutError(OUT_OF_TIME)
+    timer = task.get_loop().call_later(left_s, expire, context=Context())
+    try:
+        return await work()
+    except asyncio.CancelledError:
+        if has_expired:
+            raise TimeoutError(OUT_OF_TIME) from None
+        raise
+    finally:
+        timer.cancel()
+
+
+class TimedResult(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
+    """A `ReplicaResult` that is cancelled at the cutoff. One that ended in time stays readable."""
+
+    def __init__(self, result: Any, cutoff: float) -> None:
+        super().__init__(result)
+        self._self_cutoff = cutoff
+        self._self_has_expired = False
+        # Set once the request has ended or expired.
+        self._self_settled = settled = threading.Event()
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(cutoff - scope.clock(), self._expire, context=Context())
+
+        def ended(_: object) -> None:
+            settled.set()
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(timer.cancel)
+
+        result.add_done_callback(ended)
+
+    def get(self, timeout_s: float | None) -> Any:
+        if not self._self_settled.wait(timeout_s):
+            raise GetTimeoutError("Get timed out: some object(s) not ready.")
+        self._raise_if_expired()
+        return self.__wrapped__.get(None)
+
+    async def get_async(self) -> Any:
+        return await self._read(self.__wrapped__.get_async)
+
+    async def __anext__(self) -> Any:
+        return await self._read(self.__wrapped__.__anext__)
+
+    def __next__(self) -> Any:
+        self._raise_if_expired()
+        try:
+            return self.__wrapped__.__next__()
+        except (RayError, RequestCancelledError, StopIteration):
+            self._raise_if_expired()
+            raise
+
+    async def _read(self, read: Callable[[], Awaitable[Any]]) -> Any:
+        """It does not wait for the cancellation to work, as the replica may be stuck."""
+        self._raise_if_expired()
+        reading = asyncio.ensure_future(read())
+        try:
+            await asyncio.wait([reading], timeout=max(0.0, self._self_cutoff - scope.clock()))
+            if not reading.done():
+                self._expire()
+            if self._self_has_expired and reading.done() and not reading.cancelled():
+                reading.exception()  # So that asyncio does not log it as unseen.
+            self._raise_if_expired()
+            return await reading
+        finally:
+            reading.cancel()
+
+    def _expire(self) -> None:
+        if not self._self_settled.is_set():
+            self._self_has_expired = True
+            self._self_settled.set()
+            self.__wrapped__.cancel()
+
+    def _raise_if_expired(self) -> None:
+        if self._self_has_expired:
+            raise TimeoutError(OUT_OF_TIME) from None

@@ -1,0 +1,103 @@
+"""Applies budgets and priorities to one batch queue. It rests until a call has any, or leaves."""
+
+import asyncio
+import math
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from serve_ext._admission.policy.terms import NO_TERMS, OUT_OF_TIME
+from serve_ext._admission.policy.ticket import Ticket
+from serve_ext._admission.triage import Report, Triage
+from serve_ext._batching.bucket import Bucket
+from serve_ext._batching.call import Call, fail
+from serve_ext._batching.function import BatchedFunction
+from serve_ext._batching.policy.plan import LOOKAHEAD, Batch, Rules, next_batch
+
+
+class Ordering:
+    """Shows the planner each bucket's calls in the order in which they should be served."""
+
+    def __init__(
+        self, function: BatchedFunction, loop: asyncio.AbstractEventLoop, report: Report
+    ) -> None:
+        self.is_needed = False
+        self._function = function
+        self._loop = loop
+        self._triage: Triage[Call] = Triage(loop, function.clock, report, self._refuse)
+        # By the id of the call.
+        self._tickets: dict[int, Ticket[Call]] = {}
+
+    @property
+    def is_on(self) -> bool:
+        """If so, every waiting call has a ticket."""
+        return bool(self._tickets)
+
+    def enroll(self, buckets: Iterable[Bucket]) -> None:
+        for bucket in buckets:
+            newest = reversed(bucket.calls.values())
+            new = list(takewhile(lambda call: id(call) not in self._tickets, newest))
+            for call in reversed(new):
+                ticket = self._tickets[id(call)] = self._ticket(call, bucket)
+                self._triage.join(ticket)
+                if ticket.terms.cutoff < math.inf:
+                    self._time(call, ticket.terms.cutoff)
+        self.is_needed = bool(self._tickets)
+
+    def plan(self, buckets: Sequence[Bucket], rules: Rules, now: float) -> Batch[Call] | float:
+        backlog, outlook = self._triage.backlog, self._triage.outlook()
+        depth = rules.ceiling * (LOOKAHEAD if rules.overhead else 1)
+        lines = [backlog.upcoming(depth, outlook, bucket.key) for bucket in buckets]
+        sizes, ask_at = self._function.tuner.sizes, math.inf
+        # A call that was refused stays in its bucket for one more turn of the loop.
+        ranks = {at: backlog.rank(line[0], outlook) for at, line in enumerate(lines) if line}
+        for index in sorted(ranks, key=ranks.__getitem__):
+            calls = [ticket.item for ticket in lines[index]]
+            # The wait still runs from the oldest call, whichever goes first.
+            head_start_s = calls[0].queued_at - next(iter(buckets[index].calls.values())).queued_at
+            run_s = sizes.cost(min(len(calls), rules.size)) if sizes.observations else 0.0
+            go_by = min(ticket.start_by(run_s) for ticket in lines[index])
+            own_rules = rules._replace(wait_s=rules.wait_s - head_start_s, go_by=go_by)
+            if isinstance(plan := next_batch([calls], own_rules, now), Batch):
+                plan.bucket = index
+                plan.items.sort(key=lambda call: call.queued_at)
+                return plan
+            ask_at = min(ask_at, plan)
+        return ask_at
+
+    def started(self, calls: Iterable[Call]) -> None:
+        self._triage.serve([self._tickets.pop(id(call)) for call in calls])
+
+    def left(self, call: Call) -> None:
+        if ticket := self._tickets.pop(id(call), None):
+            self._triage.leave(ticket, _has_given_up(call))
+        # More may follow.
+        self.is_needed = True
+
+    def ended(self, calls: Iterable[Call], started_at: float, now: float) -> None:
+        for call in calls:
+            if (has_given_up := _has_given_up(call)) or hasattr(call, "terms"):
+                self._triage.ended(self._ticket(call), started_at, now, has_given_up)
+
+    def _ticket(self, call: Call, bucket: Bucket | None = None) -> Ticket[Call]:
+        terms, service = getattr(call, "terms", NO_TERMS), self._function.service
+        return Ticket(call, terms, call.queued_at, service, bucket and bucket.key)
+
+    def _time(self, call: Call, cutoff: float) -> None:
+        left_s = cutoff - self._function.clock()
+        timer = self._loop.call_later(left_s, _fail, call, TimeoutError(OUT_OF_TIME))
+        call.future.add_done_callback(lambda _: timer.cancel())
+
+    def _refuse(self, call: Call) -> None:
+        _fail(call, self._function.host.refusal(len(self._tickets)))
+
+
+def _fail(call: Call, error: Exception) -> None:
+    # A stream that was dropped unread has lost its future.
+    if hasattr(call, "future"):
+        fail(call.future, error)
+
+
+def _has_given_up(call: Call) -> bool:
+    if not (hasattr(call, "future") and call.future.done()):
+        return False
+    return call.future.cancelled() or isinstance(call.future.exception(), TimeoutError)

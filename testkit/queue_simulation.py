@@ -1,0 +1,96 @@
+"""One queue under the real admission policy, in front of simulated slots, on a virtual clock."""
+
+import asyncio
+import math
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import accumulate, count, takewhile
+
+from serve_ext._admission.policy.service_time import ServiceTime
+from serve_ext._admission.policy.terms import NORMAL, Terms
+from serve_ext._admission.policy.ticket import Ticket
+from serve_ext._admission.triage import Triage
+from testkit.simulation import now
+
+
+@dataclass
+class Request:
+    at: float
+    run_s: float
+    budget_s: float = math.inf
+    # When its caller cancels it. A budget alone is one that nobody enforces.
+    patience_s: float = math.inf
+    priority: int = NORMAL
+    shed: bool = False
+
+    outcome: str | None = None
+    started_at: float = math.inf
+    ended_at: float = math.inf
+
+
+class Refused(Exception):
+    pass
+
+
+def poisson(rate: float, seconds: float, chance: random.Random, start: float = 0) -> list[float]:
+    moments = accumulate(chance.expovariate(rate) for _ in count())
+    return [start + at for at in takewhile(lambda at: at < seconds, moments)]
+
+
+class Server:
+    """As a router and its replica: cancelled work frees its slot at once."""
+
+    def __init__(self, slots: int = 1, report: Callable[[str, int], None] = lambda *_: None):
+        self.triage = Triage(asyncio.get_running_loop(), now, report, self._refuse)
+        self._free = slots
+        self._service = ServiceTime()
+
+    async def run(self, requests: Iterable[Request]) -> None:
+        async def later(request: Request) -> None:
+            await asyncio.sleep(request.at - now())
+            await self.call(request)
+
+        await asyncio.gather(*map(later, requests))
+
+    async def call(self, request: Request) -> None:
+        try:
+            patience_s = None if request.patience_s == math.inf else request.patience_s
+            await asyncio.wait_for(self._serve(request), patience_s)
+            request.outcome = "answered"
+        except asyncio.TimeoutError:
+            request.outcome = "cancelled"
+        except Refused:
+            request.outcome = "refused"
+        request.ended_at = now()
+
+    async def _serve(self, request: Request) -> None:
+        turn = asyncio.get_running_loop().create_future()
+        terms = Terms(now() + request.budget_s, request.priority, request.shed)
+        self.triage.join(ticket := Ticket(turn, terms, now(), self._service))
+        self._dispatch()
+        completed = False
+        try:
+            request.started_at = await turn
+            await asyncio.sleep(request.run_s)
+            completed = True
+        finally:
+            self.triage.leave(ticket, turn.cancelled())
+            if not (turn.cancelled() or turn.exception()):
+                self._service.observe(now() - turn.result(), completed)
+                self.triage.ended(ticket, turn.result(), now(), not completed)
+                self._free += 1
+                self._dispatch()
+
+    def _dispatch(self) -> None:
+        while self._free and (ticket := self.triage.next()):
+            if ticket.item.done():
+                self.triage.leave(ticket, was_cancelled=True)
+            else:
+                self._free -= 1
+                self.triage.serve([ticket])
+                ticket.item.set_result(now())
+
+    def _refuse(self, turn: asyncio.Future) -> None:
+        if not turn.done():
+            turn.set_exception(Refused())

@@ -1,0 +1,369 @@
+"""Budgets and priorities, from each source to each queue."""
+
+import asyncio
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import ray
+import requests
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import BackPressureError
+from ray.serve.generated import serve_pb2, serve_pb2_grpc
+from ray.serve.request_router import RequestRouter
+
+import serve_ext
+from testkit.actors import inside, replicas
+from testkit.apps import QUICK_EXIT, payload
+from testkit.cluster import plugin_active, wait_until
+from tests.cluster.helpers import HAPROXY, doctor, metrics, proxies
+
+both_ways = pytest.mark.parametrize("bundle", [False] if HAPROXY else [True, False])
+TIMEOUT, PRIORITY = "x-request-timeout-seconds", "x-request-priority"
+
+
+def deployment(definition, bundle=False, admission=None, **options):
+    configure = serve_ext.options(transport={"bundle": bundle}, admission=admission)
+    return configure(serve.deployment(**QUICK_EXIT, **options)(definition))
+
+
+def got(response):
+    return response.result(timeout_s=60)
+
+
+def terms_here():
+    from serve_ext._admission import scope
+    from serve_ext._admission.policy.terms import PRIORITIES
+
+    return [serve_ext.time_left(), PRIORITIES[scope.terms().priority]]
+
+
+class Stage:
+    """Answers with the terms that it and each later stage see."""
+
+    def __init__(self, callee=None):
+        self.callee = callee
+
+    async def __call__(self, request=None):
+        seen = [terms_here()]
+        await asyncio.sleep(0.2)
+        seen += await (self.callee.remote() if self.callee else self.model(None))
+        is_grpc = isinstance(request, serve_pb2.UserDefinedMessage)
+        return serve_pb2.UserDefinedResponse(greeting=json.dumps(seen)) if is_grpc else seen
+
+    @serve.batch
+    async def model(self, items):
+        return [[terms_here()]] * len(items)
+
+
+def carried(seen):
+    """The budget at the first stage and the priority, if they reached the batch handler whole."""
+    left, priorities = zip(*seen, strict=True)
+    assert len(seen) == 4
+    assert len(set(priorities)) == 1
+    if left[0] is None:
+        assert set(left) == {None}
+        return None, priorities[0]
+    # The budgets are far apart, and no slow machine uses up this much of one.
+    assert left[0] - 50 < left[-1] < left[0] - 0.59
+    return round(left[0], -2), priorities[0]
+
+
+@pytest.mark.smoke
+@both_ways
+def test_each_source_of_a_budget_and_a_priority_reaches_the_last_of_three_stages(cluster, bundle):
+    last = deployment(Stage, bundle, name="Last").bind()
+    middle = deployment(Stage, bundle, name="Middle").bind(last)
+    handle = serve.run(deployment(Stage, bundle, name="First").bind(middle))
+
+    def by_http(**headers):
+        return carried(requests.get(cluster.url, headers=headers, timeout=60).json())
+
+    assert carried(got(handle.remote())) == by_http() == (None, "normal")
+    with serve_ext.request(priority="high", timeout_s=300):
+        assert carried(got(handle.remote())) == (300, "high")
+    assert by_http(**{TIMEOUT: "200", PRIORITY: "Low"}) == (200, "low")
+    assert by_http(**{TIMEOUT: "soon", PRIORITY: "high"}) == (None, "normal")
+    with grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
+        call = serve_pb2_grpc.UserDefinedServiceStub(channel).__call__
+        answer = call(serve_pb2.UserDefinedMessage(), timeout=400, metadata=[(PRIORITY, "low")])
+    assert carried(json.loads(answer.greeting)) == (400, "low")
+
+
+def test_the_least_budget_counts(ray_cluster):
+    serve.shutdown()
+    serve.start(
+        http_options={"host": "127.0.0.1", "port": ray_cluster.port, "request_timeout_s": 300}
+    )
+    try:
+
+        async def report(_=None):
+            left_s, priority = terms_here()
+            return [round(left_s, -2), priority]
+
+        options = {"timeout_s": 400, "priority_header": "any"}
+        handle = serve.run(deployment(report, admission=options).bind())
+
+        def by_http(**headers):
+            return requests.get(ray_cluster.url, headers=headers, timeout=60).json()
+
+        assert by_http(**{PRIORITY: "high"}) == [300, "high"]
+        assert by_http(**{TIMEOUT: "100"}) == [100, "normal"]
+        assert got(handle.remote()) == [400, "normal"]
+        for asked, least in ((200, 200), (900, 400)):
+            with serve_ext.request(timeout_s=asked):
+                assert got(handle.remote()) == [least, "normal"]
+    finally:
+        serve.shutdown()
+
+
+class Gated:
+    """Each call runs until a file of its name exists, and leaves a trace in a log."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    async def __call__(self, request):
+        name = await payload(request)
+        self._note(name)
+        try:
+            while not ((self.folder / name).exists() or (self.folder / "all").exists()):
+                await asyncio.sleep(0.01)
+        except asyncio.CancelledError:
+            self._note(f"cancelled-{name}")
+            raise
+        return name
+
+    async def stream(self, name):
+        yield "first"
+        yield await self(name)
+
+    async def detach(self, name):
+        """Work that outlives its request."""
+
+        async def later():
+            await self(name)
+            self._note(f"left-{serve_ext.time_left()}")
+
+        self.task = asyncio.ensure_future(later())
+
+    def _note(self, word):
+        with (self.folder / "log").open("a") as log:
+            print(word, file=log)
+
+
+class Gates:
+    def __init__(self, folder):
+        self.folder = folder
+        self.reset()
+
+    def reset(self):
+        for path in self.folder.iterdir():
+            path.unlink()
+        (self.folder / "log").touch()
+
+    def open(self, name="all"):
+        (self.folder / name).touch()
+
+    def log(self):
+        return (self.folder / "log").read_text().split()
+
+    def wait_for(self, word):
+        wait_until(lambda: word in self.log())
+
+
+@pytest.fixture
+def gates(tmp_path):
+    yield (made := Gates(tmp_path))
+    made.open()
+
+
+def waiting_in_routers():
+    module = sys.modules["serve_ext._admission.adapter.router"]
+    return sum(manager.num_queued_requests for manager in list(module._attached))
+
+
+def queue_up(handle, names):
+    """Sends each with the priority that its name begins with."""
+    responses = []
+    for name in names:
+        with serve_ext.request(priority=name.rstrip("0123456789")):
+            responses.append(handle.remote(name))
+    wait_until(lambda: waiting_in_routers() == len(names))
+    return responses
+
+
+@pytest.mark.smoke
+@both_ways
+def test_a_routers_queue_serves_and_drops_by_priority(cluster, gates, bundle):
+    options = {"max_ongoing_requests": 1, "max_queued_requests": 5}
+    handle = serve.run(deployment(Gated, bundle, **options).bind(gates.folder))
+    handle.remote("first")
+    gates.wait_for("first")
+    queued = queue_up(handle, ["low1", "low2", "normal1", "low3", "normal2"])
+    with serve_ext.request(priority="high"):
+        urgent = [handle.remote("high1"), handle.remote("high2")]
+    with serve_ext.request(priority="low"):
+        dropped = [queued.pop(3), queued.pop(1), handle.remote("low4")]
+    for response in dropped:
+        with pytest.raises(BackPressureError):
+            got(response)
+    gates.open()
+    assert all(map(got, queued + urgent))
+    assert gates.log() == ["first", "high1", "high2", "normal1", "normal2", "low1"]
+
+
+class AnyReplica(RequestRouter):
+    async def choose_replicas(self, candidate_replicas, pending_request=None):
+        return [candidate_replicas]
+
+    def initialize_state(self, **kwargs):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["model id", "own router"])
+def test_requests_that_need_a_replica_of_their_own_are_ordered_too(cluster, gates, kind):
+    options = {"request_router_config": RequestRouterConfig(request_router_class=AnyReplica)}
+    options = options if kind == "own router" else {}
+    handle = serve.run(deployment(Gated, max_ongoing_requests=1, **options).bind(gates.folder))
+    handle = handle.options(multiplexed_model_id="m") if kind == "model id" else handle
+    handle.remote("first")
+    gates.wait_for("first")
+    queued = queue_up(handle, [*(f"low{n}" for n in range(8)), "high"])
+    gates.open()
+    assert all(map(got, queued))
+    assert len(gates.log()) == 10
+    # Ray was already seeking a replica for two.
+    assert gates.log().index("high") <= 4
+
+
+@pytest.mark.smoke
+def test_a_header_orders_requests_in_the_proxy_or_under_haproxy_in_the_replica(cluster, gates):
+    serve.run(deployment(Gated, max_ongoing_requests=1).bind(gates.folder))
+
+    def waiting():
+        if not HAPROXY:
+            return inside(proxies()[0], waiting_in_routers)
+        count = replicas("Gated")[0].__ray_call__.remote(
+            lambda actor: actor._replica_impl._num_queued_requests
+        )
+        return ray.get(count)
+
+    def post(name):
+        return requests.post(cluster.url, json=name, headers={PRIORITY: name}, timeout=60).text
+
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(post, "first")
+        gates.wait_for("first")
+        for count, name in enumerate(["low", "normal"], 1):
+            pool.submit(post, name)
+            wait_until(lambda count=count: waiting() == count)
+        gates.open()
+    assert gates.log() == ["first", "normal", "low"]
+
+
+@both_ways
+def test_a_budget_that_runs_out_is_a_timeout_and_cancels_the_work(cluster, gates, bundle):
+    app = deployment(Gated, bundle, {"timeout_s": 3}, max_ongoing_requests=1)
+    handle = serve.run(app.bind(gates.folder))
+    gates.open("quick")
+    in_time = handle.remote("quick")
+    gates.wait_for("quick")
+    running = handle.remote("runs")
+    gates.wait_for("runs")
+    with serve_ext.request(timeout_s=0.2), pytest.raises(TimeoutError):
+        handle.remote("waits").result()
+    with pytest.raises(TimeoutError, match="budget|resolving"):
+        running.result()
+    gates.wait_for("cancelled-runs")
+    assert "waits" not in gates.log()
+    assert in_time.result() == "quick"
+
+    async def stream():
+        with serve_ext.request(timeout_s=2):
+            chunks = handle.options(stream=True).stream.remote("streams")
+        assert await anext(chunks) == "first"
+        await anext(chunks)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(stream())
+    gates.wait_for("cancelled-streams")
+    assert requests.post(cluster.url, json="http", timeout=60).status_code == 408
+    gates.wait_for("cancelled-http")
+
+    got(handle.detach.remote("background"))
+    gates.open("background")
+    gates.wait_for("left-None")
+    with plugin_active(False), pytest.raises(TimeoutError, match="budget"):
+        handle.remote("stock caller").result()
+
+
+@both_ways
+def test_a_request_that_is_shed_gets_rays_backpressure_and_is_counted(cluster, bundle):
+    api = FastAPI()
+
+    @serve.ingress(api)
+    class Model:
+        @serve.batch(max_batch_size=1)
+        async def predict(self, seconds):
+            await asyncio.sleep(seconds[0])
+            return seconds
+
+        @api.post("/")
+        async def run(self, seconds: float):
+            return await self.predict(seconds)
+
+    options = {"max_ongoing_requests": 2, "backpressure_config": {"status_code": 429}}
+    name = f"shed-{bundle}"
+    handle = serve.run(deployment(Model, bundle, {"shed": True}, **options).bind(), name=name)
+    for _ in range(3):
+        got(handle.run.remote(1))
+
+    def ongoing(count):
+        look = lambda actor: actor._replica_impl._semaphore._value  # noqa: E731
+        return ray.get(replicas("Model", name)[0].__ray_call__.remote(look)) == count
+
+    held = [handle.run.remote(60)]
+    wait_until(lambda: ongoing(1))
+    headers = {TIMEOUT: "5", PRIORITY: "low"}
+    answer = requests.post(cluster.url, params={"seconds": 1}, headers=headers, timeout=60)
+    assert answer.status_code == 429
+    held.append(handle.run.remote(60))
+    wait_until(lambda: ongoing(2))
+    with serve_ext.request(timeout_s=2), pytest.raises(BackPressureError) as caught:
+        got(handle.run.remote(1))
+    assert caught.value.status_code == 429
+    for response in held:
+        response.cancel()
+
+    if bundle:
+        report = json.loads(doctor("--format=json", RAY_ADDRESS=cluster.address).stdout)
+        row = {"queue": "batch", "priority": "low", "passed_over": 0, "refused": 1, "late": 0}
+        assert report["deployments"][0]["admission"] == [row]
+        wanted = (f'"{name}"', 'outcome="refused"', 'priority="low"', "serve_ext_admission")
+        wait_until(lambda: any(all(w in line for w in wanted) for line in metrics().splitlines()))
+
+
+def test_once_callers_keep_hanging_up_the_newest_is_served_first(cluster, gates):
+    handle = serve.run(deployment(Gated, max_ongoing_requests=1).bind(gates.folder))
+    handle.remote("normal0")
+    gates.wait_for("normal0")
+    queued = queue_up(handle, [f"normal{n}" for n in range(1, 10)])
+    time.sleep(4)
+    for step in range(3):
+        waiting = waiting_in_routers()
+        queued.pop().cancel()
+        wait_until(lambda waiting=waiting: waiting_in_routers() == waiting - 1)
+        if step < 2:
+            gates.open(f"normal{step}")
+            gates.wait_for(f"normal{step + 1}")
+    queued.append(handle.remote("newest"))
+    wait_until(lambda: waiting_in_routers() == 5)
+    gates.open()
+    assert all(map(got, queued))
+    assert gates.log()[3] == "newest"

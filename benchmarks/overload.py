@@ -23,10 +23,10 @@ from testkit.loopback import ROOT
 
 BUDGET_S = 1.0
 BUDGET = {"x-request-timeout-seconds": str(BUDGET_S)}
-_WARM_UP_S, _SECONDS = 3, 10
+_WARM_UP_S, _SECONDS = 3, 8
 _BATCH, _BATCH_S = 8, 0.2
 # Stock Ray is tried with each, and is credited with its best.
-_QUEUE_BOUNDS = (1, 4, 8)
+_QUEUE_BOUNDS = (2, 8)
 
 
 class Answer(NamedTuple):

@@ -6,6 +6,8 @@ FROZEN: a doctor of any release finds `snapshot` here, through `sys.modules`.
 from collections.abc import Callable
 from typing import Any
 
+# On a request router. Routing puts a function there, and admission calls it with True or False.
+KEEP_HEADROOM = "_serve_ext_keep_headroom"
 # Routing adds its own when it is loaded.
 sources: list[Callable[[], list[dict[str, Any]]]] = []
 

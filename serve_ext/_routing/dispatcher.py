@@ -26,6 +26,8 @@ class Search:
     """The state of one request's search for a replica."""
 
     since: float
+    # Searches are woken in this order.
+    turn: float
     # The set from which Ray's default router draws its offers at random. Any member will do.
     candidates: Collection[Hashable] | None = None
     found: bool = False
@@ -68,7 +70,7 @@ class Dispatcher:
             # A probe is worth waiting for only if the router prefers that replica to others.
             if not due or self._anywhere(search):
                 return None
-            await pool.sleep(search.since, pool.version, self._prober.options.max_s, due)
+            await pool.sleep(search.turn, pool.version, self._prober.options.max_s, due)
 
         search.found = True
         # The send follows on the next turn of the loop, unless the request was cancelled.
@@ -123,8 +125,8 @@ class Dispatcher:
         self._ask_around(search)
         self._explain(search)
         if timeout_s is not None:
-            await self._pool.sleep(search.since, seen, timeout_s)
-        elif not await self._pool.sleep(search.since, seen, self._fallback_s(search.timeouts)):
+            await self._pool.sleep(search.turn, seen, timeout_s)
+        elif not await self._pool.sleep(search.turn, seen, self._fallback_s(search.timeouts)):
             search.timeouts += 1
 
     def _note(self, search: Search, replicas: list[Replica]) -> None:

@@ -90,6 +90,13 @@ class ReplicaPool:
             group[key] = replica
             self.announce()
 
+    def keep_headroom(self, is_needed: bool) -> None:
+        was_kept, self.siblings.keep_headroom = self.siblings.keep_headroom, is_needed
+        if was_kept and not is_needed:
+            # The others are looked at again when one of their requests ends.
+            for replica in islice(self.replicas.values(), _SCAN):
+                self.reindex(replica)
+
     def among(self, group: ReplicaSet, candidates: Collection[Hashable]) -> Iterator[Replica]:
         """The group's replicas that are candidates. Each call starts where the last one stopped."""
         for key in list(islice(group if len(group) <= len(candidates) else candidates, _SCAN)):
@@ -104,7 +111,7 @@ class ReplicaPool:
 
     async def sleep(
         self,
-        since: float,
+        turn: float,
         seen: int,
         timeout_s: float,
         or_until: Collection[asyncio.Future[None]] = (),
@@ -116,7 +123,7 @@ class ReplicaPool:
             if not woken.done():
                 woken.set_result(cause is not None)
 
-        self._sleepers[woken] = (since, seen)
+        self._sleepers[woken] = (turn, seen)
         timer = self.loop.call_later(timeout_s, wake, None)
         for future in or_until:
             future.add_done_callback(wake)

@@ -278,7 +278,7 @@ def test_a_budget_that_runs_out_is_a_timeout_and_cancels_the_work(cluster, gates
     gates.wait_for("runs")
     with serve_ext.request(timeout_s=0.2), pytest.raises(TimeoutError):
         handle.remote("waits").result()
-    with pytest.raises(TimeoutError, match="budget|resolving"):
+    with pytest.raises(TimeoutError, match=r"budget|resolving"):
         running.result()
     gates.wait_for("cancelled-runs")
     assert "waits" not in gates.log()

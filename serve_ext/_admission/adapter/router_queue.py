@@ -16,13 +16,14 @@ from serve_ext._admission import scope
 from serve_ext._admission.adapter import metadata
 from serve_ext._admission.adapter.config import backpressure
 from serve_ext._admission.adapter.metrics import report_for
+from serve_ext._admission.policy.headroom import Headroom
 from serve_ext._admission.policy.service_time import ServiceTime
 from serve_ext._admission.policy.terms import NO_TERMS
 from serve_ext._admission.policy.ticket import Ticket
 from serve_ext._admission.triage import Triage
 from serve_ext._hooks import wrap
 from serve_ext._ray import refusal
-from serve_ext._ray.router import defined_by
+from serve_ext._ray.router import KEEP_HEADROOM, defined_by
 from serve_ext.extension import contained
 
 _DOING = "ordering a router's requests"
@@ -46,6 +47,7 @@ class RouterQueue:
         self._tickets: dict[int, Ticket[Any]] = {}
         self._routed_early: dict[int, Any] = {}
         self._service = lru_cache(_KINDS_OF_REQUEST)(lambda route, method: ServiceTime())
+        self._headroom = Headroom()
         self._timed = self._out_of_turn = 0
         self._is_fifo = defined_by(router, "_fulfill_next_pending_request") == "FIFOMixin"
         self._knows_models = hasattr(router, "_get_pending_request_matching_multiplexed_model_id")
@@ -123,6 +125,9 @@ class RouterQueue:
         ticket = Ticket(request, metadata.read(meta), since, service, self._group_of(meta))
         self._tickets[id(meta)] = ticket
         self._triage.join(ticket, is_retry)
+        if ticket.group == _ANY_REPLICA:
+            self._headroom.arrived(ticket.terms.priority, since)
+        self._set_headroom()
 
     def _settle(self, request: Any, is_placed: bool, is_cancelled: bool = False) -> None:
         if ticket := self._tickets.pop(id(request.metadata), None):
@@ -130,6 +135,11 @@ class RouterQueue:
                 self._triage.serve([ticket])
             else:
                 self._triage.leave(ticket, is_cancelled)
+            self._set_headroom()
+
+    def _set_headroom(self) -> None:
+        if keep := vars(self._router).get(KEEP_HEADROOM):
+            keep(self._headroom.is_needed(self._triage.backlog.waiting, scope.clock()))
 
     def _take(self, group: str) -> Any:
         """The request that should go next. Some have left Ray's queue without waking yet."""

@@ -18,7 +18,7 @@ from serve_ext import _log
 from serve_ext._hooks import Wrapper, wrap
 from serve_ext._options import DeadlineOptions
 from serve_ext._ray import refusal, windows
-from serve_ext._ray.router import defined_by
+from serve_ext._ray.router import KEEP_HEADROOM, defined_by
 from serve_ext._ray.stored_options import LastGood
 from serve_ext._recent import Recent
 from serve_ext._routing.adapter import queue_bound
@@ -123,6 +123,8 @@ class RouterAdapter:
         with ExitStack() as undo:
             for name, wrapper in wrappers.items():
                 undo.callback(wrap(router, name, wrapper))
+            vars(router)[KEEP_HEADROOM] = self._pool.keep_headroom
+            undo.callback(vars(router).pop, KEEP_HEADROOM)
             self._undo: ExitStack | None = undo.pop_all()
 
     def configure(self, config: Any) -> None:
@@ -259,7 +261,10 @@ class RouterAdapter:
                 # Ray 2.58 keeps spare tasks finding replicas for no request, without a pause.
                 await asyncio.sleep(_SPARE_TASK_S)
         age_s = max(0.0, time.time() - request.created_at) if request else 0.0
-        current = _Routing(task, request, Search(since=self._loop.time() - age_s))
+        now = self._loop.time()
+        # Not by age, as admission may have chosen a newer request. A retry keeps its place.
+        is_retry = request is not None and _LAST_CHOICE in vars(request)
+        current = _Routing(task, request, Search(now - age_s, now - age_s if is_retry else now))
         _searching.set(current)
         return current
 
@@ -272,7 +277,7 @@ class RouterAdapter:
     async def _select(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         try:
             offer = [replica.replica_id for replica in args[0]]
-            search = _search() or Search(since=self._loop.time())
+            search = _search() or Search(self._loop.time(), self._loop.time())
             return self._router.curr_replicas.get(await self._dispatcher.select(search, offer))
         except Exception as error:
             self._fail(error)

@@ -16,6 +16,7 @@ from serve_ext._routing.policy.probe_timeout import ProbeTimeout
 _TRUST_S = 10.0
 # Other routers' load changes unseen, so a report of "full" is good for this long only.
 _FRESH_S = 0.1
+_HEADROOM = 1 / 16
 
 
 class Stamp(NamedTuple):
@@ -31,6 +32,8 @@ class Siblings:
     def __init__(self) -> None:
         # The latest window of a replica that knows what the model costs.
         self.window: int | None = None
+        # Whether the requests that wait must leave a few slots to more urgent ones.
+        self.keep_headroom = False
 
 
 class ReplicaView:
@@ -70,7 +73,9 @@ class ReplicaView:
 
     @property
     def full(self) -> bool:
-        return self.waitlisted or self.load >= self.limit
+        limit = self.limit
+        headroom = round(_HEADROOM * limit) if self._siblings.keep_headroom else 0
+        return self.waitlisted or self.load >= limit - headroom
 
     @property
     def _has_its_share(self) -> bool:

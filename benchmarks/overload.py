@@ -24,7 +24,7 @@ from testkit.loopback import ROOT
 BUDGET_S = 1.0
 BUDGET = {"x-request-timeout-seconds": str(BUDGET_S)}
 _WARM_UP_S, _SECONDS = 3, 8
-_BATCH, _BATCH_S = 8, 0.2
+_BATCH, _BATCH_S = 4, 0.2
 # Stock Ray is tried with each, and is credited with its best.
 _QUEUE_BOUNDS = (2, 8)
 
@@ -55,14 +55,14 @@ def _one_at_a_time(by_hand: bool, **options: Any) -> Any:
     return Model.bind()
 
 
-def _batched(by_hand: bool, **options: Any) -> Any:
-    limit = {"max_ongoing_requests": 2 * _BATCH} if by_hand else {}
-    return apps.batched(lambda _: _BATCH_S, _BATCH, **limit, **options)
+def _batched(by_hand: bool, size: int = _BATCH, **options: Any) -> Any:
+    limit = {"max_ongoing_requests": 2 * size} if by_hand else {}
+    return apps.batched(lambda _: _BATCH_S, size, **limit, **options)
 
 
-def _behind_ingress(by_hand: bool, **options: Any) -> Any:
-    limit = {"max_ongoing_requests": 2 * _BATCH} if by_hand else {}
-    return apps.behind_ingress(_batched(by_hand), **limit, **options)
+def _behind_ingress(by_hand: bool, size: int = _BATCH, **options: Any) -> Any:
+    limit = {"max_ongoing_requests": 2 * size} if by_hand else {}
+    return apps.behind_ingress(_batched(by_hand, size), **limit, **options)
 
 
 def _minilm(by_hand: bool, **options: Any) -> Any:
@@ -205,7 +205,7 @@ async def _bulk_and_interactive(url: str, rate: float) -> tuple[float, float]:
 
 def priorities(cluster: Cluster) -> Iterator[Row]:
     for name in ("batched", "behind an ingress"):
-        case, figures = CASES[name], []
+        case, figures = Case(partial(CASES[name].app, size=8), 8 / _BATCH_S), []
         for variant in ("stock", "serve_ext"):
             with cluster.serving(*_variants(case)[variant]):
                 figures.append(asyncio.run(_bulk_and_interactive(cluster.url, 0.1 * case.capacity)))

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from functools import lru_cache
 from typing import Any
 
-from ray.exceptions import TaskCancelledError
+from ray.exceptions import RayTaskError, TaskCancelledError
 
 from serve_ext._admission import scope
 from serve_ext._admission.adapter import metadata
@@ -203,4 +203,5 @@ def _how_it_ended(outcome: Any) -> tuple[bool, bool]:
     """Whether it completed, and whether it was cancelled. Over gRPC, `outcome` is the call."""
     if type(outcome).__module__.startswith("grpc."):
         return not outcome.cancelled(), outcome.cancelled()
-    return not isinstance(outcome, BaseException), isinstance(outcome, TaskCancelledError)
+    cause = outcome.cause if isinstance(outcome, RayTaskError) else outcome
+    return not isinstance(outcome, BaseException), isinstance(cause, TaskCancelledError)

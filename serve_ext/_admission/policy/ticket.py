@@ -11,7 +11,7 @@ from serve_ext._admission.policy.terms import Terms
 T = TypeVar("T")
 
 # This share of a budget is left for what no queue sees, such as the answer's way back.
-_MARGIN = 0.1
+_MARGIN = 0.2
 # A request that still waits this long after its deadline has outlived the caller who set it.
 _LAPSE_S = 1.0
 

@@ -83,7 +83,12 @@ class Dispatcher:
         now = self._loop.time()
         self._probe_doubtful(replicas := self._pool.look_up(offer))
         ready = [each for each in replicas if each.has_room(now) and not self._silent(each, now)]
-        return min(ready, key=lambda replica: replica.load).key if ready else None
+        if not ready:
+            return None
+        best = min(ready, key=lambda replica: replica.load)
+        # Each assignment ends one claim, which must not be another request's.
+        best.claim()
+        return best.key
 
     async def pause(self, search: Search) -> None:
         if search.rounds and not self._worth_another_round(search):

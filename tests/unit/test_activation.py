@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
-from importlib.metadata import EntryPoint
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 import pytest
@@ -18,16 +18,13 @@ from ray.serve._private.config import DeploymentConfig
 import serve_ext
 from serve_ext import _imports, _registry
 from serve_ext._batching.adapter import extension as batching
-from serve_ext._config.adapter import extension as config_warnings
 from serve_ext._doctor.adapter import targets
 from serve_ext._hooks import Hook, Target
-from serve_ext._propagation.adapter import extension as propagation
 from serve_ext._ray import marker
-from serve_ext._routing.adapter import extension as router
 from serve_ext._sizing.adapter import app_limits
 from tests.unit.sizing.test_limits import Batched, bind, limits
 
-EXTENSIONS = [each.EXTENSION for each in (propagation, router, batching, config_warnings)]
+EXTENSIONS = [point.load() for point in entry_points(group="serve_ext.extensions")]
 TARGETS = {hook.target for extension in EXTENSIONS for hook in extension.hooks}
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).parent.parent / "data" / "stored_format_1.pickle"
@@ -84,7 +81,7 @@ def test_deactivating_restores_ray_and_activating_twice_wraps_once(inactive):
 @pytest.mark.parametrize(
     ("switch", "off", "limit"),
     [
-        ("1", {"propagation", "router", "batching", "config_warnings"}, 5),
+        ("1", set(serve_ext.status()), 5),
         ("batching, router", {"batching", "router"}, 5),
         ("router", {"router"}, 64),
         ("0", set(), 64),
@@ -138,7 +135,7 @@ def test_every_private_name_of_rays_that_we_use_is_checked():
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 used.add(node.value)
     not_rays = {"_asdict", "_fields", "_replace", "_initializing", "_log_destroy_pending"}
-    not_rays |= {"_imported_by_loader"}
+    not_rays |= {"_imported_by_loader", "_get_running_loop"}
     # Arguments of Ray's models, which the checker only offers.
     not_rays |= {"_serialized", "_serialized_policy_def", "_serialized_request_router_cls"}
     private = {name for name in used if re.fullmatch(r"_(?!serve_ext)[a-zA-Z]\w+", name)}
@@ -264,7 +261,7 @@ def test_what_format_1_stored_still_loads():
     names, payload = pickle.loads(STORED.read_bytes())
     config = DeploymentConfig()
     config.user_configured_option_names.update(names)
-    assert all(marker.is_marked(config, name) for name in states())
+    assert all(marker.is_marked(config, name) for name in ("propagation", "router", "batching"))
     assert any(isinstance(name, marker.Marker) for name in names)
     assert pickle.loads(payload) == {"serve_ext": {"deadline": {"max_s": 5}}}
     node = app_limits.node("Model", config, marker.read_note(config))

@@ -46,6 +46,9 @@ EXTENSION = Extension(
             "RequestRouter",
             "_pending_requests_by_model_id _pending_requests_to_fulfill _pending_requests_to_route",
         ),
+        having(
+            _REQUEST_ROUTER, "MultiplexMixin", "_get_pending_request_matching_multiplexed_model_id"
+        ),
         having(_ROUTER, "AsyncioRouter", "_event_loop _metrics_manager deployment_id"),
         having(
             _ROUTER, "RouterMetricsManager", "_deployment_config _deployment_id num_queued_requests"

@@ -15,6 +15,7 @@ _KNOWN = "_serve_ext_admission_options"
 def options_of(owner: Any) -> AdmissionOptions | None:
     """None if the app did not import the plugin."""
     config = owner._deployment_config
+    options: AdmissionOptions | None
     seen, last_good, options = vars(owner).get(_KNOWN, (None, None, None))
     if seen is not config:
         last_good, options = last_good or LastGood(), None

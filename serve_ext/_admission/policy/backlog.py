@@ -106,7 +106,7 @@ class Backlog(Generic[T]):
     def _in_time(self, peers: _Class[T], count: int, outlook: Outlook) -> deque[Ticket[T]]:
         # One that was passed over is back in its old place once the reason has gone.
         line = deque(islice(takewhile(lambda t: not outlook.is_late(t), peers.passed), count))
-        late = []
+        late: list[Ticket[T]] = []
         for ticket in peers.in_time:
             if len(line) == count:
                 break

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from benchmarks import (
+    any_model,
     batching,
     checker,
     overload,
@@ -25,6 +26,8 @@ GROUPS = {
         batching.padding,
         batching.padding_seeds,
         batching.real_model,
+        any_model.blocking,
+        any_model.lists,
         window.window,
         sweep.sweep,
         transport.bundles,

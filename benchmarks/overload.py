@@ -142,7 +142,7 @@ def _measure(cluster: Cluster, case: Case, loads: dict[Any, tuple[float, dict]])
             capacity = load.over_http(cluster.url, case.body, clients=32, seconds=10).rate
     for name, (app, plugin) in _variants(case).items():
         with cluster.serving(app, plugin):
-            load.over_http(cluster.url, case.body, clients=8, seconds=2, warm_up_s=0)
+            asyncio.run(_offer(cluster.url, case.body, [(0.7 * capacity, 3)], {}))
             figures[name] = {
                 key: 100 * _goodput(cluster.url, case, times * capacity, headers) / capacity
                 for key, (times, headers) in loads.items()

@@ -53,11 +53,16 @@ class Encoder:
         self._session = onnxruntime.InferenceSession(files[0], options)
         self._tokenizer = tokenizers.Tokenizer.from_file(files[1]).compile()
 
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, padding=None, truncation=None).ids[:_MOST_TOKENS]
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._ids(text))
+
     def __call__(self, texts: list[str]) -> list[list[float]]:
         import numpy as np
 
-        encode = self._tokenizer.encode
-        rows = [encode(text, padding=None, truncation=None).ids[:_MOST_TOKENS] for text in texts]
+        rows = list(map(self._ids, texts))
         longest = max(map(len, rows))
         ids = np.array([row + [0] * (longest - len(row)) for row in rows], dtype=np.int64)
         mask = (ids != 0).astype(np.int64)
@@ -84,16 +89,18 @@ def app(
     hand_tuned: bool = False,
     kind: type = Encoder,
     options: dict[str, Any] | None = None,
+    plain_def: bool = False,
     **extras: Any,
 ) -> Any:
     """`options` go to `serve_ext.options`, and `extras` to `serve_ext.batch`."""
     from ray import serve
     from starlette.responses import JSONResponse
 
-    if options or extras:
+    if options or extras or plain_def:
         import serve_ext
 
-    batch = (serve_ext.batch if extras else serve.batch)(max_batch_size=BATCH_SIZE, **extras)
+    decorator = serve_ext.batch if extras or plain_def else serve.batch
+    batch = decorator(max_batch_size=BATCH_SIZE, **extras)
     tuning = {"max_ongoing_requests": 2 * BATCH_SIZE} if hand_tuned else {}
 
     @serve.deployment(graceful_shutdown_wait_loop_s=0.1, **tuning)
@@ -103,11 +110,21 @@ def app(
             self._encode = encoder.in_sorted_groups if hand_tuned else encoder
             self._thread = ThreadPoolExecutor(1)
 
-        @batch
-        async def embed(self, texts):
-            loop = asyncio.get_running_loop()
-            vectors = await loop.run_in_executor(self._thread, self._encode, texts)
-            return [{"vector": vector, "batch": len(texts)} for vector in vectors]
+        def _answers(self, texts):
+            return [{"vector": vector, "batch": len(texts)} for vector in self._encode(texts)]
+
+        if plain_def:
+
+            @batch
+            def embed(self, texts):
+                return self._answers(texts)
+
+        else:
+
+            @batch
+            async def embed(self, texts):
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._thread, self._answers, texts)
 
         async def __call__(self, request):
             return JSONResponse(await self.embed(await request.json()))

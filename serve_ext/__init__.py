@@ -2,6 +2,7 @@
 
 from serve_ext import extension
 from serve_ext._decorators import batch, options
+from serve_ext._map import map
 from serve_ext._options import OptionsError
 from serve_ext._registry import Status, activate, deactivate, status
 from serve_ext._request import request, time_left
@@ -13,6 +14,7 @@ __all__ = [
     "batch",
     "deactivate",
     "extension",
+    "map",
     "options",
     "request",
     "status",

@@ -8,10 +8,11 @@ FROZEN: users' pickled classes name `batch`, `options` and `_set_concurrency` in
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Hashable
 from typing import Any, TypeVar, overload
 
+from serve_ext import _wrappers
+from serve_ext._batching import keys
 from serve_ext._batching.adapter import stored_extras
 from serve_ext._batching.policy import settings
 from serve_ext._batching.policy.settings import Extras
@@ -102,6 +103,7 @@ def batch(
     batch_size_fn: Callable[[list[Any]], int] | None = None,
     *,
     length_fn: Callable[[Any], float] | None = None,
+    key_fn: Callable[..., Hashable] | None = None,
     isolate_errors: bool = False,
     overlap: bool = False,
 ) -> BatchDecorator: ...
@@ -114,13 +116,18 @@ def batch(
     batch_size_fn: Callable[[list[Any]], int] | None = None,
     *,
     length_fn: Callable[[Any], float] | None = None,
+    key_fn: Callable[..., Hashable] | None = None,
     isolate_errors: bool = False,
     overlap: bool = False,
 ) -> Any:
     """`serve.batch`, with more arguments and a `set_max_concurrent_batches` setter.
 
+    The handler may also be a plain `def` or generator. It then runs on threads of its own, as under
+    `overlap`, and callers await it as usual.
+
     Args:
         length_fn: Gives the length of a call's first argument. Similar lengths share a batch.
+        key_fn: Gets a call's arguments. Only calls whose keys are equal share a batch.
         isolate_errors: Split and retry a failing batch until only its bad items fail, and raise
             an exception that the handler returns for an item to that item's caller. The handler
             may then see an item more than once.
@@ -129,8 +136,9 @@ def batch(
     """
     from ray import serve
 
-    if length_fn is not None and not callable(length_fn):
-        raise TypeError(f"length_fn must be a function such as len, not {length_fn!r}.")
+    for name, function in (("length_fn", length_fn), ("key_fn", key_fn)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function such as len, not {function!r}.")
     for name, flag in (("isolate_errors", isolate_errors), ("overlap", overlap)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
@@ -142,17 +150,20 @@ def batch(
     )
 
     def decorate(handler: Any) -> Any:
-        streams = inspect.isasyncgenfunction(handler)
-        if not (streams or inspect.iscoroutinefunction(handler)):
+        is_async = inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler)
+        if not (is_async or inspect.isfunction(handler)):
             raise TypeError(
-                f"serve_ext.batch decorates 'async def' functions, not {handler!r}. "
+                f"serve_ext.batch decorates functions, not {handler!r}. "
                 "Pass its settings by keyword."
             )
-        batched = stock_decorator(handler)
-        holder = holder_of(batched)
-        stored_extras.store(holder, Extras(length_fn, isolate_errors, overlap))
+        awaitable = handler if is_async else _wrappers.on_threads(handler, lambda: holder)
+        batched = stock_decorator(_wrappers.by_key(awaitable, key_fn) if key_fn else awaitable)
+        holder: Any = holder_of(batched)
+        extras = Extras(length_fn, isolate_errors, overlap, key_fn, blocks=not is_async)
+        stored_extras.store(holder, extras)
         batched.set_max_concurrent_batches = functools.partial(_set_concurrency, holder)
-        return _raising(batched, handler, streams) if isolate_errors else batched
+        errors = (Exception,) * isolate_errors + (keys.Failed,) * bool(key_fn)
+        return _wrappers.raising(batched, errors) if errors else batched
 
     return decorate if _func is None else decorate(_func)
 
@@ -160,28 +171,3 @@ def batch(
 def _set_concurrency(holder: Any, new_max_concurrent_batches: int) -> None:
     settings.check("max_concurrent_batches", new_max_concurrent_batches)
     holder.max_concurrent_batches = int(new_max_concurrent_batches)
-
-
-def _raising(batched: Any, handler: Any, streams: bool) -> Any:
-    """With the plugin switched off, Ray's queue would pass an item's exception on as a result."""
-
-    def checked(result: Any) -> Any:
-        if isinstance(result, Exception):
-            raise result
-        return result
-
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        return checked(await batched(*args, **kwargs))
-
-    async def relay(chunks: Any) -> AsyncIterator[Any]:
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                yield checked(chunk)
-
-    def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        return relay(batched(*args, **kwargs))
-
-    wrapper: Any = functools.wraps(batched)(stream if streams else call)
-    # Ray looks exactly one level down to recognise a method call.
-    wrapper.__wrapped__ = handler
-    return wrapper

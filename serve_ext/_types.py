@@ -3,7 +3,7 @@
 # A method of a subclass of list would also match as a function. No other handler does.
 # mypy: disable-error-code="overload-overlap"
 
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator
 from typing import (
     Any,
     Concatenate,
@@ -26,12 +26,12 @@ Out_co = TypeVar("Out_co", covariant=True)
 
 Later: TypeAlias = Coroutine[Any, Any, Result]
 # What a handler is before it is decorated.
-Function: TypeAlias = Callable[Concatenate[list[Item], Rest], Later[Collection[Result]]]
-Method: TypeAlias = Callable[Concatenate[Instance, list[Item], Rest], Later[Collection[Result]]]
-Stream: TypeAlias = Callable[Concatenate[list[Item], Rest], AsyncIterator[Collection[Result]]]
-StreamMethod: TypeAlias = Callable[
-    Concatenate[Instance, list[Item], Rest], AsyncIterator[Collection[Result]]
-]
+Results: TypeAlias = Later[Collection[Result]] | Collection[Result]
+Chunks: TypeAlias = AsyncIterator[Collection[Result]] | Iterator[Collection[Result]]
+Function: TypeAlias = Callable[Concatenate[list[Item], Rest], Results[Result]]
+Method: TypeAlias = Callable[Concatenate[Instance, list[Item], Rest], Results[Result]]
+Stream: TypeAlias = Callable[Concatenate[list[Item], Rest], Chunks[Result]]
+StreamMethod: TypeAlias = Callable[Concatenate[Instance, list[Item], Rest], Chunks[Result]]
 
 
 class DeadlineSection(TypedDict, total=False):
@@ -63,6 +63,15 @@ class AdmissionSection(TypedDict, total=False):
     timeout_s: float | None
     shed: bool
     priority_header: Literal["lower", "any", "ignore"]
+
+
+class Handle(Protocol):
+    """A deployment's handle, or one of its methods."""
+
+    @property
+    def deployment_name(self) -> str: ...
+
+    def remote(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class _Setters(Protocol):

@@ -93,7 +93,7 @@ class Replica:
     def limit(self) -> float:
         return self._limit or self.window.bound().requests
 
-    def fit_window(self, sizes, concurrency: int) -> float:
+    def fit_window(self, sizes, concurrency: int, size_of_a_call: float) -> float:
         if self._limit:
             return math.inf
         need = need_of(sizes, self._ceiling, concurrency, DEFAULT_LIMIT, self._timeouts)
@@ -113,7 +113,7 @@ class Replica:
         pass
 
     admission_report = None
-    queue_length = batch_started = batch_ended = ran_out_of_memory = _ignore
+    queue_length = batch_started = batch_ended = ran_out_of_memory = blocked_its_loop = _ignore
 
     async def serve(self, batcher: Batcher, length: float) -> None:
         loop = asyncio.get_running_loop()

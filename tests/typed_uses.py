@@ -1,7 +1,9 @@
 """Read by mypy, never run. Under --strict, an ignore that is not needed is an error too."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
 
+from ray.serve.handle import DeploymentHandle
 from typing_extensions import assert_type
 
 import serve_ext
@@ -36,8 +38,23 @@ class Model:
     async def stream(self, texts: list[str]) -> AsyncIterator[list[str]]:
         yield texts
 
+    @serve_ext.batch(key_fn=lambda text: len(text))
+    def blocking(self, texts: list[str]) -> list[int]:
+        return [len(text) for text in texts]
 
-async def right_uses(model: Model) -> None:
+    @serve_ext.batch
+    def blocking_stream(self, texts: list[str]) -> Iterator[list[str]]:
+        yield texts
+
+
+async def right_uses(model: Model, handle: DeploymentHandle[Any]) -> None:
+    assert_type(await model.blocking("a"), int)
+    assert_type(model.blocking_stream("a"), AsyncIterator[str])
+    assert_type(await serve_ext.map(model.blocking, ["a"]), list[int])
+    assert_type(await serve_ext.map(bare, ["a"], return_exceptions=True), list[int | Exception])
+    assert_type(await serve_ext.map(handle.embed, ["a"]), list[Any])
+    with serve_ext.request(priority="low", timeout_s=2):
+        assert_type(serve_ext.time_left(), float | None)
     assert_type(await bare("a"), int)
     assert_type(await several("a", scales=2.0), float)
     assert_type(stream("a"), AsyncIterator[bytes])
@@ -54,8 +71,8 @@ async def right_uses(model: Model) -> None:
     Extension(hooks=(after(APP_BUILT, print),), needs=(Target("a", "b", fields=("c",)),))
 
 
-def not_async(texts: list[str]) -> list[int]:
-    return []
+def one_result(texts: list[str]) -> int:
+    return 0
 
 
 async def no_list(text: str) -> list[int]:
@@ -70,8 +87,10 @@ async def wrong_uses(model: Model) -> None:
     (await bare("a")).upper()  # type: ignore[attr-defined]
     model.embed.set_max_batch_size("16")  # type: ignore[arg-type]
     serve_ext.batch(max_batch_size="16")  # type: ignore[call-overload]
-    serve_ext.batch(not_async)  # type: ignore[arg-type]
+    serve_ext.batch(one_result)  # type: ignore[arg-type]
     serve_ext.batch()(no_list)  # type: ignore[arg-type]
     serve_ext.options(deadline={"maximum_s": 5})  # type: ignore[arg-type]
     serve_ext.options(batching={"on_conflict": "raise"})  # type: ignore[arg-type]
+    serve_ext.request(priority="urgent")  # type: ignore[arg-type]
+    await serve_ext.map(bare, [1])  # type: ignore[arg-type]
     Hook(APP_BUILT, lambda wrapped: None)  # type: ignore[arg-type, misc]

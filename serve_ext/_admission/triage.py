@@ -48,12 +48,15 @@ class Triage(Generic[T]):
     def next(self, group: Hashable = None) -> Ticket[T] | None:
         return next(iter(self.backlog.upcoming(1, self.outlook(), group)), None)
 
-    def join(self, ticket: Ticket[T], is_retry: bool = False) -> None:
+    def join(self, ticket: Ticket[T], is_retry: bool = False, overtakes: int = 0) -> None:
+        """`overtakes`: how many of the waiting requests it will not have to wait for."""
         backlog, terms = self.backlog, ticket.terms
         if not backlog:
             self._drain.backlog_began(self._clock())
         if terms.shed and terms.deadline < math.inf and self._refuse:
-            ahead = 0 if is_retry else sum(backlog.waiting[: terms.priority + 1])
+            ahead = (
+                0 if is_retry else max(0, sum(backlog.waiting[: terms.priority + 1]) - overtakes)
+            )
             self._check_in(_TRIED_FOR_S, ticket, self._losses.served + ahead)
         backlog.add(ticket, is_oldest=is_retry)
 

@@ -23,6 +23,12 @@ class Layout(NamedTuple):
         return columns[:split], dict(zip(self.keywords, columns[split:], strict=True))
 
 
+def as_passed(call: Call) -> tuple[list[Any], dict[str, Any]]:
+    pairs = list(zip(call.flattened_args[::2], call.flattened_args[1::2], strict=True))
+    named = {name: value for name, value in pairs if isinstance(name, str)}
+    return [value for name, value in pairs if not isinstance(name, str)], named
+
+
 class Binder:
     """Matches each call's arguments to the handler's parameters."""
 
@@ -31,12 +37,14 @@ class Binder:
         self._is_method = next(iter(self._signature.parameters), None) in ("self", "cls")
         self._arrangement = lru_cache(maxsize=256)(self._arrange)
 
+    def find_instance(self, call: Call) -> None:
+        """Ray misses it under another decorator, or behind `super()`."""
+        if call.self_arg is None and self._is_method and (flat := call.flattened_args):
+            call.self_arg, call.flattened_args = flat[1], flat[2:]
+
     def bind(self, call: Call) -> Layout:
         """Put the call's arguments in the order of the handler's parameters."""
         flat = call.flattened_args
-        if call.self_arg is None and self._is_method and flat:
-            # Ray misses the instance under another decorator, or behind `super()`.
-            call.self_arg, flat = flat[1], flat[2:]
         layout, order = self._arrangement(call.self_arg is not None, *flat[::2])
         if order:
             flat = [part for index in order for part in flat[2 * index : 2 * index + 2]]

@@ -4,7 +4,7 @@ import asyncio
 
 from serve_ext._admission import scope
 from serve_ext._batching import deadlock
-from serve_ext._batching.call import Call, current_batch
+from serve_ext._batching.call import Call, current_batch, current_flow
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.host import Settings
 from serve_ext._batching.queue import BatchQueue
@@ -32,6 +32,8 @@ class Batcher:
         if (caller := scope.current.get()) and queue.ordering:
             call.terms = caller.terms()
             queue.ordering.is_needed = self.function.has_met_terms = True
+        if flow := current_flow.get():
+            call.flow, queue.planner.has_lists = flow, True
         queue.arrivals.append(call)
 
     def configure(self, settings: Settings) -> None:

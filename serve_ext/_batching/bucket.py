@@ -10,7 +10,7 @@ from serve_ext._batching.call import Call
 
 
 class Bucket:
-    """Waiting calls with the same instance, model id and parameter names."""
+    """Waiting calls with the same instance, model id, parameter names and key."""
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from serve_ext._admission.policy.terms import Terms
+from serve_ext._batching.policy.fairness import Flow
 
 _STOPPED = "The batch queue stopped before this call ended. The next call starts a new one."
 
@@ -29,6 +30,7 @@ class Call(Protocol):
     size: float
     length: float
     terms: Terms
+    flow: Flow
 
 
 class RunningBatch:
@@ -42,6 +44,7 @@ class RunningBatch:
 
 
 current_batch: ContextVar[RunningBatch | None] = ContextVar("serve_ext_current_batch", default=None)
+current_flow: ContextVar[Flow | None] = ContextVar("serve_ext_current_flow", default=None)
 
 
 def fail(future: asyncio.Future[Any], error: BaseException) -> None:

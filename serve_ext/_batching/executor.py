@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import aclosing
 from typing import Any
 
@@ -12,6 +12,7 @@ from serve_ext._batching.call import Call, fail
 from serve_ext._batching.fanout import StreamFanout
 from serve_ext._batching.host import Host
 from serve_ext._batching.policy.isolation import Isolation
+from serve_ext._batching.stopwatch import LoopStopwatch
 from serve_ext._log import contained
 
 Results = Sequence[Any]
@@ -35,7 +36,9 @@ class Executor:
         host: Host,
         isolate_errors: bool,
         on_failure: Callable[[Sequence[Call], BaseException], None],
+        stopwatch: LoopStopwatch | None,
     ) -> None:
+        self._timed = stopwatch.timed if stopwatch else lambda work: work
         self._on_failure = on_failure
         self.streams = inspect.isasyncgenfunction(handler)
         self._handler = handler
@@ -43,13 +46,18 @@ class Executor:
         self._isolation = Isolation() if isolate_errors else None
 
     async def run(
-        self, bucket: Bucket, calls: list[Call], stopped: Callable[[], bool]
+        self,
+        bucket: Bucket,
+        calls: list[Call],
+        stopped: Callable[[], bool],
+        first_try: Callable[[], Awaitable[Results]] | None = None,
     ) -> Results | None:
         """If the handler gets through the batch at the first try, return what is left to `answer`.
 
-        Otherwise settle every call.
+        Otherwise settle every call. `first_try` waits for one that is already under way.
         """
         groups: list[Sequence[Call]] = [calls]
+        results: Results | None
         failures = 0
         while groups:
             group = groups.pop()
@@ -59,8 +67,12 @@ class Executor:
             if not group:
                 continue
             try:
-                with self._host.scope(group):
-                    results = await (self._stream if self.streams else self._call)(bucket, group)
+                if first_try and group is calls:
+                    results = await first_try()
+                else:
+                    with self._host.scope(group):
+                        attempt = self._stream if self.streams else self._call
+                        results = await attempt(bucket, group)
             except BaseException as error:
                 failures += 1
                 groups = self._after_failure(error, group, groups, len(calls), failures, stopped())
@@ -73,6 +85,12 @@ class Executor:
                 if results:
                     self.answer(group, results)
         return None
+
+    def call_here(self, bucket: Bucket, calls: Sequence[Call]) -> Results:
+        """Call a blocking handler on this thread. The list is a copy, as it may refill its own."""
+        with self._host.scope(calls):
+            results = _invoke(self._handler.__wrapped__, bucket, calls)  # type: ignore[attr-defined]
+        return list(self._one_each(results, len(calls)))
 
     def answer(self, calls: Sequence[Call], results: Results) -> None:
         if self._isolation:
@@ -111,12 +129,6 @@ class Executor:
             return []
         return untried
 
-    def _invoke(self, bucket: Bucket, calls: Sequence[Call]) -> Any:
-        args, kwargs = bucket.layout.columns([call.flattened_args for call in calls])
-        if bucket.instance is None:
-            return self._handler(*args, **kwargs)
-        return self._handler(bucket.instance, *args, **kwargs)
-
     def _one_each(self, results: Any, count: int) -> Results:
         if type(results) is not list:
             # A table has a length in rows, but yields the names of its columns.
@@ -137,23 +149,26 @@ class Executor:
         return checked
 
     async def _call(self, bucket: Bucket, calls: Sequence[Call]) -> Results:
-        return self._one_each(await self._invoke(bucket, calls), len(calls))
+        return self._one_each(await self._timed(_invoke(self._handler, bucket, calls)), len(calls))
 
     async def _stream(self, bucket: Bucket, calls: Sequence[Call]) -> Results | None:
         started = False
 
-        async def pump() -> BaseException | None:
+        async def relay() -> None:
             nonlocal started
+            async with aclosing(_invoke(self._handler, bucket, calls)) as chunks:
+                async for results in chunks:
+                    if isinstance(results, Mapping) and results.keys() == {*range(len(calls))}:
+                        # Ray reads a stream's results by index, so these are right on stock.
+                        results = [results[index] for index in range(len(calls))]
+                    fanout.send(self._one_each(results, len(calls)))
+                    started = True
+                    # A handler that never awaits must not keep us from seeing a disconnect.
+                    await asyncio.sleep(0)
+
+        async def pump() -> BaseException | None:
             try:
-                async with aclosing(self._invoke(bucket, calls)) as chunks:
-                    async for results in chunks:
-                        if isinstance(results, Mapping) and results.keys() == {*range(len(calls))}:
-                            # Ray reads a stream's results by index, so these are right on stock.
-                            results = [results[index] for index in range(len(calls))]
-                        fanout.send(self._one_each(results, len(calls)))
-                        started = True
-                        # A handler that never awaits must not keep us from seeing a disconnect.
-                        await asyncio.sleep(0)
+                await self._timed(relay())
             except BaseException as error:
                 # Returned, because a task that raises SystemExit stops its whole loop.
                 return error
@@ -174,3 +189,10 @@ class Executor:
             raise error
         fanout.end()
         return ()
+
+
+def _invoke(handler: Callable[..., Any], bucket: Bucket, calls: Sequence[Call]) -> Any:
+    args, kwargs = bucket.layout.columns([call.flattened_args for call in calls])
+    if bucket.instance is None:
+        return handler(*args, **kwargs)
+    return handler(bucket.instance, *args, **kwargs)

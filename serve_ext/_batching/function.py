@@ -2,18 +2,23 @@
 
 import time
 from asyncio import get_running_loop
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from serve_ext._admission import scope
 from serve_ext._admission.policy.service_time import ServiceTime
-from serve_ext._batching.arguments import Binder, Layout
-from serve_ext._batching.call import Call, fail
+from serve_ext._admission.policy.terms import NO_TERMS, loosest
+from serve_ext._batching.arguments import Binder, Layout, as_passed
+from serve_ext._batching.call import Call, RunningBatch, current_batch, fail
 from serve_ext._batching.executor import Executor
 from serve_ext._batching.host import Host, Settings
+from serve_ext._batching.keys import key_of
 from serve_ext._batching.policy.measure import Measure, amount
 from serve_ext._batching.policy.memory import is_out_of_memory
 from serve_ext._batching.policy.settings import Extras
 from serve_ext._batching.policy.tuner import Tuner
+from serve_ext._batching.stopwatch import LoopStopwatch
+from serve_ext._batching.threads import threads_of
 
 
 class BatchedFunction:
@@ -30,12 +35,19 @@ class BatchedFunction:
     ) -> None:
         self.host = host
         self.clock = clock
-        self.overlaps = extras.overlap
-        self.executor = Executor(handler, host, extras.isolate_errors, self._failed)
+        self.overlaps = extras.overlap or extras.blocks
+        self.blocks = extras.blocks
+        if extras.key_fn:
+            # Our buckets keep keys apart, so the wrapper that does it for Ray's queue is skipped.
+            handler = handler.__wrapped__  # type: ignore[attr-defined]
+        watch = None if self.blocks else LoopStopwatch(clock, host.blocked_its_loop)
+        self.executor = Executor(handler, host, extras.isolate_errors, self._failed, watch)
+        # A stream reaches its threads through its wrapper alone.
+        self.threads = threads_of(settings) if self.blocks and not self.executor.streams else None
         self.measure = Measure(size_fn) if size_fn else None
         self.tuner = Tuner(self.measure, knows_lengths=extras.length_fn is not None)
-        # Whether a function of the user's has to see each call's first argument.
-        self.inspects = bool(size_fn or extras.length_fn)
+        # Whether a function of the user's has to see each call's arguments.
+        self.inspects = bool(size_fn or extras.length_fn or extras.key_fn)
         # Whether some batch handler has ever called this function.
         self.is_nested = False
         # Whether some call has ever had a budget or a priority.
@@ -43,6 +55,7 @@ class BatchedFunction:
         self.service = ServiceTime()
         self._binder = Binder(handler)
         self._length_fn = extras.length_fn
+        self._key_fn = extras.key_fn
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -50,9 +63,17 @@ class BatchedFunction:
         self.wait_s = max(0.0, float(settings.batch_wait_timeout_s))
         self.concurrency = int(settings.max_concurrent_batches)
 
+    def enter(self, batch: RunningBatch) -> None:
+        """Make the current context that of the batch's handler."""
+        current_batch.set(batch)
+        if self.has_met_terms:
+            terms = loosest(getattr(call, "terms", NO_TERMS) for call in batch.calls)
+            scope.current.set(scope.Scope(terms))
+
     def share_what_is_known(self) -> None:
         """Let the replica size its window by it, and learn the largest batch that fits in that."""
-        self.tuner.largest = self.host.fit_window(self.tuner.sizes, self.concurrency)
+        tuner = self.tuner
+        tuner.largest = self.host.fit_window(tuner.sizes, self.concurrency, tuner.size_of_a_call())
 
     def _failed(self, calls: Sequence[Call], error: BaseException) -> None:
         # A call that fails alone says nothing about batches.
@@ -61,20 +82,19 @@ class BatchedFunction:
             if self.tuner.memory.failed(size, now):
                 self.host.ran_out_of_memory(error, size, self.tuner.memory.largest(now))
 
-    def prepare(self, call: Call, ceiling: int) -> Layout | None:
-        """Bind and measure a call. None if that has failed it."""
-        try:
-            layout = self._binder.bind(call)
-            if self.inspects:
-                call.subject = call.flattened_args[1]
-            if self.measure:
-                call.size = self.measure.alone(call.subject)
-                self.refuse_if_oversized(call, ceiling)
-            if self._length_fn:
-                call.length = amount(self._length_fn(call.subject), "length_fn")
-        except BaseException as error:
-            fail(call.future, error)
-        return None if call.future.done() else layout
+    def prepare(self, call: Call, ceiling: int) -> tuple[Layout, Hashable]:
+        """Bind and measure a call, and find its key."""
+        self._binder.find_instance(call)
+        key = key_of(self._key_fn, *as_passed(call)) if self._key_fn else None
+        layout = self._binder.bind(call)
+        if self.measure or self._length_fn:
+            call.subject = call.flattened_args[1]
+        if self.measure:
+            call.size = self.measure.alone(call.subject)
+            self.refuse_if_oversized(call, ceiling)
+        if self._length_fn:
+            call.length = amount(self._length_fn(call.subject), "length_fn")
+        return layout, key
 
     def refuse_if_oversized(self, call: Call, ceiling: int) -> None:
         if call.size > ceiling:

@@ -33,10 +33,13 @@ class Host(Protocol):
     def limit(self) -> float:
         """How many requests the replica admits at once."""
 
-    def fit_window(self, sizes: SizeLearner, concurrency: int) -> float:
+    def fit_window(self, sizes: SizeLearner, concurrency: int, size_of_a_call: float) -> float:
         """Take in what has been learned. Return the largest batch that there is time for."""
 
     def ran_out_of_memory(self, error: BaseException, size: float, largest: float) -> None: ...
+
+    def blocked_its_loop(self, seconds: float | None) -> None:
+        """How long the handler does so in a batch, or None if it does not."""
 
     def adaptive(self, loop: asyncio.AbstractEventLoop) -> bool: ...
 

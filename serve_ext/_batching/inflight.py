@@ -8,16 +8,15 @@ from typing import Protocol
 
 from serve_ext import _log
 from serve_ext._admission import scope
-from serve_ext._admission.policy.terms import NO_TERMS, loosest
 from serve_ext._batching import turns
 from serve_ext._batching.bucket import Bucket
-from serve_ext._batching.call import Call, RunningBatch, abort, current_batch
+from serve_ext._batching.call import Call, RunningBatch, abort
 from serve_ext._batching.executor import Results
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.overlap import Overlap
-from serve_ext._batching.policy.plan import Batch
 from serve_ext._batching.policy.tuner import BatchSample
 from serve_ext._batching.slots import Round, Slots
+from serve_ext._batching.standby import Planned, ThreadRun
 
 
 class Feeder(Protocol):
@@ -31,7 +30,7 @@ class Feeder(Protocol):
 
     def has_arrival_since(self, moment: float) -> bool: ...
 
-    def start_full_batches(self) -> None: ...
+    def start_batches(self, only_full: bool) -> None: ...
 
 
 class InFlight:
@@ -45,29 +44,30 @@ class InFlight:
         self._feeder = feeder
         self._overlap = Overlap(function, slots.loop)
 
-    def start(
-        self, bucket: Bucket, plan: Batch[Call], round_: Round, size_in_use: int, now: float
-    ) -> None:
-        function, batch = self._function, RunningBatch(plan.items)
+    def start(self, planned: Planned, round_: Round, now: float, run: ThreadRun | None) -> None:
+        """A blocking handler's `run` is under way already."""
+        function, (bucket, plan, size_in_use) = self._function, planned
+        batch = run.batch if run else RunningBatch(plan.items)
         round_.invited.discard(bucket.model)
         round_.batches.add(batch)
         self.batches[batch] = time.time()
         sample = function.tuner.started(plan, function.wait_s, now)
         queued_at = batch.calls[0].queued_at
-        filling_s = now - max(queued_at, self._slots.free_since)
+        filling_s = max(0.0, now - max(queued_at, self._slots.free_since))
         function.host.batch_started(sample, plan.reason, size_in_use, filling_s, now - queued_at)
-        batch.task = self._slots.loop.create_task(self._run(bucket, batch, sample))
+        batch.task = self._slots.loop.create_task(self._run(bucket, batch, sample, run))
         batch.task.add_done_callback(self._ended_abruptly)
 
-    async def _run(self, bucket: Bucket, batch: RunningBatch, sample: BatchSample) -> None:
+    async def _run(
+        self, bucket: Bucket, batch: RunningBatch, sample: BatchSample, run: ThreadRun | None
+    ) -> None:
         function, calls = self._function, batch.calls
-        current_batch.set(batch)
-        if function.has_met_terms:
-            scope.current.set(scope.Scope(loosest(getattr(c, "terms", NO_TERMS) for c in calls)))
-        start = function.clock()
-        results = await function.executor.run(bucket, calls, self._feeder.stopped)
+        function.enter(batch)
+        start = run.started_at if run else function.clock()
+        first_try = run.job.result if run else None
+        results = await function.executor.run(bucket, calls, self._feeder.stopped, first_try)
         now = function.clock()
-        run_s = now - start
+        run_s = run.run_s if run and run.run_s is not None else now - start
         # Before the callers wake, so that their next calls do not seem to overlap this batch.
         round_ = self._finish(batch)
         try:
@@ -82,7 +82,12 @@ class InFlight:
                         sample, run_s, function.wait_s, now, function.concurrency
                     )
                     function.share_what_is_known()
-            if function.overlaps and not round_.batches:
+            if run:
+                self._release(round_)
+                # The thread works while the loop answers.
+                with _log.contained("starting a batch early"):
+                    Context().run(self._feeder.start_batches, only_full=False)
+            elif function.overlaps and not round_.batches:
                 self._release(round_)
                 # A call that arrived meanwhile shows that the handler leaves the loop free.
                 if results and self._feeder.has_arrival_since(start):
@@ -101,7 +106,7 @@ class InFlight:
         if self._feeder.stopped() or not self._overlap.is_worth_trying():
             return False
         running = len(self.batches)
-        self._feeder.start_full_batches()
+        self._feeder.start_batches(only_full=True)
         if len(self.batches) == running:
             return False
         self._overlap.answer_soon(calls, results, run_s, next(reversed(self.batches)))

@@ -2,15 +2,16 @@
 
 import asyncio
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
 
 from serve_ext._admission.policy.terms import NO_TERMS, OUT_OF_TIME
-from serve_ext._admission.policy.ticket import Ticket
+from serve_ext._admission.policy.ticket import Outlook, Ticket
 from serve_ext._admission.triage import Report, Triage
 from serve_ext._batching.bucket import Bucket
 from serve_ext._batching.call import Call, fail
 from serve_ext._batching.function import BatchedFunction
+from serve_ext._batching.policy.fairness import Rotation, flow_of
 from serve_ext._batching.policy.plan import LOOKAHEAD, Batch, Rules, next_batch
 
 
@@ -32,24 +33,41 @@ class Ordering:
         """If so, every waiting call has a ticket."""
         return bool(self._tickets)
 
-    def enroll(self, buckets: Iterable[Bucket]) -> None:
+    def enroll(self, buckets: Collection[Bucket], has_lists: bool) -> None:
+        # A single call does not wait for the lists' calls, so shedding must not count them.
+        waiting = (call for bucket in buckets for call in bucket.calls.values())
+        listed = sum(id(c) in self._tickets for c in waiting if flow_of(c)) if has_lists else 0
         for bucket in buckets:
             newest = reversed(bucket.calls.values())
             new = list(takewhile(lambda call: id(call) not in self._tickets, newest))
             for call in reversed(new):
                 ticket = self._tickets[id(call)] = self._ticket(call, bucket)
-                self._triage.join(ticket)
+                is_listed = bool(flow_of(call))
+                self._triage.join(ticket, overtakes=0 if is_listed else listed)
+                listed += is_listed
                 if ticket.terms.cutoff < math.inf:
                     self._time(call, ticket.terms.cutoff)
         self.is_needed = bool(self._tickets)
 
-    def plan(self, buckets: Sequence[Bucket], rules: Rules, now: float) -> Batch[Call] | float:
+    def plan(
+        self, buckets: Sequence[Bucket], rules: Rules, now: float, rotation: Rotation | None
+    ) -> Batch[Call] | float:
+        """There is a `rotation` while lists wait."""
         backlog, outlook = self._triage.backlog, self._triage.outlook()
         depth = rules.ceiling * (LOOKAHEAD if rules.overhead else 1)
-        lines = [backlog.upcoming(depth, outlook, bucket.key) for bucket in buckets]
+        lines = [
+            self._in_turn(bucket, rotation, outlook)[:depth]
+            if rotation
+            else backlog.upcoming(depth, outlook, bucket.key)
+            for bucket in buckets
+        ]
         sizes, ask_at = self._function.tuner.sizes, math.inf
         # A call that was refused stays in its bucket for one more turn of the loop.
-        ranks = {at: backlog.rank(line[0], outlook) for at, line in enumerate(lines) if line}
+        ranks = {
+            at: (backlog.rank(line[0], outlook), (rotation or Rotation()).place(line[0].item))
+            for at, line in enumerate(lines)
+            if line
+        }
         for index in sorted(ranks, key=ranks.__getitem__):
             calls = [ticket.item for ticket in lines[index]]
             # The wait still runs from the oldest call, whichever goes first.
@@ -65,7 +83,9 @@ class Ordering:
         return ask_at
 
     def started(self, calls: Iterable[Call]) -> None:
-        self._triage.serve([self._tickets.pop(id(call)) for call in calls])
+        """A call that a thread has claimed may have left since."""
+        tickets = (self._tickets.pop(id(call), None) for call in calls)
+        self._triage.serve([ticket for ticket in tickets if ticket])
 
     def left(self, call: Call) -> None:
         if ticket := self._tickets.pop(id(call), None):
@@ -77,6 +97,18 @@ class Ordering:
         for call in calls:
             if (has_given_up := _has_given_up(call)) or hasattr(call, "terms"):
                 self._triage.ended(self._ticket(call), started_at, now, has_given_up)
+
+    def _in_turn(self, bucket: Bucket, rotation: Rotation, outlook: Outlook) -> list[Ticket[Call]]:
+        """Each priority keeps its places, and its calls that are in time share them fairly."""
+        line = self._triage.backlog.upcoming(len(bucket.calls), outlook, bucket.key)
+        places: dict[int, list[int]] = {}
+        for place, ticket in enumerate(line):
+            if not outlook.is_late(ticket):
+                places.setdefault(ticket.terms.priority, []).append(place)
+        for own in places.values():
+            for place, call in zip(own, rotation.in_turn(line[at].item for at in own), strict=True):
+                line[place] = self._tickets[id(call)]
+        return line
 
     def _ticket(self, call: Call, bucket: Bucket | None = None) -> Ticket[Call]:
         terms, service = getattr(call, "terms", NO_TERMS), self._function.service

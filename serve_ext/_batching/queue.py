@@ -2,21 +2,22 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
 from serve_ext import _log
 from serve_ext._batching.bucket import Bucket
-from serve_ext._batching.call import Call, abort
+from serve_ext._batching.call import Call, abort, fail
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.inflight import InFlight
 from serve_ext._batching.ordering import Ordering
+from serve_ext._batching.planner import Planner
 from serve_ext._batching.policy import rounds
-from serve_ext._batching.policy.plan import Batch, Rules, next_batch
-from serve_ext._batching.policy.wait import NO_REGROUP
+from serve_ext._batching.policy.plan import Batch
 from serve_ext._batching.slots import SharedSlots, Slots
+from serve_ext._batching.standby import Planned, Standby, ThreadRun
 from serve_ext._batching.turns import Spacer
 
 # Loops do not signal each other, so one that waits for another's batch looks again this often.
@@ -49,6 +50,8 @@ class BatchQueue:
         self._arrived_at = 0.0
         self._function = function
         self._buckets: dict[Hashable, Bucket] = {}
+        self.planner = Planner(function, self.slots, self._buckets.values(), self.ordering)
+        self._standby = Standby(function, self.slots) if function.threads else None
         # The settings in force. As on stock, a batch that has begun to fill keeps its own.
         self._ceiling, self._wait_s = function.ceiling, function.wait_s
         self._is_filling = False
@@ -86,9 +89,10 @@ class BatchQueue:
     def has_arrival_since(self, moment: float) -> bool:
         return self._arrived_at > moment and bool(self._buckets)
 
-    def start_full_batches(self) -> None:
-        self._sort_arrivals()
-        self._start_batches(only_full=True)
+    def start_batches(self, only_full: bool) -> None:
+        if not self.stopped():
+            self._sort_arrivals()
+            self._start_batches(only_full)
 
     def _wake(self) -> None:
         woken, self._woken = self._woken, None
@@ -98,8 +102,7 @@ class BatchQueue:
     def _left(self, bucket: Bucket, call: Call) -> None:
         if self.ordering:
             self.ordering.left(call)
-        if not bucket.calls and self._buckets.get(bucket.key) is bucket:
-            del self._buckets[bucket.key]
+        self._drop_if_empty(bucket)
         self._wake()
 
     async def _drive(self) -> None:
@@ -135,13 +138,9 @@ class BatchQueue:
                 or call.self_arg is not instance
                 or call.request_context.multiplexed_model_id != model
             ):
-                if not (layout := function.prepare(call, ceiling)):
+                if not (bucket := self._bucket_for(call, ceiling)):
                     continue
-                instance, model = call.self_arg, call.request_context.multiplexed_model_id
-                key = (id(instance), model, layout)
-                if key not in self._buckets:
-                    self._buckets[key] = Bucket(key, instance, model, layout, self._left)
-                waiting = self._buckets[key].calls
+                instance, model, waiting = bucket.instance, bucket.model, bucket.calls
                 untouched = call.flattened_args is given and not function.inspects
                 names = given[::2] if untouched else None
             call.queued_at = queued_at = queued_at + _APART_S
@@ -149,50 +148,89 @@ class BatchQueue:
         function.tuner.comebacks.arrived(len(self.arrivals), self._arrived_at)
         self.arrivals.clear()
         if self.ordering and self.ordering.is_needed:
-            self.ordering.enroll(self._buckets.values())
+            self.ordering.enroll(self._buckets.values(), self.planner.has_lists)
+
+    def _bucket_for(self, call: Call, ceiling: int) -> Bucket | None:
+        """None if the call has failed, as a user's function or key may make it."""
+        try:
+            layout, users_key = self._function.prepare(call, ceiling)
+            if call.future.done():
+                return None
+            instance, model = call.self_arg, call.request_context.multiplexed_model_id
+            key = (id(instance), model, layout, users_key)
+            if key not in self._buckets:
+                self._buckets[key] = Bucket(key, instance, model, layout, self._left)
+            return self._buckets[key]
+        except BaseException as error:
+            fail(call.future, error)
+            return None
 
     def _start_batches(self, only_full: bool = False) -> float | None:
         """Start all that may start. Return how long until it is worth looking again unprompted."""
-        function, slots = self._function, self.slots
+        function, slots, standby = self._function, self.slots, self._standby
         with slots.lock:
+            if standby and (claimed := standby.withdraw()):
+                self._adopt(*claimed)
             while self._buckets:
                 self._take_up_settings()
                 now, buckets = function.clock(), list(self._buckets.values())
                 has_slot = slots.has_free(now)
-                if not has_slot:
-                    buckets = [
-                        bucket for bucket in buckets if slots.round_that_invited(bucket.model)
-                    ]
+                stands_by = standby and not has_slot and slots.may_be_passed_on()
+                if not (has_slot or stands_by):
+                    buckets = [each for each in buckets if slots.round_that_invited(each.model)]
                 look_again_s = None if slots.blocked_since == math.inf else _OTHER_LOOP_S
                 if not buckets:
                     return look_again_s
-                rules = self._rules(buckets[0], now)
-                if ordering := self.ordering if self.ordering and self.ordering.is_on else None:
-                    plan = ordering.plan(buckets, rules, now)
-                else:
-                    plan = next_batch([bucket.calls.values() for bucket in buckets], rules, now)
+                rules = self.planner.rules(buckets[0], self._ceiling, self._wait_s, now)
+                plan = self.planner.plan(buckets, rules, now)
                 if not isinstance(plan, Batch):
                     self._is_filling = has_slot
                     return look_again_s or max(_SHORTEST_SLEEP_S, plan - now)
-                if only_full and plan.reason != "full":
+                if (only_full or stands_by) and plan.reason != "full":
                     return None
-                bucket = buckets[plan.bucket]
-                round_ = slots.round_that_invited(bucket.model)
-                is_spaced = function.concurrency > 1 and not (round_ or function.overlaps)
-                if is_spaced and not self._spacer.lets_through():
+                planned = Planned(buckets[plan.bucket], plan, rules.size)
+                if standby and stands_by:
+                    standby.offer(planned)
                     return None
-                invited = set() if round_ else self._companions(bucket)
-                if bucket.take(plan.items, function.executor.streams):
-                    self._is_filling = False
-                    if ordering:
-                        ordering.started(plan.items)
-                    self.in_flight.start(
-                        bucket, plan, round_ or slots.take(invited), rules.size, now
-                    )
-                if not bucket.calls:
-                    self._buckets.pop(bucket.key, None)
+                if not self._start(planned, now):
+                    return None
         self._is_filling, slots.blocked_since = False, math.inf
+        self.planner.has_lists = bool(self.arrivals) and self.planner.has_lists
         return None
+
+    def _start(self, planned: Planned, now: float) -> bool:
+        """False if it must wait a few turns of the loop."""
+        function, slots, (bucket, plan, _) = self._function, self.slots, planned
+        round_ = slots.round_that_invited(bucket.model)
+        is_spaced = function.concurrency > 1 and not (round_ or function.overlaps)
+        if is_spaced and not self._spacer.lets_through():
+            return False
+        # A blocking handler has one thread for each slot, so its model ids take turns.
+        invited = set() if round_ or function.blocks else self._companions(bucket)
+        self.planner.will_start(bucket, plan.items, now)
+        if bucket.take(plan.items, function.executor.streams):
+            self._is_filling = False
+            run = self._standby.start(planned) if self._standby else None
+            if self.ordering and self.ordering.is_on:
+                self.ordering.started(plan.items)
+            self.in_flight.start(planned, round_ or slots.take(invited), now, run)
+        self._drop_if_empty(bucket)
+        return True
+
+    def _adopt(self, planned: Planned, run: ThreadRun) -> None:
+        """Catch up with a thread that has claimed a batch."""
+        bucket, calls = planned.bucket, planned.plan.items
+        self.planner.will_start(bucket, calls, run.started_at)
+        for call in calls:
+            bucket.calls.pop(id(call.future), None)
+        self._drop_if_empty(bucket)
+        if self.ordering and self.ordering.is_on:
+            self.ordering.started(calls)
+        self.in_flight.start(planned, self.slots.take(set()), run.started_at, run)
+
+    def _drop_if_empty(self, bucket: Bucket) -> None:
+        if not bucket.calls and self._buckets.get(bucket.key) is bucket:
+            del self._buckets[bucket.key]
 
     def _take_up_settings(self) -> None:
         function = self._function
@@ -201,26 +239,6 @@ class BatchQueue:
                 for call in self._queued():
                     function.refuse_if_oversized(call, function.ceiling)
             self._ceiling, self._wait_s = function.ceiling, function.wait_s
-
-    def _rules(self, first: Bucket, now: float) -> Rules:
-        function, wait_s = self._function, self._wait_s
-        waiting: list[Collection[Call]] = [
-            bucket.calls.values() for bucket in self._buckets.values()
-        ]
-        is_hurried = any(each.invited for each in self.slots.rounds) or (
-            len(waiting) > 1 and rounds.would_fill_a_batch(waiting, self._ceiling)
-        )
-        if is_hurried:
-            wait_s = rounds.hurried_wait_s(wait_s, function.tuner.last_run_s, function.concurrency)
-        # Counting the admitted requests takes time, and a full batch goes whatever the count.
-        is_full = not function.measure and len(first.calls) >= self._ceiling
-        at_limit = not is_full and self._at_limit(waiting)
-        adaptive = function.host.adaptive(self.loop)
-        rules = function.tuner.rules(self._ceiling, wait_s, at_limit, adaptive, now)
-        if is_hurried and function.concurrency == 1:
-            # Every model id would wait for the one whose callers regroup.
-            return rules._replace(regroup=NO_REGROUP)
-        return rules
 
     def _companions(self, first: Bucket) -> set[Hashable]:
         if len(self._buckets) == 1:
@@ -233,18 +251,13 @@ class BatchQueue:
     def _queued(self) -> list[Call]:
         return [call for bucket in self._buckets.values() for call in bucket.calls.values()]
 
-    def _at_limit(self, waiting: list[Collection[Call]]) -> bool:
-        host = self._function.host
-        limit, groups = host.limit(), [*waiting, *(each.calls for each in self.in_flight.batches)]
-        if sum(map(len, groups)) < limit:
-            return False
-        live = (call for calls in groups for call in calls if not call.future.done())
-        return len(set(map(host.request_of, live)) - {None}) >= limit
-
     def _stop(self, driver: asyncio.Task[None]) -> None:
         if not driver.cancelled() and (error := driver.exception()):
             _log.fault("forming a batch", error)
         self._on_stop(self)
+        if self._standby:
+            with self.slots.lock:
+                self._standby.withdraw()
         abort(self.arrivals + self._queued())
         self.arrivals.clear()
         self._buckets.clear()

@@ -61,6 +61,10 @@ class Slots:
                 self.blocked_since = waited_since
         return self.blocked_since == math.inf
 
+    def may_be_passed_on(self) -> bool:
+        """Whether a batch that ends may leave its slot to this loop's next, with nobody asked."""
+        return len(self._shared.by_loop) == 1 and len(self.rounds) == self._function.concurrency
+
     def round_that_invited(self, model: Hashable) -> Round | None:
         return next((each for each in self.rounds if model in each.invited), None)
 

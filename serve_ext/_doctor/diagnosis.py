@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from serve_ext._batching.policy.advice import blocking_advice
 from serve_ext._doctor.facts import Cluster, Deployment, Process
 from serve_ext._sizing.policy import limits
 
@@ -123,6 +124,7 @@ def _batch(deployment: Deployment, shape: limits.BatchShape) -> dict[str, Any]:
         "mean_size": mean("mean_size"),
         "queue_ms": mean("queue_s", 1000),
         "model_ms": mean("model_s", 1000),
+        "blocked_ms": _mean((1000 * s, 1) for each in measured if (s := each.get("blocked_s"))),
         "reasons": dict(sum((Counter(each["reasons"]) for each in measured), Counter())),
     }
 
@@ -177,6 +179,8 @@ def _advice(cluster: Cluster, deployment: Deployment, report: dict[str, Any]) ->
         return remarks.get("autoscaling") or remarks.get("hint") or fallback
     if missing := report["plugin"]["inactive"]:
         return f"Install serve_ext, or unset SERVE_EXT_DISABLE, where the {missing[0]} runs."
+    if blocking := [batch for batch in report["batches"] if batch["blocked_ms"]]:
+        return blocking_advice(blocking[0]["function"], blocking[0]["blocked_ms"])
     if "autoscaling" in remarks:
         return remarks["autoscaling"]
 

@@ -8,6 +8,8 @@ from typing import Any
 
 # On a request router. Routing puts a function there, and admission calls it with True or False.
 KEEP_HEADROOM = "_serve_ext_keep_headroom"
+# On a request router. Routing puts a function there: how many requests the replicas admit in all.
+ADMITS = "_serve_ext_admits"
 # Routing adds its own when it is loaded.
 sources: list[Callable[[], list[dict[str, Any]]]] = []
 

@@ -226,7 +226,7 @@ class AnyReplica(RequestRouter):
         pass
 
 
-@pytest.mark.parametrize("kind", ["model id", "own router"])
+@pytest.mark.parametrize("kind", ["model id"] if HAPROXY else ["model id", "own router"])
 def test_requests_that_need_a_replica_of_their_own_are_ordered_too(cluster, gates, kind):
     options = {"request_router_config": RequestRouterConfig(request_router_class=AnyReplica)}
     options = options if kind == "own router" else {}

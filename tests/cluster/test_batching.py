@@ -97,6 +97,7 @@ def test_a_full_batch_starts_before_the_last_one_is_answered(cluster):
 
 
 def test_the_replica_warns_of_what_the_build_cannot_see(cluster):
+    @serve_ext.options(batching={"auto_limit": False})
     @serve.deployment(**QUICK_EXIT)
     class Model:
         def __init__(self):

@@ -16,6 +16,16 @@ def virtual(test):
     return run
 
 
+def on_a_real_loop(test):
+    """For an async test with threads, which a virtual clock would not wait for."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 60))
+
+    return run
+
+
 async def outcomes(*calls):
     return await asyncio.gather(*calls, return_exceptions=True)
 

@@ -82,9 +82,17 @@ def test_the_first_release_runs_a_class_that_we_pickled(first_release):
         "_registry:deactivate",
         "_registry:status",
         "_ray.marker:Marker",
+        "_request:request",
+        "_request:time_left",
+        "_map:map",
+        "_batching.threads:call",
+        "_batching.threads:iterate",
+        "_batching.keys:Failed",
+        "_batching.keys:call_apart",
+        "_batching.keys:stream_apart",
     ],
 )
-def test_pickled_names_stay_where_the_first_release_has_them(name):
+def test_pickled_names_stay_where_they_were_released(name):
     found = pkgutil.resolve_name(f"serve_ext.{name}")
     assert f"{found.__module__}:{found.__qualname__}" == f"serve_ext.{name}"
     assert pickle.loads(pickle.dumps(found)) is found

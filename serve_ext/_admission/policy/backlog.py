@@ -92,10 +92,10 @@ class Backlog(Generic[T]):
         plausible = chosen + [ticket for ticket in spare if not outlook.is_hopeless(ticket)]
         return (plausible or spare)[:count]
 
-    def rank(self, first: Ticket[T], outlook: Outlook) -> tuple[bool, bool, int, float]:
-        """Of several groups, the one whose first request has the least rank goes."""
+    def rank(self, first: Ticket[T], outlook: Outlook) -> tuple[bool, bool, int]:
+        """Of several groups, the oldest of those whose first request has the least rank goes."""
         priority = first.terms.priority
-        return outlook.is_late(first), self._owed[priority] < 1, priority, first.since
+        return outlook.is_late(first), self._owed[priority] < 1, priority
 
     def least_urgent(self) -> Iterator[Ticket[T]]:
         """For each group, the newest request of its lowest priority."""

@@ -16,6 +16,7 @@ from serve_ext._admission.adapter.batch_queue import report_if_on
 from serve_ext._admission.adapter.config import backpressure
 from serve_ext._batching.adapter.metrics import BatchMetrics
 from serve_ext._batching.call import Call
+from serve_ext._batching.policy.advice import blocking_advice
 from serve_ext._batching.policy.plan import Reason
 from serve_ext._batching.policy.size import SizeLearner
 from serve_ext._batching.policy.tuner import BatchSample
@@ -31,8 +32,9 @@ class ServeHost:
     def __init__(self, holder: Any) -> None:
         self._holder = holder
         shape = shape_of(holder)
-        self._name, self._counts_requests = shape.name, shape.counts_requests
-        if self._counts_requests and replica.gate:
+        self._name = shape.name
+        self._has_told_of_blocking = False
+        if replica.gate:
             replica.gate.first_call(id(holder), shape)
         self.report = BatchMetrics(self._name)
         self.queue_length = self.report.queue_length
@@ -44,10 +46,16 @@ class ServeHost:
     def refusal(self, waiting: int) -> Exception:
         return backpressure(replica.config(), waiting)
 
-    def fit_window(self, sizes: SizeLearner, concurrency: int) -> float:
-        if not (self._counts_requests and (gate := replica.gate)):
+    def fit_window(self, sizes: SizeLearner, concurrency: int, size_of_a_call: float) -> float:
+        if not (gate := replica.gate):
             return math.inf
-        return gate.learned(id(self._holder), sizes, sizes.ceiling, concurrency)
+        return gate.learned(id(self._holder), sizes, sizes.ceiling, concurrency, size_of_a_call)
+
+    def blocked_its_loop(self, seconds: float | None) -> None:
+        self.report.blocked_s = seconds
+        if seconds and not self._has_told_of_blocking:
+            self._has_told_of_blocking = True
+            _log.warn(blocking_advice(self._name, 1000 * seconds))
 
     def ran_out_of_memory(self, error: BaseException, size: float, largest: float) -> None:
         _log.warn(

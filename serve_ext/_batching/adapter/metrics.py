@@ -21,6 +21,7 @@ class BatchMetrics:
         self.reasons: Counter[str] = Counter()
         self.sizes, self.queued_s, self.run_s = Recent(), Recent(), Recent()
         self.size_in_use = 0
+        self.blocked_s: float | None = None
         self._length = -1
         with contained(_DOING):
             self._create(function_name)

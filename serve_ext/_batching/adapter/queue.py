@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 from typing import Any
 
 from serve_ext._batching.adapter import stored_extras
@@ -9,9 +10,11 @@ from serve_ext._batching.adapter.host import ServeHost
 from serve_ext._batching.batcher import Batcher
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.policy import settings
+from serve_ext._batching.policy.plan import LOOKAHEAD
 from serve_ext._ray import batch_queue as doctors_view
 from serve_ext._sizing.adapter.discovery import shape_of
 from serve_ext._sizing.adapter.replica import replica
+from serve_ext._sizing.policy.limits import MOST_SIZED
 from serve_ext.extension import contained
 
 # Where our queue is kept on Ray's settings holder. It bears the name of the property that we wrap,
@@ -58,6 +61,17 @@ def queue(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
     return ours or wrapped(*args, **kwargs)
 
 
+def calls_to_keep_busy(holder: Any) -> int:
+    """The running batches, and as many waiting calls as the next is chosen from."""
+    shape = shape_of(holder)
+    if not (ours := vars(holder).get(_QUEUE)):
+        return shape.requests * (shape.concurrent + 1)
+    tuner, calls = ours.batcher.function.tuner, shape.requests
+    if not shape.counts_requests and tuner.last_run_s is not None:
+        calls = math.ceil(shape.size / max(tuner.size_of_a_call(), shape.size / MOST_SIZED))
+    return calls * (shape.concurrent + (LOOKAHEAD if tuner.knows_lengths else 1))
+
+
 def pickle_holder(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
     """A function that was tried out locally can still be deployed. It starts afresh."""
     reduced = wrapped(*args, **kwargs)
@@ -100,6 +114,7 @@ def _snapshot() -> list[dict[str, Any]]:
                 "size_in_use": report.size_in_use,
                 "queue_s": report.queued_s.mean,
                 "model_s": report.run_s.mean,
+                "blocked_s": report.blocked_s,
                 "reasons": dict(report.reasons),
             }
         result.append(entry)

@@ -111,7 +111,7 @@ def _take(index: int, bucket: Collection[T], reason: Reason, rules: Rules) -> Ba
     items, size = longest_fit(bucket)
     candidates: Collection[T] = bucket
     if rules.overhead:
-        window = list(islice(bucket, len(items) * LOOKAHEAD))
+        window = list(islice(bucket, (len(items) if measure else rules.ceiling) * LOOKAHEAD))
         candidates = _grouped(window, len(window) if measure else cap, rules.overhead)
         items, size = longest_fit(candidates)
         items.sort(key=lambda item: item.queued_at)

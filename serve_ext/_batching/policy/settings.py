@@ -13,6 +13,9 @@ class Extras(NamedTuple):
     length_fn: Callable[[Any], Any] | None = None
     isolate_errors: bool = False
     overlap: bool = False
+    key_fn: Callable[..., Any] | None = None
+    # The handler is a plain function or generator.
+    blocks: bool = False
 
 
 def check(name: str, value: Any) -> None:

@@ -9,6 +9,7 @@ from serve_ext._batching.policy.padding import OverheadLearner
 from serve_ext._batching.policy.plan import Batch, Rules, T
 from serve_ext._batching.policy.size import Observation, SizeLearner
 from serve_ext._batching.policy.wait import NO_REGROUP, Comebacks, Regroup, WaitLearner
+from serve_ext._recent import Recent
 
 
 class BatchSample(NamedTuple):
@@ -31,6 +32,7 @@ class Tuner:
     """All that has been learned about one batched function."""
 
     def __init__(self, measure: Measure | None = None, knows_lengths: bool = False) -> None:
+        self.knows_lengths = knows_lengths
         self.waits = WaitLearner()
         self.comebacks = Comebacks()
         self._instead_of: float | None = None
@@ -46,6 +48,12 @@ class Tuner:
         self.largest: float = math.inf
         self._regroup = NO_REGROUP
         self._is_joining = False
+        self._recent_size, self._recent_calls = Recent(memory=8), Recent(memory=8)
+
+    def size_of_a_call(self) -> float:
+        """What a call has lately added to a batch's size, in the units of a `batch_size_fn`."""
+        calls = self._recent_calls
+        return self._recent_size.mean / calls.mean if calls.count else 1.0
 
     def rules(
         self, ceiling: int, wait_s: float, at_limit: bool, adaptive: bool, now: float
@@ -111,6 +119,9 @@ class Tuner:
         self.waits.ran(seconds, wait_s)
         self.comebacks.answered(sample.calls, seconds, now)
         self.last_run_s = seconds
+        if self._measure:
+            self._recent_size.add(sample.size)
+            self._recent_calls.add(sample.calls)
         units, size_before = sample.units, self.sizes.size()
         self._batches += 1
         if self._batches == 2:

@@ -18,7 +18,7 @@ from serve_ext import _log
 from serve_ext._hooks import Wrapper, wrap
 from serve_ext._options import DeadlineOptions
 from serve_ext._ray import refusal, windows
-from serve_ext._ray.router import KEEP_HEADROOM, defined_by
+from serve_ext._ray.router import ADMITS, KEEP_HEADROOM, defined_by
 from serve_ext._ray.stored_options import LastGood
 from serve_ext._recent import Recent
 from serve_ext._routing.adapter import queue_bound
@@ -123,8 +123,9 @@ class RouterAdapter:
         with ExitStack() as undo:
             for name, wrapper in wrappers.items():
                 undo.callback(wrap(router, name, wrapper))
-            vars(router)[KEEP_HEADROOM] = self._pool.keep_headroom
-            undo.callback(vars(router).pop, KEEP_HEADROOM)
+            for name, offered in (KEEP_HEADROOM, self._pool.keep_headroom), (ADMITS, self._admits):
+                vars(router)[name] = offered
+                undo.callback(vars(router).pop, name)
             self._undo: ExitStack | None = undo.pop_all()
 
     def configure(self, config: Any) -> None:
@@ -329,8 +330,11 @@ class RouterAdapter:
     def _tell_followers(self) -> None:
         deployment = self._router._deployment_id
         for follower in windows.followers[:]:
-            total = sum(replica.limit for replica in self._pool.replicas.values())
-            follower(deployment.app_name, deployment.name, total)
+            follower(deployment.app_name, deployment.name, self._admits())
+
+    def _admits(self) -> int:
+        # A copy, as `serve_ext.map` asks from another thread.
+        return sum(replica.limit for replica in list(self._pool.replicas.values()))
 
     def _sent(self, replica_id: Hashable) -> None:
         sending = _sending.get()

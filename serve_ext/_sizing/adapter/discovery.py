@@ -111,10 +111,10 @@ def _own_code(method: FunctionType) -> CodeType:
 
 
 def _is_async(handler: Any) -> bool:
-    return any(
-        inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer)
-        for layer in (handler, inspect.unwrap(handler))
-    )
+    def says_async(layer: Any) -> bool:
+        return inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer)
+
+    return says_async(inspect.unwrap(handler, stop=says_async))
 
 
 def _plain(value: Any) -> FunctionType | None:

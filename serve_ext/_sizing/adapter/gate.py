@@ -14,9 +14,9 @@ from serve_ext._ray import windows
 from serve_ext._sizing.adapter import discovery
 from serve_ext._sizing.adapter.metrics import WindowMetric
 from serve_ext._sizing.policy import payload
-from serve_ext._sizing.policy.limits import BatchShape
+from serve_ext._sizing.policy.limits import MOST_SIZED, BatchShape
 from serve_ext._sizing.policy.models import ModelsInUse
-from serve_ext._sizing.policy.window import Bound, Need, Sizes, Window, need_of
+from serve_ext._sizing.policy.window import Bound, InRequests, Need, Sizes, Window, need_of
 from serve_ext.extension import contained
 
 
@@ -27,9 +27,8 @@ class Gate:
         self._replica, self._slots = replica, replica._semaphore
         self._loop = asyncio.get_running_loop()
         self._metric = WindowMetric()
-        cold = sum(
-            size * count for _, size, count, in_requests, *_ in note["batches"] if in_requests
-        )
+        shapes = (BatchShape(*fields[:4]) for fields in note["batches"])
+        cold = sum(shape.requests * shape.concurrent for shape in shapes)
         self._window = Window(note["limit"], config.max_ongoing_requests, cold)
         self._bound = self._window.bound()
         self._timeouts: dict[str, float] = {}
@@ -74,15 +73,28 @@ class Gate:
     # What the batch queue reports.
 
     def first_call(self, function: Hashable, shape: BatchShape) -> None:
-        self._window.needs[function] = Need(Bound(shape.size * shape.concurrent, "cold"))
+        self._window.needs[function] = Need(Bound(shape.requests * shape.concurrent, "cold"))
         self._refresh()
 
-    def learned(self, function: Hashable, sizes: Sizes, ceiling: int, concurrency: int) -> float:
-        need = need_of(sizes, ceiling, concurrency, self._window.floor, self._timeouts)
-        if self._window.needs.get(function) != need:
-            self._window.needs[function] = need
+    def learned(
+        self, function: Hashable, sizes: Sizes, ceiling: int, concurrency: int, unit: float
+    ) -> float:
+        """`unit`: what a request adds to a batch's size."""
+        if unit != 1:
+            unit = max(unit, ceiling / MOST_SIZED)
+            sizes = InRequests(sizes, unit)
+            ceiling = sizes.count(ceiling)
+        window, before = self._window, self._window.needs.get(function)
+        need = window.needs[function] = need_of(
+            sizes, ceiling, concurrency, window.floor, self._timeouts
+        )
+        if window.has_lists or not before or before[:2] != need[:2]:
             self._refresh()
-        return need.largest_batch
+        return need.largest_batch * unit
+
+    def note_list(self, items: int) -> None:
+        self._window.note_list(items)
+        self._refresh()
 
     # What Ray's replica asks.
 
@@ -122,6 +134,7 @@ class Gate:
             self._refresh()
 
     def while_running(self, slot: Any, metadata: Any) -> Any:
+        self._window.note_request()
         if self._models is None:
             return slot
         return _using(slot, self._models, metadata.multiplexed_model_id)

@@ -68,10 +68,11 @@ class _Replica:
         """A batch measured by a batch_size_fn went short because the limit was reached."""
         limit = self.config().max_ongoing_requests
         by_user = "max_ongoing_requests" in self.config().user_configured_option_names
-        if not by_user and (function, limit) not in self._said_short:
+        # Beneath the limit, it is the window that ends a batch, and a higher limit would not help.
+        if not by_user and self.limit() == limit and (function, limit) not in self._said_short:
             self._said_short.add((function, limit))
             _log.warn(
-                f"{self._name()}: the default max_ongoing_requests={limit} keeps the batches of "
+                f"{self._name()}: max_ongoing_requests={limit} keeps the batches of "
                 f"{function} short: one went at a batch_size_fn size of {size:g} out of {ceiling}. "
                 "Set max_ongoing_requests to twice the number of requests in a full batch."
             )

@@ -9,6 +9,8 @@ from serve_ext._options import BatchingOptions
 # A replica's actor runs 1,000 calls at once, or its limit if that is more. Probes and health checks
 # are such calls too, and would wait behind a full replica. So no limit is sized past this.
 MOST_SIZED = 900
+# A batch_size_fn hides how many requests make a batch. Its budget bounds each, whatever we guess.
+_GUESSED_REQUESTS = 32
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class BatchShape:
     concurrent: int = 1
     # False with a batch_size_fn: the size is then in tokens or the like.
     counts_requests: bool = True
+
+    @property
+    def requests(self) -> int:
+        """In a full batch."""
+        return self.size if self.counts_requests else min(self.size, _GUESSED_REQUESTS)
 
     def __str__(self) -> str:
         return f"{self.name} (max_batch_size={self.size}, max_concurrent_batches={self.concurrent})"
@@ -68,11 +75,12 @@ class Verdict:
     follows: tuple[str, ...] = ()
 
 
-def demand_of(batches: Iterable[BatchShape]) -> Demand:
-    counted = [shape for shape in batches if shape.counts_requests]
+def demand_of(batches: Iterable[BatchShape], may_guess: bool = False) -> Demand:
+    """A guess is good enough to size a limit, but not to find fault with one."""
+    counted = [shape for shape in batches if shape.counts_requests or may_guess]
     return Demand(
-        fill=max((shape.size * shape.concurrent for shape in counted), default=0),
-        room=sum(shape.size * (shape.concurrent + 1) for shape in counted),
+        fill=max((s.size * s.concurrent for s in counted if s.counts_requests), default=0),
+        room=sum(shape.requests * (shape.concurrent + 1) for shape in counted),
         cause=" and ".join(map(str, counted)),
     )
 
@@ -114,13 +122,13 @@ def _passed_up(caller: Node, callees: Sequence[tuple[Node, Verdict]]) -> Demand:
 
 
 def _judge(node: Node, downstream: Demand, may_resize: bool) -> Verdict:
-    own = demand_of(node.batches)
+    may_size = may_resize and node.options.auto_limit and not node.limit_set_by_user
+    own = demand_of(node.batches, may_guess=may_size)
     larger = max(own, downstream, key=lambda demand: demand.room)
     neediest = max(own, downstream, key=lambda demand: demand.fill)
     demand = Demand(neediest.fill, larger.room, neediest.cause)
     limit, remarks = node.limit, []
 
-    may_size = may_resize and node.options.auto_limit and not node.limit_set_by_user
     # More slots for a sync handler mean more threads in code that may not expect them.
     target = own if node.sync_handlers else larger
     if may_size and min(target.room, MOST_SIZED) > limit:

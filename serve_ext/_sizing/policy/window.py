@@ -19,6 +19,8 @@ _TIMEOUT_SHARE = 0.5
 # Where stock Ray keeps no promise about time, we take at most this many times as long as it does.
 _STOCK_FACTOR = 1.5
 PAYLOAD_BYTES = 128 * 2**20
+# The items of lists are averaged over about this many requests.
+_LIST_MEMORY = 32
 
 
 class Sizes(Protocol):
@@ -31,6 +33,29 @@ class Sizes(Protocol):
     def size_that_pays(self) -> int: ...
 
     def cost(self, size: float) -> float: ...
+
+
+class InRequests:
+    """Sizes in the units of a `batch_size_fn`, as numbers of requests of the usual size."""
+
+    def __init__(self, sizes: Sizes, size_of_a_request: float) -> None:
+        self._sizes = sizes
+        self._unit = size_of_a_request
+
+    def count(self, size: float) -> int:
+        return max(1, round(size / self._unit))
+
+    def size(self) -> int:
+        return self.count(self._sizes.size())
+
+    def trials(self) -> list[int]:
+        return list(map(self.count, self._sizes.trials()))
+
+    def size_that_pays(self) -> int:
+        return self.count(self._sizes.size_that_pays())
+
+    def cost(self, size: float) -> float:
+        return self._sizes.cost(size * self._unit)
 
 
 class Bound(NamedTuple):
@@ -47,6 +72,8 @@ class Need(NamedTuple):
     # The requests without which its running batches would be too small to pay.
     running: int = 0
     largest_batch: float = math.inf
+    # How many items it can do in the time that admitted work may take. 0 until its cost is known.
+    items_in_time: float = 0
 
 
 def need_of(
@@ -68,7 +95,9 @@ def need_of(
     in_hand = concurrency * size / batch_s * min(_REFILL_S, allowed_s - batch_s)
     requests = concurrency * size + max(size, math.ceil(in_hand))
     bound = Bound(requests, setting if size == largest < ceiling else "batch size")
-    return Need(bound, concurrency * min(size, sizes.size_that_pays()), max(largest, floor))
+    running = concurrency * min(size, sizes.size_that_pays())
+    largest_batch = math.inf if largest == ceiling else max(largest, floor)
+    return Need(bound, running, largest_batch, concurrency * size / batch_s * allowed_s)
 
 
 def _allowed_s(timeout_s: float, stock_s: float) -> float:
@@ -89,6 +118,20 @@ class Window:
         self.downstream: int | None = None
         self._payloads = Recent(memory=8)
         self._fitting = ceiling
+        # Both fade with each request.
+        self._list_items = self._requests = 0.0
+
+    @property
+    def has_lists(self) -> bool:
+        return self._list_items > 0
+
+    def note_request(self) -> None:
+        fade = 1 - 1 / _LIST_MEMORY
+        self._requests = self._requests * fade + 1
+        self._list_items = self._list_items * fade if self._list_items > 1 else 0.0
+
+    def note_list(self, items: int) -> None:
+        self._list_items += items
 
     def note_payload(self, size: float) -> bool:
         """True if the window may have changed."""
@@ -108,6 +151,10 @@ class Window:
         if needs:
             largest = max(need.bound for need in needs)
             bound = Bound(sum(need.bound.requests for need in needs), largest.reason)
+        if self._list_items > self._requests > 0:
+            items = min((need.items_in_time for need in needs), default=0) or self.cold
+            if (lists := items * self._requests / self._list_items) < bound.requests:
+                bound = Bound(int(lists), "list items")
         if self.downstream is not None and self.downstream >= bound.requests:
             bound = Bound(self.downstream, "downstream")
         fitting = max(self._fitting, sum(need.running for need in needs))

@@ -14,6 +14,7 @@ ACTIVE = {"extensions": ["router"]}
 
 def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", proxy=ACTIVE, **more):
     measured = {"batches": 9, "mean_size": 4, "size_in_use": 32, "queue_s": queue_s, "model_s": 0.2}
+    measured["blocked_s"] = more.pop("blocked_s", None)
     batch = {"name": "embed", "size": 32, "concurrent": 1, "counts_requests": True}
     if imported:
         batch["measured"] = {**measured, "reasons": {reason: 9}}
@@ -35,6 +36,7 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
         ({"on_default_target": True}, "target_ongoing_requests to about 32"),
         ({"limit": 32, "router_s": 1}, "64 would keep the model busy"),
         ({"queue_s": 1, "reason": "timeout"}, "Lower batch_wait_timeout_s"),
+        ({"router_s": 4, "blocked_s": 0.2}, "for 200 ms at a time"),
         ({"router_s": 4}, "Add replicas"),
         ({"replicas": []}, "No replica is running"),
         ({"replicas": [Process("replica c", problem="gave no answer")]}, "Look at replica c"),

@@ -104,21 +104,25 @@ def test_fastapi_routes_count():
     assert limits(bind(Ingress)) == [16 + 14]
 
 
-def test_nothing_is_lowered_and_other_units_are_not_compared(said):
+def test_nothing_is_lowered(said):
     class Small:
         @serve.batch(max_batch_size=2)
         async def small(self, items):
             return items
 
-        @serve.batch(max_batch_size=4096, batch_size_fn=sum)
+    assert (limits(bind(Small)), limits(bind(Small, max_ongoing_requests=4))) == ([5], [4])
+    assert said == []
+
+
+@pytest.mark.parametrize(("budget", "limit"), [(4096, 64), (10, 20)])
+def test_a_batch_in_other_units_is_sized_but_never_compared(budget, limit, said):
+    class Tokens:
+        @serve.batch(max_batch_size=budget, batch_size_fn=sum)
         async def tokens(self, items):
             return items
 
-    assert (limits(bind(Small)), limits(bind(Small, max_ongoing_requests=4)), said) == (
-        [5],
-        [4],
-        [],
-    )
+    assert (limits(bind(Tokens, max_ongoing_requests=4)), said) == ([4], [])
+    assert limits(bind(Tokens)) == [limit]
 
 
 @pytest.mark.parametrize("limit", [4, 5])

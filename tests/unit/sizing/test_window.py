@@ -139,3 +139,20 @@ def test_a_cold_replica_gets_no_more_than_its_siblings_can_use_whatever_it_grant
     assert not cold.has_room(3)
     cold.completed("0", 3)
     assert cold.has_room(3)
+
+
+def test_lists_narrow_the_window_only_when_their_items_would_take_too_long():
+    window = Window(floor=5, ceiling=64, cold=32)
+    window.needs["embed"] = Need(Bound(64, "batch size"), items_in_time=2000)
+
+    def after_requests_with(items):
+        for _ in range(500):
+            window.note_request()
+            window.note_list(items)
+        return window.bound()
+
+    assert after_requests_with(10) == (64, "batch size")
+    assert after_requests_with(190) == (10, "list items")
+    assert after_requests_with(10_000) == (5, "Ray's default")
+    assert after_requests_with(0) == (64, "batch size")
+    assert not window.has_lists

@@ -1,0 +1,82 @@
+"""Gives the policy what it needs to plan a batch: the rules, and the waiting calls in order."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from serve_ext._batching.bucket import Bucket
+from serve_ext._batching.call import Call
+from serve_ext._batching.function import BatchedFunction
+from serve_ext._batching.ordering import Ordering
+from serve_ext._batching.policy import fairness, rounds
+from serve_ext._batching.policy.plan import Batch, Rules, next_batch
+from serve_ext._batching.policy.wait import NO_REGROUP
+from serve_ext._batching.slots import Slots
+
+
+class Planner:
+    """Plans the batches of one queue."""
+
+    def __init__(
+        self,
+        function: BatchedFunction,
+        slots: Slots,
+        buckets: Collection[Bucket],
+        ordering: Ordering | None,
+    ) -> None:
+        # Whether a call of `serve_ext.map` has come since the queue was last empty.
+        self.has_lists = False
+        self._function = function
+        self._slots = slots
+        self._buckets = buckets
+        self._ordering = ordering
+        self._rotation = fairness.Rotation()
+
+    def rules(self, first: Bucket, ceiling: int, wait_s: float, now: float) -> Rules:
+        function = self._function
+        waiting: list[Collection[Call]] = [bucket.calls.values() for bucket in self._buckets]
+        is_hurried = any(each.invited for each in self._slots.rounds) or (
+            len(waiting) > 1 and rounds.would_fill_a_batch(waiting, ceiling)
+        )
+        if is_hurried:
+            wait_s = rounds.hurried_wait_s(wait_s, function.tuner.last_run_s, function.concurrency)
+        # Counting the admitted requests takes time, and a full batch goes whatever the count.
+        is_full = not function.measure and len(first.calls) >= ceiling
+        at_limit = not is_full and self._at_limit(waiting)
+        adaptive = function.host.adaptive(self._slots.loop)
+        rules = function.tuner.rules(ceiling, wait_s, at_limit, adaptive, now)
+        if is_hurried and function.concurrency == 1:
+            # Every model id would wait for the one whose callers regroup.
+            return rules._replace(regroup=NO_REGROUP)
+        return rules
+
+    def plan(self, buckets: Sequence[Bucket], rules: Rules, now: float) -> Batch[Call] | float:
+        """The batch to run now, or else the time at which to ask again."""
+        rotation = self._rotation if self.has_lists else None
+        if self._ordering and self._ordering.is_on:
+            return self._ordering.plan(buckets, rules, now, rotation)
+        if not rotation:
+            return next_batch([bucket.calls.values() for bucket in buckets], rules, now)
+        lines = enumerate(rotation.in_turn(bucket.calls.values()) for bucket in buckets)
+        ask_at = math.inf
+        for index, line in sorted(lines, key=lambda each: rotation.place(each[1][0])):
+            if isinstance(plan := next_batch([line], rules, now), Batch):
+                plan.bucket = index
+                plan.items.sort(key=lambda call: call.queued_at)
+                return plan
+            ask_at = min(ask_at, plan)
+        return ask_at
+
+    def will_start(self, bucket: Bucket, calls: list[Call], now: float) -> None:
+        if self.has_lists:
+            self._rotation.served(calls, bucket.calls.values(), now)
+
+    def _at_limit(self, waiting: list[Collection[Call]]) -> bool:
+        host = self._function.host
+        running = (batch.calls for each in self._slots.rounds for batch in each.batches)
+        limit, groups = host.limit(), [*waiting, *running]
+        if sum(map(len, groups)) < limit:
+            return False
+        live = [call for calls in groups for call in calls if not call.future.done()]
+        if self.has_lists and any(flow and flow.has_more for flow in map(fairness.flow_of, live)):
+            return False
+        return len(set(map(host.request_of, live)) - {None}) >= limit

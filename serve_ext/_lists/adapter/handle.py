@@ -1,0 +1,67 @@
+"""A deployment's handle, as a list's callee."""
+
+import asyncio
+import math
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any
+
+from serve_ext._ray.router import ADMITS
+from serve_ext.extension import contained
+
+# Where there is no router to ask, as in local testing mode.
+_BLIND_WINDOW = 64
+
+
+class HandleCallee:
+    """Lists keep in flight, between them, what the replicas admit, so they barely queue."""
+
+    shares_errors = False
+
+    def __init__(self, handle: Any) -> None:
+        # This makes the router, if the handle has none yet.
+        self._handle = handle.options()
+        self.identity: Hashable = id(self._handle._router)
+        self._router = vars(self._handle._router).get("_asyncio_router")
+        self._unassigned = 0
+
+    def room(self, in_flight: int, lists: int) -> int:
+        if self._router is not None:
+            with contained("sizing a list's window"):
+                return self._room(self._router, in_flight, lists)
+        return math.ceil(_BLIND_WINDOW / lists) - in_flight
+
+    def _room(self, outer: Any, in_flight: int, lists: int) -> int:
+        config, router = outer._metrics_manager._deployment_config, outer._request_router
+        if config is None or router is None:
+            return 1 - in_flight
+        replicas = list(router.curr_replicas.values())
+        admits = vars(router).get(ADMITS)
+        slots = admits() if admits else sum(each.max_ongoing_requests for each in replicas)
+        # One more for each replica is ready when a slot comes free.
+        room = max(1, math.ceil((slots + len(replicas)) / lists)) - in_flight
+        if config.max_queued_requests == -1:
+            return room
+        # Half of the queue is left to other callers.
+        return min(room, max(1, int(config.max_queued_requests) // 2 // lists) - self._unassigned)
+
+    def call(self, item: Any, on_room: Callable[[], None]) -> Coroutine[Any, Any, Any]:
+        self._unassigned += 1
+        return self._call(item, on_room)
+
+    def count(self, items: int) -> None:
+        pass
+
+    async def _call(self, item: Any, on_room: Callable[[], None]) -> Any:
+        response = None
+        try:
+            try:
+                response = self._handle.remote(item)
+                await response._fetch_future_result_async()
+            finally:
+                self._unassigned -= 1
+                on_room()
+            return await response
+        except asyncio.CancelledError:
+            if response is not None:
+                response.cancel()
+            raise

@@ -5,6 +5,7 @@ import sys
 
 from benchmarks import (
     any_model,
+    autoscaling,
     batching,
     checker,
     overload,
@@ -36,6 +37,9 @@ GROUPS = {
         overload.below_capacity,
         overload.priorities,
         overload.goodput_chart,
+        autoscaling.scaling_steps,
+        autoscaling.scaling_day,
+        autoscaling.scaling_fleets,
         queue_cost.queue_cost,
         routing.saturation,
         routing.slow_probes,

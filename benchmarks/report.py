@@ -23,10 +23,12 @@ class Row:
     @property
     def met(self) -> bool:
         value = self.ours if self.absolute else self.ratio
-        return value >= self.at_least if self.at_most is None else value <= self.at_most
+        least, most = self.at_least, self.at_most
+        return (least is None or value >= least) and (most is None or value <= most)
 
     def __str__(self) -> str:
-        bound = f">= {self.at_least:g}" if self.at_most is None else f"<= {self.at_most:g}"
+        bounds = ((">=", self.at_least), ("<=", self.at_most))
+        bound = ", ".join(f"{sign} {value:.3g}" for sign, value in bounds if value is not None)
         cells = (
             f"{self.case}, {self.unit}",
             f"{self.baseline:.4g}",

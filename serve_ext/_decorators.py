@@ -21,6 +21,7 @@ from serve_ext._ray import stored_options
 from serve_ext._sizing.adapter.discovery import holder_of
 from serve_ext._types import (
     AdmissionSection,
+    AutoscalingSection,
     BatchDecorator,
     Batched,
     BatchedMethod,
@@ -47,6 +48,7 @@ def options(
     batching: BatchingSection | None = None,
     transport: TransportSection | None = None,
     admission: AdmissionSection | None = None,
+    autoscaling: AutoscalingSection | None = None,
 ) -> Callable[[DeploymentT], DeploymentT]:
     """Set options on one deployment. Goes above `@serve.deployment`.
 
@@ -57,12 +59,15 @@ def options(
         transport: `bundle`: True, False, or "auto" for deployments that batch and their callers.
         admission: `timeout_s`, a budget for each request; `shed`, to refuse a request as soon as
             it is known to be too late; and `priority_header` ("lower", "any" or "ignore").
+        autoscaling: `target_utilization`, the share of their measured capacity at which to hold the
+            replicas. It needs an `autoscaling_config`.
     """
     given: dict[str, Any] = {
         "deadline": deadline,
         "batching": batching,
         "transport": transport,
         "admission": admission,
+        "autoscaling": autoscaling,
     }
     refuse(problems_of_a_part(given))
     sections = {name: dict(values) for name, values in given.items() if values}

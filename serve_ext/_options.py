@@ -58,6 +58,13 @@ class AdmissionOptions:
 
 
 @dataclass(frozen=True)
+class AutoscalingOptions:
+    """The share of their capacity at which a deployment's replicas are held, if any."""
+
+    target_utilization: float | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     """All the options of one deployment."""
 
@@ -65,6 +72,7 @@ class Options:
     batching: BatchingOptions = BatchingOptions()
     transport: TransportOptions = TransportOptions()
     admission: AdmissionOptions = AdmissionOptions()
+    autoscaling: AutoscalingOptions = AutoscalingOptions()
 
 
 def _problem(keys: tuple[Any, ...], message: str) -> Finding:
@@ -100,6 +108,12 @@ _RULES: dict[str, dict[str, _Rule]] = {
         "priority_header": (
             lambda value: value in ("lower", "any", "ignore"),
             "'lower', 'any' or 'ignore'",
+        ),
+    },
+    "autoscaling": {
+        "target_utilization": (
+            lambda value: value is None or (_is_number(value) and 0 < value < 1),
+            "a number between 0 and 1, such as 0.7",
         ),
     },
 }
@@ -149,6 +163,19 @@ def problems_of_a_part(raw: Any) -> Iterator[Finding]:
     return _problems(raw, default_initial_s=0)
 
 
+def scaling_conflict(autoscales: bool, has_own_policy: bool) -> str | None:
+    """What is wrong with setting `target_utilization` on such a deployment."""
+    option = f"{KEY}.autoscaling.target_utilization"
+    if not autoscales:
+        return (
+            f"{option} is set, but the deployment does not autoscale. Give it an "
+            'autoscaling_config or num_replicas="auto", or remove the option.'
+        )
+    if has_own_policy:
+        return f"{option} is set together with an autoscaling policy of your own. Remove one."
+    return None
+
+
 def _build(raw: Mapping[str, Any], defaults: DeadlineOptions) -> Options:
     sections = {name: raw.get(name) or {} for name in _RULES}
     deadline = {**vars(defaults), **sections["deadline"]}
@@ -158,6 +185,7 @@ def _build(raw: Mapping[str, Any], defaults: DeadlineOptions) -> Options:
         BatchingOptions(**sections["batching"]),
         TransportOptions(**sections["transport"]),
         AdmissionOptions(**sections["admission"]),
+        AutoscalingOptions(**sections["autoscaling"]),
     )
 
 

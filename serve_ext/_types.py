@@ -65,6 +65,12 @@ class AdmissionSection(TypedDict, total=False):
     priority_header: Literal["lower", "any", "ignore"]
 
 
+class AutoscalingSection(TypedDict, total=False):
+    """The `autoscaling` argument of `serve_ext.options`."""
+
+    target_utilization: float | None
+
+
 class Handle(Protocol):
     """A deployment's handle, or one of its methods."""
 

@@ -70,6 +70,8 @@ class Outcome(NamedTuple):
     p99_s: float
     # Of each batch after the warm-up: when it began, its size, and the window at that time.
     batches: list[tuple[float, int, int]]
+    # The calls a second that the replica believes, at the end, that it could serve.
+    capacity: float
 
     @property
     def sizes(self) -> list[int]:
@@ -109,11 +111,13 @@ class Replica:
     def scope(self, calls):
         return contextlib.nullcontext()
 
-    def _ignore(self, *args) -> None:
+    def _ignore(self, *args, **kwargs) -> None:
         pass
 
     admission_report = None
-    queue_length = batch_started = batch_ended = ran_out_of_memory = blocked_its_loop = _ignore
+    queue_length = batch_started = batch_ended = ran_out_of_memory = blocked_its_loop = isolated = (
+        _ignore
+    )
 
     async def serve(self, batcher: Batcher, length: float) -> None:
         loop = asyncio.get_running_loop()
@@ -208,4 +212,5 @@ def simulate(
 
     on_virtual_clock(load())
     rate = len(latencies) / (span[1] - span[0])
-    return Outcome(rate, statistics.quantiles(latencies, n=100, method="inclusive")[98], batches)
+    p99_s = statistics.quantiles(latencies, n=100, method="inclusive")[98]
+    return Outcome(rate, p99_s, batches, 1 / batcher.function.tuner.best_call_s(math.inf))

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from serve_ext._batching import turns
@@ -66,6 +67,8 @@ class Executor:
                 group = [call for call in group if not call.future.done()]
             if not group:
                 continue
+            if group is not calls:
+                self._host.isolated(extra_runs=1)
             try:
                 if first_try and group is calls:
                     results = await first_try()
@@ -97,6 +100,7 @@ class Executor:
             for call, result in zip(calls, results, strict=True):
                 if isinstance(result, BaseException):
                     fail(call.future, result)
+                    self._host.isolated(errors=1)
         for call, result in zip(calls, results, strict=True):
             if not (future := call.future).done():
                 future.set_result(result)
@@ -123,6 +127,7 @@ class Executor:
             fail(call.future, withheld if isolation and len(group) > 1 else error)
         if isolation and len(group) == 1:
             isolation.failed_alone()
+            self._host.isolated(errors=1)
         if stopped or (isolation and isolation.gives_up(failures)):
             for call in (call for rest in untried for call in rest):
                 fail(call.future, withheld)
@@ -176,7 +181,8 @@ class Executor:
 
         # A task of its own, so that closing an abandoned stream leaves other retries running.
         task = asyncio.ensure_future(pump())
-        fanout = StreamFanout(calls, raise_errors=bool(self._isolation), on_deserted=task.cancel)
+        on_error = partial(self._host.isolated, errors=1) if self._isolation else None
+        fanout = StreamFanout(calls, on_error, on_deserted=task.cancel)
         try:
             error = await task
         finally:

@@ -28,12 +28,16 @@ class StreamFanout:
     """Hands each chunk of a streaming batch to the caller that it belongs to."""
 
     def __init__(
-        self, calls: Sequence[Call], raise_errors: bool, on_deserted: Callable[[], object]
+        self,
+        calls: Sequence[Call],
+        on_error: Callable[[], object] | None,
+        on_deserted: Callable[[], object],
     ) -> None:
+        """With `on_error`, a chunk that is an exception is raised to its caller."""
         self.deserted = False
         self._loop = asyncio.get_running_loop()
         self._calls = calls
-        self._raise_errors = raise_errors
+        self._on_error = on_error
         self._on_deserted = on_deserted
         # Each consumer holds its latest chunk for as long as it is open.
         self._latest: dict[int, weakref.ref[_Chunk]] = {}
@@ -49,8 +53,9 @@ class StreamFanout:
             # By identity: `==` on an array gives an array.
             if result is StopIteration or result is StopAsyncIteration:
                 self._end(call)
-            elif self._raise_errors and isinstance(result, BaseException):
+            elif self._on_error and isinstance(result, BaseException):
                 fail(call.future, result)
+                self._on_error()
             else:
                 chunk = _Chunk(result, self._loop.create_future())
                 call.future.set_result(chunk)

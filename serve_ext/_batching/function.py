@@ -53,6 +53,8 @@ class BatchedFunction:
         # Whether some call has ever had a budget or a priority.
         self.has_met_terms = False
         self.service = ServiceTime()
+        # The calls that it has had, and how long they have spent in it.
+        self.calls, self.inside_s = 0, 0.0
         self._binder = Binder(handler)
         self._length_fn = extras.length_fn
         self._key_fn = extras.key_fn

@@ -38,6 +38,9 @@ class Host(Protocol):
 
     def ran_out_of_memory(self, error: BaseException, size: float, largest: float) -> None: ...
 
+    def isolated(self, errors: int = 0, extra_runs: int = 0) -> None:
+        """Under `isolate_errors`: calls that failed alone, and runs of parts of a failed batch."""
+
     def blocked_its_loop(self, seconds: float | None) -> None:
         """How long the handler does so in a batch, or None if it does not."""
 

@@ -74,6 +74,7 @@ class InFlight:
             if handlers_scope := scope.current.get():
                 handlers_scope.close()
             function.host.batch_ended(run_s)
+            function.inside_s += sum(now - call.queued_at for call in calls)
             function.service.observe(run_s, completed=results is not None)
             self._feeder.batch_ended(calls, start, now)
             if results is not None:

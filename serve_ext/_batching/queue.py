@@ -75,6 +75,10 @@ class BatchQueue:
         with suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(self._wake)
 
+    def length(self) -> int:
+        """Safe to call from another thread."""
+        return sum(len(bucket.calls) for bucket in list(self._buckets.values()))
+
     def stopped(self) -> bool:
         return self.driver.done() or self.loop.is_closed()
 
@@ -109,11 +113,9 @@ class BatchQueue:
         while True:
             self._sort_arrivals()
             delay_s = self._start_batches()
-            queued = 0
             for bucket in self._buckets.values():
                 bucket.watch()
-                queued += len(bucket.calls)
-            self._function.host.queue_length(queued)
+            self._function.host.queue_length(self.length())
             woken = self._woken = self.loop.create_future()
             if delay_s is None:
                 await woken
@@ -145,6 +147,7 @@ class BatchQueue:
                 names = given[::2] if untouched else None
             call.queued_at = queued_at = queued_at + _APART_S
             waiting[id(call.future)] = call
+        function.calls += len(self.arrivals)
         function.tuner.comebacks.arrived(len(self.arrivals), self._arrived_at)
         self.arrivals.clear()
         if self.ordering and self.ordering.is_needed:
@@ -186,7 +189,7 @@ class BatchQueue:
                 if not isinstance(plan, Batch):
                     self._is_filling = has_slot
                     return look_again_s or max(_SHORTEST_SLEEP_S, plan - now)
-                if (only_full or stands_by) and plan.reason != "full":
+                if (only_full or stands_by) and plan.reason not in ("full", "length"):
                     return None
                 planned = Planned(buckets[plan.bucket], plan, rules.size)
                 if standby and stands_by:

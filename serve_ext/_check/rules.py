@@ -173,6 +173,8 @@ class Checker:
                 yield self._rejected(_key(app, "route_prefix"), why, "route_prefix")
 
         scaler, deployments = app.get("external_scaler_enabled"), app.get("deployments")
+        for deployment in (deployments and deployments.items) or ():
+            yield from self._target_utilization(deployment, app)
         if scaler and scaler.value() is True and deployments:
             for deployment in deployments.items or ():
                 scaling_config, replicas = map(
@@ -183,6 +185,22 @@ class Checker:
                 ):
                     why = "a deployment cannot autoscale while external_scaler_enabled is true"
                     yield self._rejected(deployment, why)
+
+    def _target_utilization(self, deployment: Node, app: Node) -> Iterator[Finding]:
+        """Only what the text settles. Where it is silent, the code may autoscale."""
+        ours = deployment.get("request_router_config", "request_router_kwargs", _options.KEY)
+        section = ours and ours.get("autoscaling")
+        if not (section and (target := section.get("target_utilization")) and target.value()):
+            return
+        scaling = deployment.get("autoscaling_config")
+        replicas = deployment.get("num_replicas")
+        is_auto = replicas is not None and (replicas.text == "auto" or replicas.has_placeholder())
+        is_off = scaling is not None and scaling.value() is None and not is_auto
+        policies = deployment.get("autoscaling_config", "policy"), app.get("autoscaling_policy")
+        functions = (each and each.get("policy_function") for each in policies)
+        has_policy = any(each and each.text != ray_schema.DEFAULT_POLICY for each in functions)
+        if why := _options.scaling_conflict(not is_off, has_policy):
+            yield _at(_key(section, "target_utilization"), Finding("invalid-option", why))
 
     def _clashes(self, apps: list[Node]) -> Iterator[Finding]:
         # Not left to Ray's model, whose check is quadratic and names no line.

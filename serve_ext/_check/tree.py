@@ -49,9 +49,9 @@ class Node:
         """A scalar's characters."""
         return getattr(self.event, "value", None)
 
-    def get(self, key: str) -> "Node | None":
+    def get(self, key: str, *deeper: str) -> "Node | None":
         entry = self.entries.get(key) if self.entries else None
-        return entry[1] if entry else None
+        return entry and (entry[1].get(*deeper) if deeper else entry[1])
 
     def children(self) -> list["Node"]:
         return self.items or [value for _, value in (self.entries or {}).values()]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from serve_ext._sizing.policy.limits import BatchShape
+
 
 class Unreachable(Exception):
     """Nothing could be learned. The message gives the cause and the remedy."""
@@ -31,6 +33,31 @@ class Deployment:
     on_default_target: bool
     replicas: list[Process]
     is_python: bool = True
+    # If our policy decides.
+    target_utilization: float | None = None
+
+    def batches(self) -> list[dict[str, Any]]:
+        return [entry for replica in self.replicas for entry in replica.seen.get("batches", ())]
+
+    def shapes(self) -> list[BatchShape]:
+        by_name = {entry["name"]: entry for entry in self.batches()}
+        return [
+            BatchShape(name, entry["size"], entry["concurrent"], entry["counts_requests"])
+            for name, entry in sorted(by_name.items())
+        ]
+
+
+@dataclass(frozen=True)
+class Application:
+    """An app's status as Serve gives it, with the cause if something is wrong."""
+
+    name: str
+    status: str
+    message: str = ""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status in ("DEPLOY_FAILED", "UNHEALTHY")
 
 
 @dataclass(frozen=True)
@@ -40,6 +67,7 @@ class Cluster:
     controller: Process
     proxies: list[Process]
     deployments: list[Deployment]
+    applications: list[Application] = field(default_factory=list)
 
     def processes(self) -> list[Process]:
         replicas = [replica for each in self.deployments for replica in each.replicas]

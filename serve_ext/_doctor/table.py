@@ -16,6 +16,11 @@ _SET_BY = {
 
 def render(report: dict[str, Any]) -> str:
     lines = []
+    # A head that runs an older release sends no such key, nor some of those below.
+    for app in report.get("applications", ()):
+        if app["status"] != "RUNNING":
+            text = f"{app['name']} is {app['status']}. {app['message']}"
+            lines += [*textwrap.wrap(printable(text), 100, subsequent_indent="  "), ""]
     for deployment in report["deployments"]:
         lines.append(printable(f"{deployment['application']} / {deployment['name']}"))
         for label, text in _rows(deployment):
@@ -35,7 +40,8 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
         ("plugin", _plugin(deployment["plugin"])),
         ("limit", f"{limit['value']}, {_SET_BY[limit['set_by']]}; {load}"),
     ]
-    # A head that runs an older release sends no such key.
+    if measured := deployment.get("load"):
+        rows.append(("load", _load(measured)))
     if window := deployment.get("window"):
         rows.append(("window", f"{window['value']:g} admitted now; bound: {window['bounded_by']}"))
     if size := deployment.get("mean_bundle_size"):
@@ -45,17 +51,38 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("missed", f"{each['priority']} priority, {each['queue']} queue: {counts}"))
     times = []
     if deployment["router_wait_ms"] is not None:
-        times.append(f"{deployment['router_wait_ms']:.0f} ms waiting in routers")
+        age = _ago(deployment.get("router_wait_age_s"))
+        times.append(f"{deployment['router_wait_ms']:.0f} ms waiting in routers{age}")
     for batch in deployment["batches"]:
         text = f"{batch['function']}: {batch['max_batch_size']} configured"
         if batch["mean_size"] is not None:
             text += f", {batch['size_in_use']:g} in use, {batch['mean_size']:g} reached"
+            text += (age := _ago(batch.get("age_s")))
             times.append(
                 f"{batch['queue_ms']:.0f} ms waiting in the queue of {batch['function']}, "
-                f"{batch['model_ms']:.0f} ms in the model"
+                f"{batch['model_ms']:.0f} ms in the model{age}"
+            )
+        if batch.get("isolated_errors") or batch.get("extra_runs"):
+            text += "; {isolated_errors} error(s) isolated in {extra_runs} extra run(s)".format(
+                **batch
             )
         rows.append(("batch", text))
     return [*rows, ("time", ", ".join(times) or "not measured"), ("change", deployment["advice"])]
+
+
+def _ago(age_s: float | None) -> str:
+    return f" ({age_s:.0f} s ago)" if age_s and age_s >= 1 else ""
+
+
+def _load(load: dict[str, Any]) -> str:
+    if not load["over_s"]:
+        return "not measured yet"
+    text = f"{load['items_per_s']:g} items/s over {load['over_s']:.0f} s"
+    if capacity := load["capacity_items_per_s"]:
+        text += f"; a replica can do {capacity:g}"
+    return (
+        f"{text}; {load['replicas_needed']} replica(s) needed at {load['target_utilization']:.0%}"
+    )
 
 
 def _plugin(plugin: dict[str, Any]) -> str:

@@ -23,6 +23,8 @@ class Callee(Protocol):
     identity: Hashable
     # Whether several calls can get the very same exception object.
     shares_errors: bool
+    # Hears by how many the items that wait to be sent have changed.
+    add_unsent: Callable[[int], None]
 
     def room(self, in_flight: int, lists: int) -> int:
         """How many more calls the list may make now."""
@@ -56,9 +58,12 @@ async def map_items(
             task.add_done_callback(on_end)
             running[task] = len(results)
             results.append(None)
+            if len(results) <= expected:
+                callee.add_unsent(-1)
         flow.has_more &= len(results) != expected
 
     callee.count(expected)
+    callee.add_unsent(expected)
     with _opened(callee.identity, flow) as lists:
         try:
             while True:
@@ -75,6 +80,7 @@ async def map_items(
                     results[index] = task.result() if error is None else error
         finally:
             callee.count(max(0, len(results) - expected))
+            callee.add_unsent(min(0, len(results) - expected))
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)

@@ -13,6 +13,9 @@ YAML_APPLIED = Target(_APP_STATE, "override_deployment_info", ("override_config"
 REQUEST_ROUTED = Target(
     "ray.serve._private.router", "AsyncioRouter.route_and_send_request", ("pr",)
 )
+REQUEST_OFFERED = Target(
+    "ray.serve._private.router", "RouterMetricsManager.wrap_request_assignment", ("request_meta",)
+)
 # In the replica. Never hook ReplicaActor: the controller copies that class for every app.
 REPLICA_STARTED = Target(_REPLICA, "Replica.initialize")
 REPLICA_ADMITS = Target(_REPLICA, "Replica._can_accept_request", ("request_metadata",))

@@ -8,8 +8,8 @@ from ray import serve
 
 from testkit import apps, faults
 from testkit.actors import inside, replicas
-from testkit.cluster import plugin_active
-from tests.cluster.helpers import doctor, post
+from testkit.cluster import plugin_active, wait_until
+from tests.cluster.helpers import config, deploy, doctor, metrics, post
 from tests.cluster.stock_app import build
 
 
@@ -41,6 +41,44 @@ def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
     assert process.returncode == 1, process.stdout + process.stderr
     assert "gave no answer within 5 s" in process.stdout
     assert "predict: 8 configured" in process.stdout
+
+
+def test_what_the_operator_is_told(cluster, tmp_path):
+    def redeploy(state="RUNNING", **settings):
+        app = {"name": "default", "import_path": "tests.cluster.composed_app:app"}
+        app["deployments"] = [{"name": "Model", **settings}]
+        deploy(cluster, tmp_path, config(cluster, app), state)
+
+    def reports():
+        return json.loads(doctor("--format=json").stdout)["deployments"]
+
+    redeploy()
+    texts = ["x" * [4, 4, 4, 30, 100][number % 5] for number in range(300)]
+    assert post(cluster, ["", *texts]) == 301
+    wanted = ("serve_ext_isolated_errors", "serve_ext_extra_runs", 'reason="length"')
+    wait_until(lambda: all(map(metrics().__contains__, wanted)))
+
+    ingress, model = wait_until(lambda: (seen := reports())[1]["load"]["idle_s"] > 12 and seen)
+    assert ingress["batches"] == []
+    kinds = [name.split()[0] for name in model["plugin"]["active"]]
+    assert kinds == ["controller", "caller", "replica"]
+    assert model["advice"].startswith("None: it has been idle")
+    assert (model["load"]["items_per_s"], model["load"]["replicas_needed"]) == (0, 0)
+    assert model["load"]["capacity_items_per_s"] > 0
+    (batch,) = model["batches"]
+    assert min(batch["age_s"], model["router_wait_age_s"]) > 12
+    assert (batch["isolated_errors"], batch["extra_runs"] > 1) == (1, True)
+
+    redeploy(user_config={"size": 100})
+    wait_until(lambda: cluster.said("max_ongoing_requests=32 is below the 100", "replica"))
+
+    redeploy("DEPLOY_FAILED", max_ongoing_requests=8)
+    process = doctor()
+    text = " ".join(process.stdout.split())
+    assert process.returncode == 0
+    assert text.startswith("default is DEPLOY_FAILED.")
+    assert "max_ongoing_requests=8 is below the 16" in text.partition("default / ")[0]
+    assert "set in the Serve config" not in text
 
 
 def test_the_doctor_through_the_dashboard(cluster):

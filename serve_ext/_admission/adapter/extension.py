@@ -1,7 +1,7 @@
 """Budgets and priorities, from a client's headers to the last queue on a request's way."""
 
 from serve_ext._admission.adapter import ingress, metadata, replica, router
-from serve_ext._ray.targets import REQUEST_ROUTED, having
+from serve_ext._ray.targets import REQUEST_OFFERED, REQUEST_ROUTED, having
 from serve_ext.extension import Extension, Hook, Target
 
 _PROXY = "ray.serve._private.proxy"
@@ -20,10 +20,7 @@ EXTENSION = Extension(
             ingress.keep_grpc_deadline,
         ),
         Hook(Target("ray.serve._private.default_impl", "get_request_metadata"), metadata.stamp),
-        Hook(
-            Target(_ROUTER, "RouterMetricsManager.wrap_request_assignment", ("request_meta",)),
-            router.admit,
-        ),
+        Hook(REQUEST_OFFERED, router.admit),
         Hook(REQUEST_ROUTED, router.route),
         Hook(
             Target(_REPLICA, "Replica._parse_request_timeout", ("headers",)),

@@ -39,6 +39,7 @@ class ServeHost:
         self.report = BatchMetrics(self._name)
         self.queue_length = self.report.queue_length
         self.batch_ended = self.report.ended
+        self.isolated = self.report.isolated
         self.limit = replica.limit
         self.adaptive = replica.adaptive
         self.admission_report = report_if_on(replica.config())

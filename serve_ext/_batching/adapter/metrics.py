@@ -1,5 +1,6 @@
-"""A batched function's metrics: Ray's six under their own names and tags, and four of ours."""
+"""A batched function's metrics: Ray's six under their own names and tags, and ours."""
 
+import time
 from collections import Counter
 from typing import Any, get_args
 
@@ -20,7 +21,8 @@ class BatchMetrics:
     def __init__(self, function_name: str) -> None:
         self.reasons: Counter[str] = Counter()
         self.sizes, self.queued_s, self.run_s = Recent(), Recent(), Recent()
-        self.size_in_use = 0
+        self.size_in_use = self.isolated_errors = self.extra_runs = 0
+        self.started_at = time.monotonic()
         self.blocked_s: float | None = None
         self._length = -1
         with contained(_DOING):
@@ -55,6 +57,8 @@ class BatchMetrics:
             reason: make(counter, "serve_ext_batches", "Batches, by why they went.", reason=reason)
             for reason in get_args(Reason)
         }
+        self._errors = make(counter, "serve_ext_isolated_errors", "Calls that failed alone.")
+        self._reruns = make(counter, "serve_ext_extra_runs", "Runs of parts of a failed batch.")
         self._in_use = make(gauge, "serve_ext_batch_size_in_use", "The size that counts as full.")
         self._queued = make(
             histogram,
@@ -81,6 +85,7 @@ class BatchMetrics:
         filling_s: float,
         queued_s: float,
     ) -> None:
+        self.started_at = time.monotonic()
         self.reasons[reason] += 1
         self.sizes.add(sample.size)
         self.queued_s.add(queued_s)
@@ -96,6 +101,14 @@ class BatchMetrics:
             self._queued.observe(queued_s * 1000)
             if sample.padded:
                 self._padding.observe(100 - sample.useful / sample.padded * 100)
+
+    def isolated(self, errors: int = 0, extra_runs: int = 0) -> None:
+        self.isolated_errors += errors
+        self.extra_runs += extra_runs
+        with contained(_DOING):
+            for counter, count in (self._errors, errors), (self._reruns, extra_runs):
+                if count:
+                    counter.inc(count)
 
     def ended(self, seconds: float) -> None:
         self.run_s.add(seconds)

@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import math
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from serve_ext._batching.adapter import stored_extras
@@ -12,6 +14,7 @@ from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.policy import settings
 from serve_ext._batching.policy.plan import LOOKAHEAD
 from serve_ext._ray import batch_queue as doctors_view
+from serve_ext._ray import load
 from serve_ext._sizing.adapter.discovery import shape_of
 from serve_ext._sizing.adapter.replica import replica
 from serve_ext._sizing.policy.limits import MOST_SIZED
@@ -115,10 +118,26 @@ def _snapshot() -> list[dict[str, Any]]:
                 "queue_s": report.queued_s.mean,
                 "model_s": report.run_s.mean,
                 "blocked_s": report.blocked_s,
+                "age_s": time.monotonic() - report.started_at,
+                "isolated_errors": report.isolated_errors,
+                "extra_runs": report.extra_runs,
                 "reasons": dict(report.reasons),
             }
         result.append(entry)
     return result
 
 
+def _work(most_calls: float) -> Iterator[load.Work]:
+    for holder in list(replica.holders):
+        if ours := vars(holder).get(_QUEUE):
+            function, unsent = ours.batcher.function, load.tallies[id(holder)].unsent
+            waiting = sum(queue.length() for queue in list(ours.batcher.queues.values()))
+            batch_s = function.tuner.best_call_s(most_calls / function.concurrency)
+            call_s = batch_s and batch_s / function.concurrency
+            if function.calls:
+                calls = function.calls + unsent
+                yield load.Work(id(holder), calls, waiting + unsent, function.inside_s, call_s)
+
+
 doctors_view.sources.append(_snapshot)
+load.work_sources.append(_work)

@@ -9,7 +9,7 @@ from serve_ext._batching.policy.measure import Measure, Measured
 from serve_ext._batching.policy.padding import similar_to_oldest
 from serve_ext._batching.policy.wait import NO_REGROUP, Regroup
 
-Reason = Literal["full", "limit", "timeout", "quiet", "budget"]
+Reason = Literal["full", "length", "limit", "timeout", "quiet", "budget"]
 
 # Grouping by length looks this many batches deep, which bounds its cost on a long queue.
 LOOKAHEAD = 8
@@ -116,6 +116,7 @@ def _take(index: int, bucket: Collection[T], reason: Reason, rules: Rules) -> Ba
         items, size = longest_fit(candidates)
         items.sort(key=lambda item: item.queued_at)
     held_back = size >= cap or len(items) < len(candidates)
+    reason = "length" if reason == "full" and rules.overhead and not held_back else reason
     return Batch(index, items, size, cap if held_back else None, reason)
 
 

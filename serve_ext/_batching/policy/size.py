@@ -77,6 +77,21 @@ class SizeLearner:
         """Whether the cost at about this size is measured, and not inferred."""
         return self._curve.batches(max(0, bisect_right(self._sizes, size) - 1)) >= _ENOUGH_BATCHES
 
+    def best_rate(self, largest: float, is_chosen: bool = True) -> float:
+        """Work a second at the best size up to `largest`, even if traffic never reaches that.
+
+        Beyond the sizes that have run, cost is taken to go on in a straight line. Unless the size
+        `is_chosen` by this learner, the largest is used whatever it costs.
+        """
+        top = max((size for size in self._sizes if self.has_run(size)), default=1)
+        if is_chosen and self.size() < top:
+            largest = min(largest, self.size())
+        if largest <= top:
+            return largest / self.cost(largest)
+        slope = max(0.0, self.cost(top) - self.cost(top / 2)) / (top / 2)
+        rate = largest / (self.cost(top) + slope * (largest - top))
+        return max(rate, top / self.cost(top)) if is_chosen else rate
+
     def size_that_pays(self) -> int:
         """The size below which the rate is seen to suffer. The size in use may be a guess."""
         return min(self._sizes[self._paying_rung], self.size())

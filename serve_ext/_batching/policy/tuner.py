@@ -47,7 +47,7 @@ class Tuner:
         # The largest size that the replica has time for.
         self.largest: float = math.inf
         self._regroup = NO_REGROUP
-        self._is_joining = False
+        self._is_joining, self._is_adaptive = False, True
         self._recent_size, self._recent_calls = Recent(memory=8), Recent(memory=8)
 
     def size_of_a_call(self) -> float:
@@ -55,11 +55,20 @@ class Tuner:
         calls = self._recent_calls
         return self._recent_size.mean / calls.mean if calls.count else 1.0
 
+    def best_call_s(self, most_calls: float) -> float | None:
+        """A call's share of a batch's time, at the best size that so many calls can reach."""
+        if not self.sizes.observations:
+            return None
+        unit = self.size_of_a_call()
+        largest = max(1.0, min(self._ceiling, self.sizes.largest, most_calls * unit))
+        return unit / self.sizes.best_rate(largest, self._is_adaptive)
+
     def rules(
         self, ceiling: int, wait_s: float, at_limit: bool, adaptive: bool, now: float
     ) -> Rules:
         if ceiling != self._ceiling:
             self._ceiling, self.sizes = ceiling, SizeLearner(ceiling)
+        self._is_adaptive = adaptive
         self.sizes.largest = int(min(ceiling, self.largest, self.memory.largest(now)))
         if not adaptive:
             return Rules(

@@ -19,6 +19,7 @@ from ray.serve._private.build_app import build_app
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
 from serve_ext import _registry
+from serve_ext._autoscaling.adapter.config import conflict
 from serve_ext._config.adapter import ignored_keys, schema
 from serve_ext._config.policy import scaling
 from serve_ext._finding import Finding
@@ -94,6 +95,8 @@ def _judge(
         if autoscaling := configs[name].autoscaling_config:
             for finding in scaling.doubts(dict(autoscaling), verdict.limit):
                 yield name, finding
+        if why := conflict(name, configs[name], bool(application.get("autoscaling_policy"))):
+            yield name, Finding("invalid-option", why)
         router_config = configs[name].request_router_config
         if KEY in router_config.request_router_kwargs:
             try:

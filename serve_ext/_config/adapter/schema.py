@@ -35,6 +35,7 @@ _MODELS = {
     "gang_scheduling_config": config.GangSchedulingConfig,
     "deployment_actors": config.DeploymentActorConfig,
 }
+DEFAULT_POLICY = config.AutoscalingPolicy.model_fields["policy_function"].default
 LISTS = {
     "applications": "application",
     "deployments": "deployment",

@@ -60,7 +60,8 @@ _ELSEWHERE = {
     ),
     KEY: "under request_router_config.request_router_kwargs",
     **dict.fromkeys(
-        ("deadline", "batching"), f"under request_router_config.request_router_kwargs.{KEY}"
+        ("deadline", "batching", "transport", "admission"),
+        f"under request_router_config.request_router_kwargs.{KEY}",
     ),
 }
 

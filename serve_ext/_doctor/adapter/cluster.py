@@ -5,10 +5,12 @@ from typing import Any
 
 import ray
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+from ray.serve.generated import serve_pb2
 
+from serve_ext._autoscaling.adapter.config import target_of
 from serve_ext._doctor.adapter import inside, targets
 from serve_ext._doctor.adapter.connection import joined
-from serve_ext._doctor.facts import Cluster, Deployment, Process, Unreachable
+from serve_ext._doctor.facts import Application, Cluster, Deployment, Process, Unreachable
 from serve_ext._hooks import Mismatch
 from serve_ext._ray import marker
 from serve_ext._sizing.adapter import app_limits
@@ -32,9 +34,10 @@ def gather(address: str, timeout_s: float) -> Cluster:
             controller._all_running_replicas.remote(),
             controller.get_proxies.remote(),
             controller.get_app_configs.remote(),
+            controller.list_serve_statuses.remote(),
         ]
         try:
-            infos, replicas, proxies, app_configs = ray.get(questions, timeout=timeout_s)
+            infos, replicas, proxies, app_configs, statuses = ray.get(questions, timeout=timeout_s)
         except ray.exceptions.RayError as error:
             raise Unreachable(
                 f"Serve's controller gave no answer within {timeout_s:g} s "
@@ -67,33 +70,44 @@ def gather(address: str, timeout_s: float) -> Cluster:
                 )
                 for key, (info, _) in infos.items()
             ],
+            applications=list(map(_application, statuses)),
         )
+
+
+def _application(serialized: bytes) -> Application:
+    overview = serve_pb2.StatusOverview.FromString(serialized)
+    status = serve_pb2.ApplicationStatus.Name(overview.app_status.status)
+    # A traceback ends with its cause.
+    messages = [overview.app_status.message]
+    messages += [each.message for each in overview.deployment_statuses.deployment_statuses]
+    ends = (message.strip().splitlines()[-1] for message in messages if message.strip())
+    return Application(overview.name, status.removeprefix("APPLICATION_STATUS_"), " ".join(ends))
 
 
 def _deployment(key: Any, info: Any, app_config: Any, replicas: list[Process]) -> Deployment:
     config = info.deployment_config
-    overrides = [each for each in getattr(app_config, "deployments", ()) if each.name == key.name]
-    if any("max_ongoing_requests" in each.model_fields_set for each in overrides):
-        set_by = "config"
-    elif "max_ongoing_requests" in config.user_configured_option_names:
-        set_by = "code"
-    elif (
-        marker.read_note(config).get("limit", config.max_ongoing_requests)
-        != config.max_ongoing_requests
-    ):
-        set_by = "serve_ext"
+    limit = config.max_ongoing_requests
+    differs_from_code = marker.read_note(config).get("limit", limit) != limit
+    if "max_ongoing_requests" in config.user_configured_option_names:
+        # The latest Serve config may have failed to deploy, so it counts only if it agrees.
+        is_in_config = any(
+            (each.name, each.max_ongoing_requests) == (key.name, limit)
+            for each in getattr(app_config, "deployments", ())
+        )
+        set_by = "config" if is_in_config or differs_from_code else "code"
     else:
-        set_by = "default"
+        set_by = "serve_ext" if differs_from_code else "default"
     return Deployment(
         application=key.app_name,
         name=key.name,
         imported=marker.is_marked(config),
         is_ingress=info.ingress,
-        limit=config.max_ongoing_requests,
+        limit=limit,
         limit_set_by=set_by,
         on_default_target=app_limits.on_default_target(config),
         replicas=replicas,
         is_python=config.needs_pickle(),
+        target_utilization=target_of(key.name, config),
     )
 
 

@@ -24,6 +24,8 @@ def look(actor: Any) -> dict[str, Any]:
             seen["batches"] = sys.modules["serve_ext._ray.batch_queue"].snapshot()
         if windows := sys.modules.get("serve_ext._ray.windows"):
             seen["window"] = windows.snapshot()
+        if load := sys.modules.get("serve_ext._ray.load"):
+            seen["load"] = load.snapshot()
         if bundles := sys.modules.get("serve_ext._ray.bundles"):
             seen["bundles"] = bundles.snapshot()
         seen["batches"] = seen["batches"] or _settings(replica._user_callable_wrapper.user_callable)

@@ -9,7 +9,8 @@ DOCTOR_INTERNALS = (
     having(
         "ray.serve._private.controller",
         "ServeController",
-        "_all_running_replicas get_app_configs get_proxies list_deployments_internal",
+        "_all_running_replicas get_app_configs get_proxies list_deployments_internal "
+        "list_serve_statuses",
     ),
     having(_COMMON, "RunningReplicaInfo", "get_actor_handle is_cross_language replica_id"),
     having(_REPLICA, "ReplicaActor", "_replica_impl"),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from serve_ext._batching.adapter.queue import calls_to_keep_busy
+from serve_ext._ray import load
 from serve_ext._sizing.adapter.replica import replica
 from serve_ext.extension import contained
 
@@ -16,6 +17,7 @@ class BatchedCallee:
 
     def __init__(self, function: Callable[[Any], Any], holder: Any) -> None:
         self.identity: Hashable = id(holder)
+        self.add_unsent: Callable[[int], None] = load.tallies[id(holder)].add_unsent
         self._function = function
         self._holder = holder
 

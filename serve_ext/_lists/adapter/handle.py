@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
+from serve_ext._ray import load
 from serve_ext._ray.router import ADMITS
 from serve_ext.extension import contained
 
@@ -22,6 +23,7 @@ class HandleCallee:
         self._handle = handle.options()
         self.identity: Hashable = id(self._handle._router)
         self._router = vars(self._handle._router).get("_asyncio_router")
+        self.add_unsent: Callable[[int], None] = load.tallies[handle.deployment_id].add_unsent
         self._unassigned = 0
 
     def room(self, in_flight: int, lists: int) -> int:

@@ -83,7 +83,7 @@ class RouterAdapter:
         self._router = router
         self._loop = loop
         self._name = uuid.uuid4().hex[:12]
-        self._waits = Recent()
+        self._waits, self._placed_at = Recent(), self._loop.time()
         self._options = LastGood(
             DeadlineOptions(
                 initial_s=router.queue_len_response_deadline_s,
@@ -149,6 +149,8 @@ class RouterAdapter:
             "replicas": len(self._pool.replicas),
             "requests": self._waits.count,
             "wait_s": self._waits.mean,
+            "age_s": self._loop.time() - self._placed_at,
+            "queued": self._metrics_manager.num_queued_requests,
         }
 
     def _drop_all(self) -> None:
@@ -183,7 +185,8 @@ class RouterAdapter:
             request, lambda: wrapped(*args, **kwargs)
         )
         self._safely(self._assigned, request, chosen.replica_id)
-        self._waits.add(self._loop.time() - start)
+        self._placed_at = self._loop.time()
+        self._waits.add(self._placed_at - start)
         return chosen
 
     async def _without_queueing(self, request: Any) -> Any:

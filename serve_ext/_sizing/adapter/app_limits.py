@@ -8,9 +8,10 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from serve_ext import _log
+from serve_ext._options import Options, salvage
 from serve_ext._ray import marker
 from serve_ext._ray.built_app import deployments_of
-from serve_ext._ray.stored_options import LastGood
+from serve_ext._ray.stored_options import LastGood, raw
 from serve_ext._sizing.adapter import discovery
 from serve_ext._sizing.policy import limits
 from serve_ext.extension import contained, is_marked
@@ -115,6 +116,8 @@ def _callees(app: Any, deployment: Any) -> list[str]:
 def on_default_target(config: Any) -> bool:
     scaling = config.autoscaling_config
     if not scaling or scaling.target_ongoing_requests != DEFAULT_TARGET_ONGOING_REQUESTS:
+        return False
+    if salvage(raw(config), Options())[0].autoscaling.target_utilization:
         return False
     # Under num_replicas="auto", Ray fills the default in as if the user had written it.
     auto = "num_replicas" in config.user_configured_option_names

@@ -81,7 +81,11 @@ class _Replica:
         with contained("finding a replica's batched functions"):
             if is_marked(instance, "batching"):
                 definition = instance._user_callable_wrapper._deployment_def
-                self.holders.update(discovery.batch_holders(definition))
+                own = discovery.batch_holders(definition)
+                # Its imports may have made other deployments' too. Any that it calls come back.
+                self.holders = WeakSet(
+                    [*own, *(each for each in self.holders if "queue" in vars(each))]
+                )
         return await self._change(instance, instance._deployment_config, wrapped, args, kwargs)
 
     async def reconfigure(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:

@@ -171,5 +171,6 @@ def default_target(name: str, fill: int) -> str:
     value = fill or "the number of requests in a full batch"
     return (
         f"{name} batches, but autoscales on the default target_ongoing_requests of 2, so it adds "
-        f"replicas before batches fill. Set target_ongoing_requests to about {value}."
+        f"replicas before batches fill. Set target_ongoing_requests to about {value}, or scale on "
+        'measured capacity with serve_ext.options(autoscaling={"target_utilization": 0.7}).'
     )

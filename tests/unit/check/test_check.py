@@ -15,6 +15,10 @@ FAULTY = APP + (
     "    deployments:\n      - name: Model\n        autoscaling_config:\n"
     "          max_ongoing_requests: 6\n"
 )
+ON_CAPACITY = (
+    "request_router_config: "
+    "{request_router_kwargs: {serve_ext: {autoscaling: {target_utilization: 0.7}}}}"
+)
 
 
 def indented(text, spaces):
@@ -49,6 +53,14 @@ def codes(result):
         (deployment("min_replicas: 2"), "misplaced-key", "under autoscaling_config"),
         (deployment("runtime_env: {}"), "misplaced-key", "under ray_actor_options"),
         (deployment("max_batch_size: 8"), "misplaced-key", "@serve.batch"),
+        (deployment(f"{ON_CAPACITY}, autoscaling_config: null"), "invalid-option", "not autoscale"),
+        (
+            deployment(
+                f"{ON_CAPACITY}, autoscaling_config: {{policy: {{policy_function: 'a:b'}}}}"
+            ),
+            "invalid-option",
+            "policy of your own",
+        ),
         (deployment("serve_ext: {}"), "misplaced-key", "request_router_kwargs"),
         (APP + "    port: 80\n", "misplaced-key", "belongs under http_options"),
         (deployment("maxConcurrentQueries: 9"), "removed-key", "Use max_ongoing_requests"),

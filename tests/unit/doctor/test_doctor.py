@@ -19,10 +19,22 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
     if imported:
         batch["measured"] = {**measured, "reasons": {reason: 9}}
     router = {"application": "app", "deployment": "Model", "requests": 5, "wait_s": router_s}
-    replica = Process("replica a", {**ACTIVE, "batches": [batch], "routers": [router]})
+    seen = {**ACTIVE, "batches": [batch], "routers": [router], "load": more.pop("load", None)}
+    replica = Process("replica a", seen)
     fields = {"on_default_target": False, "replicas": [replica], **more}
     model = Deployment("app", "Model", imported, True, limit, "default", **fields)
     return diagnose(Cluster(Process("controller", ACTIVE), [Process("proxy on b", proxy)], [model]))
+
+
+def load(busy, idle_s=0):
+    sample = {
+        "offered": 100,
+        "begun": 100,
+        "held_s": 100,
+        "batches_s": 10 * busy,
+        "of_a_later_release": 1,
+    }
+    return {"seconds": 10, "sample": sample, "age_s": 0, "capacity": 10, "idle_s": idle_s}
 
 
 @pytest.mark.parametrize(
@@ -38,6 +50,11 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
         ({"queue_s": 1, "reason": "timeout"}, "Lower batch_wait_timeout_s"),
         ({"router_s": 4, "blocked_s": 0.2}, "for 200 ms at a time"),
         ({"router_s": 4}, "Add replicas"),
+        ({"router_s": 4, "load": load(1)}, "for it. This load needs 2."),
+        ({"router_s": 4, "load": load(1), "target_utilization": 0.4}, "needs 3 replicas. If they"),
+        ({"router_s": 4, "load": load(0.3)}, "None: the replicas are at 30%"),
+        ({"router_s": 4, "load": load(0, idle_s=25)}, "idle for 25 s"),
+        ({"load": load(0, idle_s=None)}, "no request yet"),
         ({"replicas": []}, "No replica is running"),
         ({"replicas": [Process("replica c", problem="gave no answer")]}, "Look at replica c"),
     ],

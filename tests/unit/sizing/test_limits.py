@@ -186,6 +186,11 @@ def test_a_callers_own_small_limit_is_a_conflict(said):
 def test_the_default_autoscaling_target(options, warns, said):
     limits(bind(Batched, **options))
     assert any("target_ongoing_requests to about 32" in line for line in said) == warns
+    assert any("target_utilization" in line for line in said) == warns
+    said.clear()
+    on_capacity = serve_ext.options(autoscaling={"target_utilization": 0.7})
+    limits(on_capacity(serve.deployment(**options)(Batched)).bind())
+    assert not any("autoscales" in line for line in said)
 
 
 @pytest.mark.parametrize(

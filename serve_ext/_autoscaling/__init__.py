@@ -1,0 +1,1 @@
+"""Measures load and capacity, and autoscales on them where that is asked for."""

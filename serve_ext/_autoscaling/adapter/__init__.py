@@ -1,0 +1,1 @@
+"""Autoscaling's hooks in routers, replicas and the controller."""

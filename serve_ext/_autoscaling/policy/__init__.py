@@ -1,0 +1,1 @@
+"""What load and capacity are, and how many replicas they call for."""

@@ -1,0 +1,83 @@
+"""Turns what happens in one replica into samples."""
+
+from collections.abc import Hashable, Iterable
+from typing import Protocol
+
+from serve_ext._autoscaling.policy.sample import Sample
+
+
+class Work(Protocol):
+    """One batched function's load since it was first called."""
+
+    @property
+    def function(self) -> Hashable: ...
+    @property
+    def calls(self) -> int: ...
+    @property
+    def waiting(self) -> int: ...
+    @property
+    def inside_s(self) -> float: ...
+    @property
+    def call_s(self) -> float | None: ...
+
+
+class Meter:
+    """Counts one replica's requests, and how long it holds them."""
+
+    def __init__(self, limit: int, now: float) -> None:
+        self.limit = limit
+        self.ongoing = 0
+        self.last_busy_at: float | None = None
+        self.sampled_at = self._counted_at = now
+        self._offered = self._begun = self._held_s = self._full_s = self._unsent_s = 0.0
+        self._seen: dict[Hashable, tuple[int, float]] = {}
+
+    def offer(self, requests: float, unsent_s: float) -> None:
+        self._offered += requests
+        self._unsent_s += unsent_s
+
+    def begin(self, now: float) -> None:
+        self._advance(now)
+        self.ongoing += 1
+        self._begun += 1
+
+    def end(self, now: float) -> None:
+        self._advance(now)
+        self.ongoing = max(0, self.ongoing - 1)
+
+    def sample(self, functions: Iterable[Work], now: float) -> Sample | None:
+        """All since the last sample. None, with nothing lost, while some cost is unknown."""
+        self._advance(now)
+        items = batches_s = backlog_s = inside_s = 0.0
+        seen = {}
+        for work in functions:
+            calls_before, inside_before_s = self._seen.get(work.function, (0, 0.0))
+            if work.call_s is None:
+                return None
+            seen[work.function] = work.calls, work.inside_s
+            items += work.calls - calls_before
+            batches_s += (work.calls - calls_before) * work.call_s
+            backlog_s += work.waiting * work.call_s
+            inside_s += work.inside_s - inside_before_s
+        sample = Sample(
+            offered=self._offered,
+            begun=self._begun,
+            items=items,
+            held_s=self._held_s,
+            batches_s=batches_s,
+            # Below 0 when a batch ends that earlier samples have counted, or for a list's calls.
+            slots_s=(self._held_s - inside_s) / self.limit,
+            full_s=self._full_s,
+            backlog_s2=backlog_s * (now - self.sampled_at),
+            unsent_s=self._unsent_s,
+        )
+        self._seen, self.sampled_at = seen, now
+        self._offered = self._begun = self._held_s = self._full_s = self._unsent_s = 0.0
+        return sample
+
+    def _advance(self, now: float) -> None:
+        if self.ongoing:
+            self.last_busy_at = now
+            self._held_s += self.ongoing * (now - self._counted_at)
+            self._full_s += (self.ongoing >= self.limit) * (now - self._counted_at)
+        self._counted_at = now

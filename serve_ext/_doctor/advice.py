@@ -1,0 +1,116 @@
+"""The one change that would help a deployment most."""
+
+from collections import Counter
+from typing import Any
+
+from serve_ext._batching.policy.advice import blocking_advice
+from serve_ext._doctor.facts import Cluster, Deployment
+from serve_ext._sizing.policy import limits
+
+# Waiting for less than this is not worth a change.
+_NOTICEABLE_MS = 20.0
+# After this long without a request, the measured times say nothing of the present.
+_IDLE_S = 10.0
+
+
+def _verdict(cluster: Cluster, deployment: Deployment) -> limits.Verdict:
+    siblings = {d.name: d for d in cluster.deployments if d.application == deployment.application}
+    nodes: dict[str, limits.Node] = {}
+
+    def visit(each: Deployment) -> None:
+        del siblings[each.name]
+        calls = sorted(
+            {name for replica in each.replicas for name in replica.seen.get("calls", ())}
+        )
+        for name in calls:
+            if name in siblings:
+                visit(siblings[name])
+        nodes[each.name] = limits.Node(
+            each.name,
+            each.limit,
+            batches=tuple(each.shapes()),
+            calls=tuple(calls),
+            max_replicas=len(each.replicas) or 1,
+            on_default_target=each.on_default_target,
+        )
+
+    visit(deployment)
+    return limits.plan(list(nodes.values()), may_resize=False)[deployment.name]
+
+
+def advice(cluster: Cluster, deployment: Deployment, report: dict[str, Any]) -> str:
+    """The first that applies, in order of how much each usually costs."""
+    for app in cluster.applications:
+        if app.name == deployment.application and app.has_failed:
+            return f"The app is {app.status}, so fix that first: {app.message}"
+    if silent := [replica.name for replica in deployment.replicas if replica.problem]:
+        return f"Look at {silent[0]}: it is frozen, overloaded or cut off."
+    if not deployment.replicas:
+        return "No replica is running. If one should be, see `serve status`."
+    if not deployment.is_python:
+        return "None: it runs in Java, where the plugin does nothing and the doctor cannot look."
+
+    remarks = {remark.kind: remark.message for remark in _verdict(cluster, deployment).remarks}
+    if clash := remarks.get("conflict"):
+        would_size = not deployment.imported and deployment.limit_set_by == "default"
+        alternative = " Or add `import serve_ext`, which sizes it." if would_size else ""
+        return clash.removeprefix(f"{deployment.name}: ") + alternative
+    if not deployment.imported:
+        fallback = "Its settings show no fault. Add `import serve_ext` to measure where time goes."
+        return remarks.get("autoscaling") or remarks.get("hint") or fallback
+    if missing := report["plugin"]["inactive"]:
+        return f"Install serve_ext, or unset SERVE_EXT_DISABLE, where the {missing[0]} runs."
+    if blocking := [batch for batch in report["batches"] if batch["blocked_ms"]]:
+        return blocking_advice(blocking[0]["function"], blocking[0]["blocked_ms"])
+    if "autoscaling" in remarks:
+        return remarks["autoscaling"]
+
+    load = report["load"]
+    if load and load["idle_s"] is None:
+        return "None: it has had no request yet."
+    if load and load["idle_s"] >= _IDLE_S:
+        return f"None: it has been idle for {load['idle_s']:.0f} s."
+    return _for_waiting(deployment, report, remarks.get("hint"))
+
+
+def _for_waiting(deployment: Deployment, report: dict[str, Any], hint: str | None) -> str:
+    router_ms = report["router_wait_ms"] or 0
+    busiest = max(report["batches"] or [{}], key=lambda batch: batch.get("model_ms") or 0)
+    model_ms, queue_ms = busiest.get("model_ms") or 0, busiest.get("queue_ms") or 0
+    if router_ms + queue_ms <= max(_NOTICEABLE_MS, model_ms):
+        return "None: requests spend little time waiting."
+    if not model_ms:
+        return _for_load(deployment, report["load"], router_ms) or (
+            f"Requests wait {router_ms:.0f} ms for a slot. Add replicas, or raise "
+            "max_ongoing_requests if the replicas have capacity to spare."
+        )
+    reason = Counter(busiest["reasons"]).most_common(1)[0][0]
+    window = report["window"]
+    # Below the ceiling, it is the window that ends a batch, and a higher limit would not help.
+    is_at_limit = reason == "limit" and (not window or window["bounded_by"] == "ceiling")
+    if is_at_limit or (hint and router_ms > queue_ms):
+        return hint or "Raise max_ongoing_requests: it is what ends most batches."
+    if reason in ("timeout", "quiet") and queue_ms > max(router_ms, 1.5 * model_ms):
+        return f"Lower batch_wait_timeout_s of {busiest['function']}: its batches rarely fill."
+    load, wait_ms = report["load"], router_ms + queue_ms
+    count = f" This load needs {load['replicas_needed']}." if load else ""
+    return _for_load(deployment, load, wait_ms) or (
+        f"Add replicas: the model is busy, and requests wait {wait_ms:.0f} ms for it.{count}"
+    )
+
+
+def _for_load(deployment: Deployment, load: dict[str, Any] | None, wait_ms: float) -> str | None:
+    """What to say where adding replicas by hand would be wrong."""
+    if not load:
+        return None
+    if load["replicas_needed"] <= len(deployment.replicas):
+        return (
+            f"None: the replicas are at {load['utilization']:.0%} of their capacity. Requests have "
+            f"waited {wait_ms:.0f} ms in bursts, or before the load fell."
+        )
+    if load["autoscaled_on_it"]:
+        return (
+            f"This load needs {load['replicas_needed']} replicas. If they do not come after "
+            "upscale_delay_s, raise max_replicas or add resources."
+        )
+    return None

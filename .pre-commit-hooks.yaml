@@ -5,3 +5,10 @@
   language: python
   types_or: [yaml, json]
   require_serial: true
+- id: serve-ext-check-python
+  name: serve-ext check (Python)
+  description: Find Ray Serve settings in Python that Ray ignores or rejects, without running it.
+  entry: serve-ext check --skip-unrelated
+  language: python
+  types: [python]
+  require_serial: true

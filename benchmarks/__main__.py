@@ -48,6 +48,7 @@ GROUPS = {
         routing.overhead,
         router_scale.router_scale,
         checker.checker,
+        checker.checker_start,
     )
 }
 

@@ -1,4 +1,4 @@
-"""The `serve-ext` command."""
+"""The `serve-ext` command. Each subcommand imports only what it needs, to start quickly."""
 
 import argparse
 import io
@@ -7,11 +7,7 @@ import math
 import sys
 from collections.abc import Sequence
 
-from serve_ext._check.files import Check
 from serve_ext._check.formats import FORMATS
-from serve_ext._doctor import table
-from serve_ext._doctor.diagnosis import diagnose
-from serve_ext._doctor.facts import Unreachable
 from serve_ext._exit_codes import FAULTS, FINE, INCOMPLETE
 from serve_ext._finding import SEVERITIES
 
@@ -24,29 +20,33 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    check = Check(
-        ignore=frozenset(arguments.ignore),
-        app_dir=arguments.app_dir,
-        build=arguments.build,
-        skip_unrelated=arguments.skip_unrelated,
-    )
-    for path in dict.fromkeys(arguments.paths):
-        check.add(path)
-    sys.stdout.write(FORMATS[arguments.format](check.findings))
-    errors = sum(each.severity == "error" for each in check.findings)
-    warnings = len(check.findings) - errors
-    print(
-        f"Checked {check.configs} Serve config(s): {errors} error(s), {warnings} warning(s).",
-        file=sys.stderr,
-    )
-    if check.incomplete:
-        return INCOMPLETE
-    return FAULTS if errors or (arguments.strict and warnings) else FINE
+    from serve_ext._check import command
+
+    return command.run(arguments)
+
+
+def _schema(_: argparse.Namespace) -> int:
+    from serve_ext._config.adapter import json_schema
+
+    print(json.dumps(json_schema.build(), indent=2))
+    return FINE
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"serve-ext {version('serve-ext')} (Ray {version('ray')})")
+        parser.exit()
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    # Here, so that `check` works on a Ray whose cluster internals have moved.
+    from serve_ext._doctor import table
     from serve_ext._doctor.adapter import cluster, connection, job
+    from serve_ext._doctor.diagnosis import diagnose
+    from serve_ext._doctor.facts import Unreachable
 
     try:
         address = connection.find(arguments.address, arguments.timeout)
@@ -83,6 +83,7 @@ def _seconds(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     # No abbreviations: each would become a promise that a later flag could break.
     parser = argparse.ArgumentParser(prog="serve-ext", allow_abbrev=False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     check = commands.add_parser(
@@ -105,8 +106,17 @@ def _parser() -> argparse.ArgumentParser:
         help="comma-separated",
     )
     add("--import", dest="build", action="store_true", help="also build the apps that configs name")
-    add("--app-dir", default=".", metavar="DIR", help="where to import apps from")
+    add("--app-dir", metavar="DIR", help="where the code is, to check configs together with it")
     add("--skip-unrelated", action="store_true", help="pass over files that never mention Serve")
+    add("--python", action="store_true", help="let the Python files in folders fail the run")
+    add = check.add_mutually_exclusive_group().add_argument
+    add("--fix", action="store_const", const="write", help="move and rename stray keys in YAML")
+    add("--diff", dest="fix", action="store_const", const="diff", help="show what --fix would do")
+
+    schema = commands.add_parser(
+        "schema", help="print a JSON Schema of Serve's config, for editors"
+    )
+    schema.set_defaults(run=_schema)
 
     doctor = commands.add_parser(
         "doctor",

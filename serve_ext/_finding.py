@@ -19,9 +19,19 @@ SEVERITIES = {
     "too-large": "error",
     "not-checkable": "warning",
     "build-failed": "error",
+    "invalid-python": "error",
+    "unwritable": "error",
 }
 # These mean that something was not checked.
-INCOMPLETE = {"unreadable", "invalid-yaml", "too-large", "not-checkable", "build-failed"}
+INCOMPLETE = {
+    "unreadable",
+    "invalid-yaml",
+    "too-large",
+    "not-checkable",
+    "build-failed",
+    "invalid-python",
+    "unwritable",
+}
 
 
 class Finding(NamedTuple):
@@ -35,6 +45,16 @@ class Finding(NamedTuple):
     is_stray_key: bool = False
     # The key that was probably meant.
     suggestion: str | None = None
+    # The one place that a stray key can have been meant for: a section, and the keys from there.
+    reading: tuple[str, ...] = ()
+    # Whether Ray fails on a stray key, where it usually ignores one.
+    is_refused: bool = False
+    # For `--fix`: the keys and indices from the config's root to the stray key and to its place,
+    # or else why it has no fix.
+    move: tuple[tuple[Any, ...], tuple[Any, ...]] | None = None
+    unfixable: str = ""
+    # True if it is shown, but may not fail the run.
+    is_advisory: bool = False
     # The deployment that it is about, if it was found by building the app.
     deployment: str | None = None
     # Where it is in the text that was parsed, which may be embedded in a file.
@@ -49,4 +69,4 @@ class Finding(NamedTuple):
 
     @property
     def severity(self) -> str:
-        return SEVERITIES[self.code]
+        return "warning" if self.is_advisory else SEVERITIES[self.code]

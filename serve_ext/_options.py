@@ -1,15 +1,15 @@
 """The per-deployment options: their shape, their defaults, and what is wrong with bad ones."""
 
-import difflib
 import math
 import os
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from serve_ext._finding import Finding
+from serve_ext._spelling import nearest, only_reading
 
 # The key under `request_router_kwargs`. Users store it in their YAML.
 KEY = "serve_ext"
@@ -84,39 +84,70 @@ def _is_number(value: Any) -> bool:
     return is_real and abs(value) <= sys.float_info.max
 
 
-_Rule = tuple[Callable[[Any], bool], str]
-_SECONDS: _Rule = (lambda value: _is_number(value) and value > 0, "a number of seconds above 0")
-_FLAG: _Rule = (lambda value: isinstance(value, bool), "true or false")
+class _Rule(NamedTuple):
+    """What an option's value must be: as a test, in words, and in JSON Schema."""
+
+    accepts: Callable[[Any], bool]
+    wanted: str
+    schema: dict[str, Any]
+
+    def or_none(self) -> "_Rule":
+        schema = {**self.schema, "type": [self.schema["type"], "null"]}
+        return _Rule(lambda value: value is None or self.accepts(value), self.wanted, schema)
+
+
+def _one_of(wanted: str, *choices: Any) -> _Rule:
+    def accepts(value: Any) -> bool:
+        return any(isinstance(value, type(each)) and value == each for each in choices)
+
+    return _Rule(accepts, wanted, {"enum": list(choices)})
+
+
+_SECONDS = _Rule(
+    lambda value: _is_number(value) and value > 0,
+    "a number of seconds above 0",
+    {"type": "number", "exclusiveMinimum": 0},
+)
+_FLAG = _one_of("true or false", True, False)
 _RULES: dict[str, dict[str, _Rule]] = {
     "deadline": {
         "initial_s": _SECONDS,
-        "multiplier": (lambda value: _is_number(value) and value >= 1, "a number of 1 or more"),
+        "multiplier": _Rule(
+            lambda value: _is_number(value) and value >= 1,
+            "a number of 1 or more",
+            {"type": "number", "minimum": 1},
+        ),
         "max_s": _SECONDS,
         "adaptive": _FLAG,
     },
     "batching": {
         "auto_limit": _FLAG,
-        "on_conflict": (lambda value: value in ("warn", "error"), "'warn' or 'error'"),
+        "on_conflict": _one_of("'warn' or 'error'", "warn", "error"),
         "adaptive": _FLAG,
     },
-    "transport": {
-        "bundle": (lambda value: value == "auto" or _FLAG[0](value), "true, false or 'auto'"),
-    },
+    "transport": {"bundle": _one_of("true, false or 'auto'", True, False, "auto")},
     "admission": {
-        "timeout_s": (lambda value: value is None or _SECONDS[0](value), _SECONDS[1]),
+        "timeout_s": _SECONDS.or_none(),
         "shed": _FLAG,
-        "priority_header": (
-            lambda value: value in ("lower", "any", "ignore"),
-            "'lower', 'any' or 'ignore'",
-        ),
+        "priority_header": _one_of("'lower', 'any' or 'ignore'", "lower", "any", "ignore"),
     },
     "autoscaling": {
-        "target_utilization": (
-            lambda value: value is None or (_is_number(value) and 0 < value < 1),
+        "target_utilization": _Rule(
+            lambda value: _is_number(value) and 0 < value < 1,
             "a number between 0 and 1, such as 0.7",
-        ),
+            {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+        ).or_none(),
     },
 }
+
+
+def value_schemas() -> dict[str, dict[str, dict[str, Any]]]:
+    """The JSON Schema of each option, by section."""
+    defaults = asdict(Options())
+    return {
+        name: {key: {**rule.schema, "default": defaults[name][key]} for key, rule in rules.items()}
+        for name, rules in _RULES.items()
+    }
 
 
 def parse(raw: Any, fallback: DeadlineOptions | None = None) -> Options:
@@ -196,7 +227,7 @@ def _problems(raw: Any, default_initial_s: float) -> Iterator[Finding]:
     for section, rules in _RULES.items():
         values = raw.get(section)
         yield from _shape_problems((section,), values, rules)
-        for key, (accepts, wanted) in rules.items():
+        for key, (accepts, wanted, _) in rules.items():
             if isinstance(values, Mapping) and key in values and not accepts(values[key]):
                 given = reprlib.repr(values[key])
                 yield _problem((section, key), f"{KEY}.{section}.{key} is {given}. Use {wanted}.")
@@ -210,17 +241,6 @@ def _problems(raw: Any, default_initial_s: float) -> Iterator[Finding]:
             )
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.65) -> str | None:
-    """The choice that `word` was most likely meant to be, whatever its case style."""
-
-    def plain(text: str) -> str:
-        return text.lower().replace("_", "").replace("-", "")
-
-    by_plain = {plain(choice): choice for choice in choices}
-    matches = difflib.get_close_matches(plain(word[:100]), by_plain, n=1, cutoff=cutoff)
-    return by_plain[matches[0]] if matches else None
-
-
 def _shape_problems(
     path: tuple[str, ...], values: Any, known: Mapping[str, Any]
 ) -> Iterator[Finding]:
@@ -231,7 +251,12 @@ def _shape_problems(
                 guess = nearest(str(key), known)
                 hint = f"Did you mean {guess!r}? " if guess else ""
                 message = f"{where} has no key {reprlib.repr(key)}. {hint}Valid keys: {valid}."
-                yield _problem((*path, key), message)._replace(is_stray_key=True, suggestion=guess)
+                meant = only_reading(str(key), known)
+                yield _problem((*path, key), message)._replace(
+                    is_stray_key=True,
+                    suggestion=guess,
+                    reading=(KEY, *path, meant) if meant else (),
+                )
     elif values is not None:
         yield _problem(path, f"{where} is {reprlib.repr(values)}. Use a mapping with: {valid}.")
 

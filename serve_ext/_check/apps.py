@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from serve_ext._check.locate import Config
-from serve_ext._check.rules import applications
 from serve_ext._check.source import Source
 from serve_ext._finding import Finding
 
@@ -30,7 +29,7 @@ def check_import_path(import_path: str, app_dir: str) -> Iterator[Finding | None
 def check_config(config: Config, app_dir: str, known: list[Finding]) -> list[Finding]:
     """What building the config's apps adds to the findings that are `known` from its text."""
     findings, said = [], {(each.code, each.message) for each in known}
-    for app in applications(config):
+    for app in config.applications():
         if not (path := app.get("import_path")):
             continue
         deployments = app.get("deployments")

@@ -3,15 +3,34 @@
 import re
 from bisect import bisect_right
 from functools import cached_property
+from typing import NamedTuple
 
 from serve_ext._check.tree import Node
 from serve_ext._finding import Finding
 
+MAX_BYTES = 16 * 2**20
 _SNIPPET_WIDTH = 120
 _IGNORE = re.compile(r"#\s*serve-ext:\s*ignore(?:\[([^\]]*)\])?(?![\w\[-])")
 _WORD = re.compile(r"[A-Za-z_][\w.-]*")
 # In a quoted string, the "n" of an escaped line break is no part of the next word.
 _WORD_OR_ESCAPE = re.compile(r"\\[nrt]|" + _WORD.pattern)
+
+
+def unreadable(name: str, error: OSError) -> Finding:
+    message = f"Cannot read this: {error.strerror}. Check the path and its permissions."
+    return Finding("unreadable", message, file=name)
+
+
+def too_large(name: str) -> Finding:
+    return Finding("too-large", f"The file is over {MAX_BYTES >> 20} MiB. Split it.", file=name)
+
+
+class Edit(NamedTuple):
+    """Text to put in place of a span."""
+
+    start: int
+    end: int
+    new: str
 
 
 class Source:
@@ -48,6 +67,10 @@ class Source:
             caret=column - start,
         )
 
+    def in_file(self, edits: list[Edit]) -> list[Edit] | None:
+        """The same edits to the file's text. None if this text is not written there as it is."""
+        return edits
+
     @cached_property
     def _has_suppressions(self) -> bool:
         return bool(_IGNORE.search(self.text))
@@ -75,6 +98,26 @@ class Embedded(Source):
         if self.suppresses(finding.offset, finding.code):
             return None
         return self._outer.located(finding._replace(offset=self._outer_offset(finding.offset)))
+
+    def in_file(self, edits: list[Edit]) -> list[Edit] | None:
+        if self._scalar.event.style != "|" or self._scalar.is_shared:
+            return None
+        outer, first = self._outer, self._outer.place(self._scalar.offset)[0] + 1
+        line = next(number for number, text in enumerate(self.lines) if text)
+        indent = " " * (len(outer.lines[first + line]) - len(self.lines[line]))
+
+        def moved(offset: int) -> int:
+            line, column = self.place(offset)
+            written = outer.lines[first + line]
+            # From the end, as a blank line need not have the indent.
+            return outer.starts[first + line] + len(written) - len(self.lines[line]) + column
+
+        return outer.in_file(
+            [
+                Edit(moved(a), moved(b), re.sub(r"\n(?=.)", f"\n{indent}", new))
+                for a, b, new in edits
+            ]
+        )
 
     def _outer_offset(self, offset: int) -> int:
         outer, scalar = self._outer, self._scalar

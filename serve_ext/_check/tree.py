@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -14,6 +15,7 @@ MAX_ALIASED_NODES = 250_000
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _RESOLVER = yaml.resolver.Resolver()
 _PLACEHOLDER = re.compile(r"\$\{([^{}\n]{0,200})\}")
+_MASKED_PLACEHOLDER = re.compile(r"\$[(A-Za-z_]")
 # JSON writes an emoji as two of these. Ray's parser takes them, and the fast one does not.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
@@ -28,11 +30,27 @@ class Refusal(Exception):
 class Node:
     """A YAML scalar, list or mapping, with its position."""
 
-    __slots__ = ("anchored", "depth", "duplicates", "entries", "event", "items", "size")
+    __slots__ = (
+        "anchored",
+        "depth",
+        "duplicates",
+        "end",
+        "entries",
+        "event",
+        "is_shared",
+        "items",
+        "size",
+        "value_span",
+    )
 
     def __init__(self, event: Any) -> None:
         self.event = event
         self.anchored = event.anchor is not None
+        # Whether an alias refers to it.
+        self.is_shared = False
+        self.end: int = event.end_mark.index
+        # On a key: where its value is written, be that only an alias.
+        self.value_span = 0, 0
         self.items: list[Node] | None = None
         # By key text: the key's node and the value's, with merge keys applied.
         self.entries: dict[str, tuple[Node, Node]] | None = None
@@ -57,7 +75,14 @@ class Node:
         return self.items or [value for _, value in (self.entries or {}).values()]
 
     def has_placeholder(self) -> bool:
-        return "$(" in (self.text or "") or any(each.has_placeholder() for each in self.children())
+        is_one = self.text is not None and is_placeholder(self.text)
+        return is_one or any(each.has_placeholder() for each in self.children())
+
+    def own_entries(self) -> list[tuple["Node", "Node"]]:
+        """In the order of the text, without those that a merge key brings in."""
+        entries = (self.entries or {}).values()
+        own = (each for each in entries if self.offset <= each[0].offset < self.end)
+        return sorted(own, key=lambda entry: entry[0].offset)
 
     def value(self) -> Any:
         if self.entries is not None:
@@ -76,14 +101,44 @@ class Node:
             return event.value
 
 
+def is_placeholder(text: str) -> bool:
+    """Whether something in it is filled in later: `${NAME}`, `$(NAME)` or `$NAME`."""
+    return "$" in text and bool(_MASKED_PLACEHOLDER.search(text))
+
+
+def check_as_ray_loads_it(text: str) -> None:
+    """Ray's commands use PyYAML's Python loader, which is stricter than the fast parser.
+
+    Call it only for a text that `documents` has found to be within the limits.
+    """
+    with _as_refusals(masked := _masked(text)):
+        try:
+            yaml.safe_load(masked)
+        except (ValueError, KeyError, AttributeError, RecursionError) as error:
+            raise _broken(f"a value does not fit its type ({error})", 0) from None
+
+
 def documents(text: str) -> Iterator[Node]:
     """Each document's root. `${NAME}` reads as `$(NAME)`, which is legal inside braces too."""
-    masked = _SURROGATE.sub(r"\\uFFFD", _PLACEHOLDER.sub(r"$(\1)", text))
-    try:
+    with _as_refusals(masked := _masked(text)):
         yield from _compose(yaml.parse(masked, Loader=_Loader))
+
+
+def _masked(text: str) -> str:
+    return _SURROGATE.sub(r"\\uFFFD", _PLACEHOLDER.sub(r"$(\1)", text))
+
+
+@contextmanager
+def _as_refusals(masked: str) -> Iterator[None]:
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        cause = " ".join(filter(None, (error.problem, error.context)))
+        parts = (error.problem, error.context)
+        # These two read as one sentence, the other way round.
+        is_split = isinstance(error, yaml.composer.ComposerError)
+        cause = " ".join(filter(None, parts[::-1] if is_split else parts))
+        cause = cause.replace("; first occurrence second occurrence", "")
         # An unclosed quote or key is noticed late, and is better shown where it began.
         if error.context_mark and re.search("quoted scalar|simple key", error.context or ""):
             mark = error.context_mark
@@ -102,7 +157,7 @@ def _compose(events: Iterator[Any]) -> Iterator[Node]:
     # Not yaml.compose, which recurses without a limit and expands nothing that we could count.
     anchors: dict[str, Node] = {}
     open_nodes: list[tuple[Node, list[Node]]] = []
-    aliased = 0
+    aliased = last_end = 0
     for event in events:
         kind = type(event)
         if kind is yaml.ScalarEvent:
@@ -115,11 +170,14 @@ def _compose(events: Iterator[Any]) -> Iterator[Node]:
         elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
             node, children = open_nodes.pop()
             _close(node, children, is_mapping=kind is yaml.MappingEndEvent)
+            # A block ends only where the next thing begins, which may be some comments later.
+            node.end = event.end_mark.index if node.event.flow_style else last_end
         elif kind is yaml.AliasEvent:
             if event.anchor not in anchors:
                 cause = f"no anchor &{event.anchor} ends before this alias"
                 raise _broken(cause, event.start_mark.index)
             node = anchors[event.anchor]
+            node.is_shared = True
             _check_depth(len(open_nodes) + node.depth - 1, event)
             if (aliased := aliased + node.size) > MAX_ALIASED_NODES:
                 message = f"Aliases expand to over {MAX_ALIASED_NODES:,} values. Use fewer of them."
@@ -129,8 +187,16 @@ def _compose(events: Iterator[Any]) -> Iterator[Node]:
             continue
         if node.anchored:
             anchors[node.event.anchor] = node
+        is_alias = kind is yaml.AliasEvent
+        last_end = event.end_mark.index if is_alias else node.end
         if open_nodes:
-            open_nodes[-1][1].append(node)
+            siblings = open_nodes[-1][1]
+            if len(siblings) % 2 and type(open_nodes[-1][0].event) is yaml.MappingStartEvent:
+                siblings[-1].value_span = (
+                    (event if is_alias else node.event).start_mark.index,
+                    last_end,
+                )
+            siblings.append(node)
         else:
             yield node
 

@@ -4,20 +4,23 @@ import inspect
 import json
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import pydantic
 import ray
+from ray import serve
+from ray.runtime_env import RuntimeEnv
 from ray.serve import config, schema
-from ray.serve._private.config import ReplicaConfig
+from ray.serve._private.config import DeploymentConfig, ReplicaConfig
 from ray.serve._private.utils import validate_route_prefix
 from ray.serve.deployment import Deployment
 
 from serve_ext._config.policy.keys import Schema, Section
 
 # A model that this Ray lacks is None, and its key is then simply unknown.
-_MODELS = {
+MODELS: dict[str, Any] = {
     "config": schema.ServeDeploySchema,
     "application": schema.ServeApplicationSchema,
     "deployment": schema.DeploymentSchema,
@@ -56,7 +59,7 @@ _ALREADY_LOADED = {
 
 @cache
 def load() -> Schema:
-    models = {name: model for name, model in _MODELS.items() if model}
+    models = {name: model for name, model in MODELS.items() if model}
     sections = {}
     for name, model in models.items():
         # The application's model has these two only in order to refuse them.
@@ -68,13 +71,15 @@ def load() -> Schema:
             children={
                 key: LISTS.get(key, key)
                 for key in model.model_fields
-                if LISTS.get(key, key) in models
+                if LISTS.get(key, key) in (*models, "runtime_env")
             },
             strict=model.model_config.get("extra") == "forbid",
+            defaults=_defaults(DeploymentConfig if name == "deployment" else model),
         )
+    public = frozenset(key for key in RuntimeEnv.known_fields if key[0] != "_")
+    sections["runtime_env"] = Section("under runtime_env", public, is_open=True)
     # Ray's LLM builders pass this one to Deployment.options().
-    parameters = frozenset(inspect.signature(Deployment.options).parameters)
-    parameters -= {"self", "func_or_class", *(name for name in parameters if name[0] == "_")}
+    parameters = _parameters(Deployment.options) - {"func_or_class"}
     children = sections["deployment"].children
     sections["llm_deployment"] = Section(
         place="under deployment_config",
@@ -83,6 +88,40 @@ def load() -> Schema:
         strict=True,
     )
     return Schema(ray.__version__, sections)
+
+
+@cache
+def load_for_python(decorator: str = "serve.batch") -> Schema:
+    """With the parameters of Ray's functions, and those of one batch decorator, as sections."""
+    # Here, as only a batch decorator needs more of the plugin than the checker has loaded.
+    from serve_ext._decorators import batch
+
+    sections = dict(load().sections)
+    keys = (_parameters(serve.deployment) | _parameters(Deployment.options)) - {"version"}
+    children = {key: child for key, child in sections["deployment"].children.items() if key in keys}
+    sections["deployment"] = Section("on the deployment", keys, {**children, "": "batch"}, True)
+    sections["ray_actor_options"] = replace(sections["ray_actor_options"], strict=True)
+    function = serve.batch if decorator == "serve.batch" else batch
+    defaults = {key: each.default for key, each in inspect.signature(function).parameters.items()}
+    sections["batch"] = Section(
+        f"on @{decorator}", _parameters(function), strict=True, defaults=defaults
+    )
+    return Schema(ray.__version__, sections)
+
+
+def _parameters(function: Any) -> frozenset[str]:
+    names = inspect.signature(function).parameters
+    return frozenset(name for name in names if name != "self" and name[0] != "_")
+
+
+def _defaults(model: Any) -> dict[str, Any]:
+    defaults = {key: each.default for key, each in model.model_fields.items()}
+    plain = (int, float, str)
+    return {
+        key: getattr(value, "value", value)
+        for key, value in defaults.items()
+        if isinstance(value, plain)
+    }
 
 
 def scaling_defaults(auto: bool) -> dict[str, Any]:
@@ -98,9 +137,12 @@ def _scaling_defaults(auto: bool) -> dict[str, Any]:
 
 def rejections(name: str, values: dict[str, Any]) -> Iterator[tuple[str | None, str]]:
     """Why Ray would refuse this section, now or at deploy: the key, if it names one, and why."""
+    if name == "runtime_env":
+        yield from _runtime_env_rejections(values)
+        return
     if name == "llm_deployment":
         name, values = "deployment", {**values, "name": "llm"}
-    model: Any = _MODELS[name]
+    model = MODELS[name]
     remaining = dict(values)
     # Ray checks keys against each other only once each is valid, so retry without the bad ones.
     while errors := list(_errors(model, **remaining, **_ALREADY_LOADED.get(model, {}))):
@@ -146,6 +188,40 @@ def _errors(make: Any, /, *args: Any, **values: Any) -> Iterator[tuple[str | Non
             yield key, f"{key} is required" if each["type"] == "missing" else why
     except Exception as error:
         yield None, str(error)
+
+
+def _runtime_env_rejections(values: dict[str, Any]) -> Iterator[tuple[str | None, str]]:
+    """What names a file is left out, as Ray would look for it on this machine."""
+    known = {
+        key: value
+        for key, value in values.items()
+        if key in RuntimeEnv.known_fields
+        and key not in ("working_dir", "py_modules")
+        and not (key in ("pip", "uv", "conda") and isinstance(value, str))
+    }
+    alone = [(key, why) for key in known for _, why in _errors(RuntimeEnv, **{key: known[key]})]
+    yield from alone or _errors(RuntimeEnv, **known)
+
+
+def placement_rejections(
+    actor_options: dict[str, Any] | None, bundles: Any
+) -> Iterator[tuple[str, str]]:
+    """Without `actor_options`, those of the code are in force, and may ask for nothing."""
+    try:
+        model = schema.RayActorOptionsSchema(**(actor_options or {}))
+        given = schema.DeploymentSchema(name="any", placement_group_bundles=bundles or [])
+    except Exception:
+        return  # Ray's models have had their say.
+    options = {"num_cpus": 0} if actor_options is None else model.model_dump(exclude_unset=True)
+    for key, each in (
+        ("ray_actor_options", None),
+        ("placement_group_bundles", given.placement_group_bundles),
+    ):
+        for _, why in _errors(
+            ReplicaConfig, "", b"", None, None, {**options}, placement_group_bundles=each or None
+        ):
+            yield key, why
+            return
 
 
 def route_rejections(prefix: str) -> list[str]:

@@ -1,49 +1,15 @@
 import json
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 import yaml
+from sarif_pydantic import Sarif
 
 from serve_ext._cli import main
 from testkit.cluster import program
-
-APP = "applications:\n  - name: app\n    import_path: module:app\n"
-FAULTY = APP + (
-    "    deployments:\n      - name: Model\n        autoscaling_config:\n"
-    "          max_ongoing_requests: 6\n"
-)
-ON_CAPACITY = (
-    "request_router_config: "
-    "{request_router_kwargs: {serve_ext: {autoscaling: {target_utilization: 0.7}}}}"
-)
-
-
-def indented(text, spaces):
-    return textwrap.indent(text, " " * spaces)
-
-
-def deployment(settings):
-    return f"{APP}    deployments:\n      - {{name: Model, {settings}}}\n"
-
-
-@pytest.fixture
-def check(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(content, *flags, path="serve.yaml"):
-        if content is not None:
-            Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
-        code = main(["check", "--format", "json", *flags, path])
-        return code, json.loads(capsys.readouterr().out)
-
-    return run
-
-
-def codes(result):
-    return result[0], [each["code"] for each in result[1]]
+from tests.unit.check.samples import APP, FAULTY, ON_CAPACITY, SERVICE, codes, deployment, indented
 
 
 @pytest.mark.parametrize(
@@ -61,6 +27,38 @@ def codes(result):
             "invalid-option",
             "policy of your own",
         ),
+        (APP + "    runtime_env: {env_vars: {A: '${A}', B: 4}}\n", "invalid-value", "value of B"),
+        (APP + "    runtime_env: {pip: [a], conda: {}}\n", "invalid-value", "at the same time"),
+        (APP + "    runtime_env: {deployments: []}\n", "misplaced-key", "on the application"),
+        (APP + "    runtime_env: {env_var: {}}\n", "unknown-key", "Did you mean env_vars?"),
+        (
+            deployment("ray_actor_options: {resources: {CPU: 1}}"),
+            "invalid-value",
+            "ray_actor_options",
+        ),
+        (
+            deployment("ray_actor_options: {num_gpus: 1}, placement_group_bundles: [{CPU: 1}]"),
+            "invalid-value",
+            "first bundle",
+        ),
+        (
+            "x-a: &a {max_replicas: 2}\n" + deployment("size: *a"),
+            "unknown-key",
+            "autoscaling_config?",
+        ),
+        (deployment("max_replica: 2"), "misplaced-key", "under autoscaling_config"),
+        (
+            deployment("num_replicas: 1") + "      - {name: Model, num_replicas: 2}\n",
+            "duplicate-key",
+            "listed twice",
+        ),
+        ("name: a\nhost: b\n" + APP, "misplaced-key", "host belongs under http_options"),
+        ("cloud: a\nhost: b\n" + APP, "misplaced-key", "host belongs under http_options"),
+        (SERVICE + "  serveConfigV2:\n" + indented(APP, 4), "invalid-value", "Write |"),
+        (SERVICE + "  serveConfigV2: |\n" + indented(APP, 2), "invalid-value", "block is empty"),
+        (SERVICE + "  serve_config_v2: |\n" + indented(APP, 4), "unknown-key", "is spelt"),
+        (SERVICE + "  a: b\nserveConfigV2: |\n" + indented(APP, 4), "misplaced-key", "under spec"),
+        (SERVICE + indented(APP, 2), "misplaced-key", "in the block"),
         (deployment("serve_ext: {}"), "misplaced-key", "request_router_kwargs"),
         (APP + "    port: 80\n", "misplaced-key", "belongs under http_options"),
         (deployment("maxConcurrentQueries: 9"), "removed-key", "Use max_ongoing_requests"),
@@ -130,6 +128,16 @@ def test_findings(check, text, code, says):
         "applications:\n  - {name: not serve, buildpack: python}\n",
         "kind: RayService\nspec: {serveConfigV2: '${CONFIG}'}\n",
         "",
+        "name: a\n" + APP,
+        "logging_configs: &a {log_level: INFO}\n" + APP + "    logging_config: *a\n",
+        deployment("num_replicas: $COUNT, max_ongoing_requests: $(LIMIT)"),
+        deployment("placement_group_bundles: [{GPU: 1}]"),
+        deployment("num_replicas: 1") + "      - {name: Model, max_ongoing_requests: 2}\n",
+        APP + "    runtime_env: {pip: requirements.txt, env_vars: {PORT: $PORT}}\n",
+        "chart:\n  enabled: true\n  resources: {}\n" + indented(APP, 2),
+        "hooks:\n  - {import_path: 'a:b', stage: early}\n",
+        "- {import_path: 'a:b', stage: early}\n",
+        SERVICE + "  serveConfigV2: |\n" + indented(APP + "    args: {a: &x 1, b: &x 2}\n", 4),
     ],
 )
 def test_no_false_alarms_and_no_imports(check, text, monkeypatch):
@@ -192,6 +200,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (deployment("num_replicas: {{ n }}"), "not-checkable", 5),
         ("spec:\n  serveConfig:\n    importPath: a.b\n", "not-checkable", 3),
         (APP + "\tbad: 1\n", "invalid-yaml", 4),
+        (APP + "---\n", "invalid-yaml", 4),
+        (APP + "    args: {a: &x 1, b: &x 2}\n", "invalid-yaml", 4),
+        (APP + "    args: {a: !ENV A}\n", "invalid-yaml", 4),
+        (APP + "    route_prefix: /a\t\n", "invalid-yaml", 4),
         ("spec:\n  serveConfigV2: |\n    a: 1\n    b: c: d\n", "invalid-yaml", 4),
         (APP + "    args: &a [*a]\n", "invalid-yaml", 4),
         (APP + "# \x00\n", "invalid-yaml", 4),
@@ -243,6 +255,36 @@ def test_users_text_stays_text(tmp_path, capsys):
     assert line.startswith("::error file=")
     assert "a%2Cb%0A%3A%3Aerror%3A%3A.yaml,line=5,col=23,title=unknown-key::" in line
     assert "100%25" in line
+
+
+def test_a_named_file_without_a_config_gets_a_note(tmp_path, capsys):
+    for name in ("a.yaml", "b.py"):
+        (tmp_path / name).write_text("a: 1")
+        for flags, is_noted in ([], True), (["--skip-unrelated"], False):
+            assert main(["check", *flags, str(tmp_path / name)]) == 0
+            assert (f"{name}: no Serve config was found" in capsys.readouterr().err) == is_noted
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["check", "."]])
+def test_ray_is_not_imported_until_a_config_is_met(tmp_path, arguments):
+    (tmp_path / "a.yaml").write_text("import_path_style: short")
+    (tmp_path / "b.py").write_text("import http.server\nserve = http.server.test")
+    command = [sys.executable, "-X", "importtime", program("serve-ext"), *arguments]
+    process = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in process.stderr.splitlines()}
+    assert ("argparse" in imported, {"ray", "asyncio"} & imported) == (True, set())
+
+
+def test_sarif(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a b.yaml").write_text(deployment("'[{0}]': 1"))
+    assert main(["check", "--format", "sarif", "a b.yaml"]) == 1
+    (run,) = Sarif.model_validate_json(capsys.readouterr().out).runs
+    (result,) = run.results
+    assert result.rule_id == "unknown-key" in {rule.id for rule in run.tool.driver.rules}
+    assert result.message.text.startswith(r"'\[{{0}}\]' is not a key")
+    place = result.locations[0].physical_location
+    assert (place.artifact_location.uri, place.region.start_line) == ("a%20b.yaml", 5)
 
 
 def test_the_pre_commit_hooks_command_reads_standard_input():

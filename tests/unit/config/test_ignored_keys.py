@@ -36,7 +36,8 @@ SECTIONS = {
 KEYS = {
     *itertools.chain.from_iterable(section.keys for section in schema.load().sections.values()),
     *keys._RENAMED,
-    *keys._ELSEWHERE,
+    *keys._BATCH_KEYS,
+    *keys._OURS,
     *(key for _, key in keys._REMOVED),
     "numReplicas",
 }

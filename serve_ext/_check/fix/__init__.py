@@ -1,0 +1,1 @@
+"""`--fix`: moves and renames stray keys, and changes no other byte."""

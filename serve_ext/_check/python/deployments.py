@@ -1,0 +1,201 @@
+"""A module's deployments and apps, as its decorators, `.options` and `.bind` make them."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from serve_ext._check.python.keys import known_as, offset_of, section_of
+from serve_ext._check.python.names import UNKNOWN, Definition, Names
+from serve_ext._check.source import Source
+from serve_ext._config.adapter import schema as ray_schema
+from serve_ext._options import KEY
+from serve_ext._sizing.policy.limits import BatchShape
+
+_BATCH_SETTINGS = (
+    "max_batch_size",
+    "batch_wait_timeout_s",
+    "max_concurrent_batches",
+    "batch_size_fn",
+)
+_SETTERS = ("set_max_batch_size", "set_max_concurrent_batches")
+
+
+class Spot(NamedTuple):
+    """A place in a file, or in a config within one."""
+
+    source: Source
+    offset: int
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """One deployment. Its settings have the key UNKNOWN if any other may be set as well."""
+
+    # Its class or function.
+    origin: Spot
+    settings: dict[Any, Any]
+    spots: dict[str, Spot] = field(default_factory=dict)
+    batches: tuple[tuple[BatchShape, Spot], ...] = ()
+
+    def with_settings(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
+        """Each replaces the earlier one whole."""
+        earlier = dict.fromkeys(self.settings, UNKNOWN) if UNKNOWN in settings else self.settings
+        earlier = {
+            key: value
+            for key, value in earlier.items()
+            if key != KEY or "request_router_config" not in settings
+        }
+        return replace(self, settings={**earlier, **settings}, spots={**self.spots, **spots})
+
+    def our_options(self) -> Any:
+        ours = self.settings.get("request_router_config", {})
+        for key in ("request_router_kwargs", KEY):
+            ours = ours.get(key, ours.get(UNKNOWN, {})) if isinstance(ours, dict) else UNKNOWN
+        return self.settings.get(KEY, UNKNOWN if UNKNOWN in self.settings else ours)
+
+
+@dataclass(frozen=True, eq=False)
+class App:
+    """A bound deployment."""
+
+    deployment: Deployment
+    callees: tuple["App", ...] = ()
+    # False if an argument may hold an app that we cannot see.
+    is_whole: bool = True
+
+
+Made = Deployment | App | None
+
+
+class Maker:
+    """Works out what the expressions of one module make."""
+
+    def __init__(self, source: Source, names: Names, imported: Callable[[str], Made]) -> None:
+        self._source = source
+        self._names = names
+        self._imported = imported
+        self._made: dict[ast.AST, Made] = {}
+        self._sizes_change = any(getattr(node, "attr", None) in _SETTERS for node in names.nodes)
+
+    def made_by(self, node: ast.AST) -> Made:
+        node = self._names.follow(node)
+        if node not in self._made:
+            self._made[node] = None  # For a definition that refers to itself.
+            self._made[node] = self._make(node)
+        return self._made[node]
+
+    def sets_a_deployment(self, call: ast.Call) -> bool:
+        function = call.func
+        if isinstance(function, ast.Attribute) and function.attr == "options":
+            return isinstance(self.made_by(function.value), Deployment)
+        return known_as(self._names, function) == "serve.deployment"
+
+    def _make(self, node: ast.AST) -> Made:
+        if isinstance(node, Definition):
+            return self._defined(node)
+        if dotted := self._names.dotted(node):
+            return self._imported(dotted)
+        if not isinstance(node, ast.Call):
+            return None
+        function = node.func
+        if isinstance(function, ast.Attribute) and function.attr in ("options", "bind"):
+            owner = self.made_by(function.value)
+            if isinstance(owner, Deployment):
+                return (
+                    self._bound(owner, node) if function.attr == "bind" else self._set(owner, node)
+                )
+        if len(node.args) == 1:
+            is_direct = known_as(self._names, function) == "serve.deployment"
+            inner = self._names.follow(node.args[0])
+            return self._decorated(inner, self.made_by(inner), node if is_direct else function)
+        return None
+
+    def _defined(self, definition: Definition) -> Made:
+        made: Made = None
+        for decorator in reversed(definition.decorator_list):
+            made = self._decorated(definition, made, decorator)
+        if made or definition.decorator_list or isinstance(definition, ast.ClassDef):
+            return made
+        # An app's builder.
+        returns = [each for each in ast.walk(definition) if isinstance(each, ast.Return)]
+        built = self.made_by(returns[0].value) if len(returns) == 1 and returns[0].value else None
+        return built if isinstance(built, App) else None
+
+    def _decorated(self, inner: ast.AST, made: Made, decorator: ast.AST) -> Made:
+        decorator = self._names.follow(decorator)
+        call = decorator if isinstance(decorator, ast.Call) else None
+        name = known_as(self._names, call.func if call else decorator)
+        if name == "serve.deployment":
+            own_name = inner.name if isinstance(inner, Definition) else UNKNOWN
+            plain = Deployment(self._spot(inner), {"name": own_name}, {}, self._batches(inner))
+            return self._set(plain, call) if call else plain
+        if name == "serve_ext.options" and call and isinstance(made, Deployment):
+            ours, given = made.our_options(), self._names.keywords(call)
+            if isinstance(ours, dict) and all(
+                isinstance(each, dict) for each in (*ours.values(), *given.values())
+            ):
+                ours = ours | {key: ours.get(key, {}) | values for key, values in given.items()}
+            else:
+                ours = UNKNOWN
+            return made.with_settings({KEY: ours}, {KEY: self._spot(call)})
+        return None
+
+    def _set(self, deployment: Deployment, call: ast.Call) -> Deployment:
+        names, settings = self._names, self._names.keywords(call)
+        spots = {}
+        for key, (where, value) in (names.entries(call) or ({}, False))[0].items():
+            spots[key] = self._spot(where)
+            if section_of(names, value):
+                settings[key] = names.keywords(value)
+        return deployment.with_settings(settings, spots)
+
+    def _bound(self, deployment: Deployment, call: ast.Call) -> App:
+        callees, is_whole = [], True
+        pending: list[Any] = [*call.args, *(each.value for each in call.keywords)]
+        seen = set()
+        while pending:
+            if (node := self._names.follow(pending.pop())) in seen:
+                continue
+            seen.add(node)
+            if isinstance(made := self.made_by(node), App) and not isinstance(node, Definition):
+                callees.append(made)
+            elif isinstance(node, ast.List | ast.Tuple | ast.Dict):
+                pending += node.values if isinstance(node, ast.Dict) else node.elts
+            elif not isinstance(node, ast.JoinedStr) and self._names.value(node) is UNKNOWN:
+                is_whole = False
+            else:
+                is_whole &= not self._names.is_dict(node)
+        return App(deployment, tuple(callees), is_whole)
+
+    def _batches(self, definition: ast.AST) -> tuple[tuple[BatchShape, Spot], ...]:
+        if self._sizes_change or not isinstance(definition, Definition):
+            return ()
+        members = definition.body if isinstance(definition, ast.ClassDef) else [definition]
+        shapes = (
+            self._shape(member.name, self._names.follow(decorator))
+            for member in members
+            if isinstance(member, Definition)
+            for decorator in member.decorator_list
+        )
+        return tuple(filter(None, shapes))
+
+    def _shape(self, function: str, decorator: ast.AST) -> tuple[BatchShape, Spot] | None:
+        call = decorator if isinstance(decorator, ast.Call) else None
+        name = known_as(self._names, call.func if call else decorator)
+        if name not in ("serve.batch", "serve_ext.batch"):
+            return None
+        values = dict(ray_schema.load_for_python(name).sections["batch"].defaults)
+        values |= self._names.keywords(call) if call else {}
+        size, _, concurrent, size_fn = map(values.get, _BATCH_SETTINGS)
+        if UNKNOWN in values or (call and call.args) or not type(size) is type(concurrent) is int:
+            return None
+        where = (
+            next((k for k in call.keywords if k.arg == "max_batch_size"), call)
+            if call
+            else decorator
+        )
+        return BatchShape(function, size, concurrent, size_fn is None), self._spot(where)
+
+    def _spot(self, node: ast.AST) -> Spot:
+        return Spot(self._source, offset_of(self._source, node))

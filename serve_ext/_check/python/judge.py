@@ -1,0 +1,147 @@
+"""Judges an app's settings together, with those of its YAML laid over them, as a deploy would."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from serve_ext import _options
+from serve_ext._check.python.deployments import App, Deployment, Spot
+from serve_ext._check.python.names import UNKNOWN
+from serve_ext._check.source import Source
+from serve_ext._check.tree import Node
+from serve_ext._config.adapter import schema as ray_schema
+from serve_ext._config.policy import scaling
+from serve_ext._finding import Finding
+from serve_ext._sizing.policy import limits
+
+_LIMIT, _SCALING = "max_ongoing_requests", "autoscaling_config"
+# So many that nothing is found wanting.
+_PLENTY = 10**9
+
+
+def judge(
+    app: App, has_plugin: bool, config: tuple[Source, Node] | None = None
+) -> Iterator[tuple[Spot, Finding]]:
+    apps = list(_callees_first(app, set()))
+    deployments = {each: each.deployment for each in apps}
+    if config:
+        yield from _lay_over(deployments, *config)
+    # Two may have the same name.
+    labels: dict[App, str] = {}
+    for each in apps:
+        name = deployments[each].settings["name"]
+        name = name if isinstance(name, str) else "this deployment"
+        labels[each] = f"{name}_{len(labels)}" if name in labels.values() else name
+    nodes = [_node(labels[a], deployments[a], [labels[b] for b in a.callees]) for a in apps]
+    verdicts = limits.plan(nodes, may_resize=has_plugin)
+    for deployment, node in zip(deployments.values(), nodes, strict=True):
+        batch = max(deployment.batches, key=lambda each: each[0].size, default=None)
+        at_limit = deployment.spots.get(_LIMIT) or (batch[1] if batch else deployment.origin)
+        at_scaling = deployment.spots.get(_SCALING, deployment.spots.get("num_replicas", at_limit))
+        for remark in verdicts[node.name].remarks:
+            if remark.kind == "conflict" and has_plugin and node.options.on_conflict == "error":
+                yield (
+                    at_limit,
+                    Finding("invalid-value", f"{remark.message} Until then the deploy fails."),
+                )
+            elif remark.kind in ("conflict", "capped"):
+                yield at_limit, Finding("batch-above-limit", remark.message)
+            elif remark.kind == "autoscaling":
+                yield at_scaling, Finding("default-target", remark.message)
+        for finding in _of_scaling(deployment, is_final=config is not None):
+            yield (
+                deployment.spots.get(_options.KEY, at_scaling)
+                if finding.code == "invalid-option"
+                else at_scaling,
+                finding,
+            )
+
+
+def _callees_first(app: App, seen: set[App]) -> Iterator[App]:
+    if app not in seen:
+        seen.add(app)
+        for callee in app.callees:
+            yield from _callees_first(callee, seen)
+        yield app
+
+
+def _lay_over(
+    deployments: dict[App, Deployment], source: Source, application: Node
+) -> Iterator[tuple[Spot, Finding]]:
+    names = [each.settings["name"] for each in deployments.values()]
+    is_whole = UNKNOWN not in names and all(each.is_whole for each in deployments)
+    for entry in (application.get("deployments") or application).items or ():
+        if not (name := entry.get("name")) or name.text is None or name.has_placeholder():
+            continue
+        entries = (entry.entries or {}).items()
+        settings = {key: _known(value) for key, (_, value) in entries if key != "name"}
+        spots = {key: Spot(source, key_node.offset) for key, (key_node, _) in entries}
+        # Ray numbers the deployments that share a name.
+        stem = re.sub(r"_\d+$", "", name.text)
+        is_numbered = names.count(stem) > 1
+        for app, deployment in deployments.items():
+            if deployment.settings["name"] in (
+                name.text,
+                UNKNOWN,
+                *([stem] if is_numbered else []),
+            ):
+                is_sure = deployment.settings["name"] is not UNKNOWN and not is_numbered
+                given = settings if is_sure else dict.fromkeys(settings, UNKNOWN)
+                deployments[app] = deployment.with_settings(given, spots)
+        if is_whole and name.text not in names and not is_numbered:
+            message = (
+                f"{name.text:.80}: the app has no such deployment, so the deploy fails. "
+                f"Use one of: {', '.join(map(str, names))}."
+            )
+            yield Spot(source, name.offset), Finding("invalid-value", message)
+
+
+def _known(node: Node) -> Any:
+    if node.entries is not None:
+        return {key: _known(value) for key, (_, value) in node.entries.items()}
+    return UNKNOWN if node.has_placeholder() else node.value()
+
+
+def _setting(deployment: Deployment, key: str, default: Any = None) -> Any:
+    return deployment.settings.get(key, deployment.settings.get(UNKNOWN, default))
+
+
+def _options_of(deployment: Deployment) -> _options.Options:
+    return _options.salvage(deployment.our_options(), _options.Options())[0]
+
+
+def _node(name: str, deployment: Deployment, calls: list[str]) -> limits.Node:
+    limit, count = _setting(deployment, _LIMIT), _setting(deployment, "num_replicas", 1)
+    autoscaling = _setting(deployment, _SCALING) or ({} if count == "auto" else None)
+    ours = deployment.our_options()
+    is_untouched = isinstance(autoscaling, dict) and not (
+        autoscaling.keys() & {UNKNOWN, "target_ongoing_requests", "policy"}
+    )
+    default = ray_schema.load().sections["deployment"].defaults[_LIMIT]
+    return limits.Node(
+        name,
+        limit=default if limit is None else limit if type(limit) is int else _PLENTY,
+        limit_set_by_user=limit is not None,
+        batches=tuple(shape for shape, _ in deployment.batches),
+        calls=tuple(calls),
+        max_replicas=count if type(count) is int and count > 0 and not autoscaling else _PLENTY,
+        on_default_target=is_untouched and isinstance(ours, dict) and "autoscaling" not in ours,
+        options=_options_of(deployment).batching,
+    )
+
+
+def _of_scaling(deployment: Deployment, is_final: bool) -> Iterator[Finding]:
+    """Unless the settings are final, YAML may yet add an `autoscaling_config`."""
+    autoscaling, count = _setting(deployment, _SCALING), _setting(deployment, "num_replicas")
+    is_known = isinstance(autoscaling, dict)
+    if is_known and UNKNOWN not in autoscaling:
+        values = {**ray_schema.scaling_defaults(count == "auto"), **autoscaling}
+        yield from scaling.doubts(values, _setting(deployment, _LIMIT))
+    if _options_of(deployment).autoscaling.target_utilization:
+        is_off = is_final and autoscaling is None and count not in ("auto", UNKNOWN)
+        policy = autoscaling.get("policy") if is_known else None
+        function = policy.get("policy_function") if isinstance(policy, dict) else policy
+        if why := _options.scaling_conflict(
+            not is_off, function not in (None, ray_schema.DEFAULT_POLICY)
+        ):
+            yield Finding("invalid-option", why)

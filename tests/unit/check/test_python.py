@@ -1,0 +1,166 @@
+"""Python files, which are read and never run."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.unit.check.samples import APP, codes, deployment
+
+HEAD = "from ray import serve\nraise SystemExit('never run')\n"
+BODY = (
+    "class Model:\n    @serve.batch(max_batch_size=32)\n    async def __call__(self, items): ...\n"
+)
+
+
+def model(settings="", more="app = Model.bind()\n"):
+    return f"{HEAD}@serve.deployment({settings})\n{BODY}{more}"
+
+
+def plain(more):
+    return f"{HEAD}import serve_ext\n@serve.deployment\nclass Model: ...\n{more}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "at"),
+    [
+        (plain("Model.options(max_concurrent_queries=1)"), "removed-key", "max_conc"),
+        (plain("é = Model.options(name='é').options(version='1')"), "removed-key", "version"),
+        (plain("serve.deployment(print, num_replica=1)"), "unknown-key", "num_replica"),
+        (plain("Model.options(max_batch_size=1)"), "misplaced-key", "max_batch_size"),
+        (plain("Model.options(ray_actor_options=dict(num_gpu=1))"), "unknown-key", "num_gpu"),
+        (
+            plain(
+                "A = {'max_ongoing_requests': f()}\nB = {'autoscaling_config': {**A}}\n"
+                "Model.options(**B)"
+            ),
+            "misplaced-key",
+            "'max_ongoing",
+        ),
+        (
+            "from ray.serve.config import AutoscalingConfig as Scaling\nScaling(max_replica=2)",
+            "unknown-key",
+            "max_replica",
+        ),
+        (
+            "import ray.serve as rs\n@rs.batch(batch_size=2)\ndef f(): ...",
+            "unknown-key",
+            "batch_size",
+        ),
+        ("import ray\nray.serve.batch(length_fn=len)", "misplaced-key", "length_fn"),
+        (
+            "from serve_ext import batch\nbatch(max_ongoing_requests=1)",
+            "misplaced-key",
+            "max_ongoing",
+        ),
+        (
+            plain("serve_ext.options(deadline={'max_s': 0, 'adaptive': f()})"),
+            "invalid-option",
+            "'max_s",
+        ),
+        (plain("serve_ext.options(dedline=f())"), "invalid-option", "dedline"),
+        (
+            plain(
+                "Model.options(request_router_config="
+                "{'request_router_kwargs': {'serve_ext': {'a': 1}}})"
+            ),
+            "invalid-option",
+            "'a'",
+        ),
+        (model(), "batch-above-limit", "max_batch_size"),
+        (
+            model("max_ongoing_requests=2 * N", "N = 4\nimport serve_ext"),
+            "batch-above-limit",
+            "max_ongoing",
+        ),
+        (
+            model("max_ongoing_requests=64", "Model.options(max_ongoing_requests=8).bind()"),
+            "batch-above-limit",
+            "max_ongoing_requests=8",
+        ),
+        (
+            model(
+                "max_ongoing_requests=64", "@serve.deployment\nclass A: ...\nA.bind([Model.bind()])"
+            ),
+            "batch-above-limit",
+            "class A",
+        ),
+        (model("max_ongoing_requests=64, num_replicas='auto'"), "default-target", "num_replicas"),
+    ],
+)
+def test_findings_and_their_place(check, text, code, at):
+    exit_code, (finding,) = check(text, path="app.py")
+    assert (finding["code"], exit_code) == (code, finding["severity"] == "error")
+    assert text.split("\n")[finding["line"] - 1][finding["column"] - 1 :].startswith(at)
+    assert check("\ufeff" + text.replace("\n", "\r\n"), path="app.py") == (exit_code, [finding])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        model(more="import serve_ext\napp = Model.bind()"),
+        model("max_ongoing_requests=limit()"),
+        model("**settings()"),
+        model("max_ongoing_requests=N", "N = 1\nN = 64"),
+        model("**A", "A = {'max_ongoing_requests': 1, 'typo': 1}\nA.clear()"),
+        model("**{'max_ongoing_requests': 1, **more}"),
+        model(more="app = Model.options(max_ongoing_requests=64).bind()"),
+        model(more="Model.options(max_ongoing_requests=64)"),
+        model(more="Model.func_or_class.__call__.set_max_batch_size(2)"),
+        model().replace("=32", "=32, batch_size_fn=sum"),
+        model("typo=1  # serve-ext: ignore\n, max_ongoing_requests=32"),
+        model("typo=1").replace("from ray", "from other"),
+        plain("def f(serve): return serve.deployment(typo=1)"),
+        plain("handle.options(stream=True)\nModel.bind().options(stream=True)"),
+        plain("Model.options(user_config={'numReplicas': 1}, ray_actor_options={f(): 1})"),
+        plain("A = B\nB = A\nModel.options(**A)\nC = [C]\nModel.bind(C)"),
+    ],
+)
+def test_it_is_silent_on_what_cannot_be_known(check, text):
+    assert check(text, "--strict", path="app.py") == (0, [])
+
+
+def test_a_folders_python_cannot_fail_the_run_unless_asked(check):
+    Path("a").mkdir()
+    Path("a/app.py").write_text(plain("Model.options(typo=1)"))
+    Path("a/old.py").write_text("from ray import serve\nprint 'old'")
+    exit_code, findings = check(None, "--strict", path="a")
+    assert (exit_code, [each["severity"] for each in findings]) == (0, ["warning"] * 2)
+    assert codes(check(None, "--python", path="a")) == (1, ["unknown-key", "invalid-python"])
+    assert codes(check(None, path="a/old.py")) == (2, ["invalid-python"])
+
+
+def test_deployments_are_followed_across_files(check):
+    Path("src/shop").mkdir(parents=True)
+    Path("src/shop/__init__.py").write_text("")
+    Path("src/shop/models.py").write_text(model(more=""))
+    assert codes(check(None, "--python", path="src")) == (0, ["batch-above-limit"])
+    Path("src/shop/plugin.py").write_text("import serve_ext")
+    Path("src/shop/main.py").write_text(
+        "from . import plugin\nfrom .models import Model\napp = Model.options(typo=1).bind()"
+    )
+    assert codes(check(None, "--python", path="src")) == (1, ["unknown-key"])
+
+
+@pytest.mark.parametrize(
+    "ending", ["app = Model.bind('a')\n", "def app(args):\n  return Model.bind()"]
+)
+def test_a_config_and_its_code_are_checked_together(check, ending):
+    Path("src").mkdir()
+    Path("src/module.py").write_text(model(more=ending))
+
+    def together(text):
+        return codes(check(text, "--app-dir", "src"))
+
+    assert check(APP) == (0, [])
+    assert together(APP) == (0, ["batch-above-limit"])
+    assert together(deployment("max_ongoing_requests: 64")) == (0, [])
+    assert together(deployment("max_ongoing_requests: $LIMIT")) == (0, [])
+    assert check(None, "--app-dir", "src", "--python", "--strict", path=".") == (0, [])
+    misnamed = deployment("max_ongoing_requests: 64") + "      - name: Modle\n"
+    _, (finding,) = check(misnamed, "--app-dir", "src")
+    assert (finding["line"], finding["severity"]) == (6, "error")
+    assert "Use one of: Model." in finding["message"]
+    assert check(None, "--app-dir", "src", path=".")[0] == 0
+
+    Path("src/module.py").write_text(model(more="app = Model.bind(make_another())"))
+    assert together(misnamed) == (0, [])

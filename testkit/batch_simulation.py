@@ -14,6 +14,7 @@ from typing import NamedTuple
 from serve_ext._batching.batcher import Batcher
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.policy.settings import Extras
+from serve_ext._sizing.policy.limits import BatchShape
 from serve_ext._sizing.policy.window import Window, need_of
 from testkit.simulation import now, on_virtual_clock
 
@@ -84,9 +85,14 @@ class Replica:
     bad_result = ValueError
 
     def __init__(
-        self, ceiling: int, limit: float | None, adaptive: bool, timeouts: Mapping[str, float]
+        self,
+        ceiling: int,
+        requests: int,
+        limit: float | None,
+        adaptive: bool,
+        timeouts: Mapping[str, float],
     ) -> None:
-        self.window = Window(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * ceiling), cold=ceiling)
+        self.window = Window(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * requests), cold=requests)
         self.ongoing = 0
         self._ceiling, self._limit, self._adaptive = ceiling, limit, adaptive
         self._timeouts = timeouts
@@ -98,7 +104,9 @@ class Replica:
     def fit_window(self, sizes, concurrency: int, size_of_a_call: float) -> float:
         if self._limit:
             return math.inf
-        need = need_of(sizes, self._ceiling, concurrency, DEFAULT_LIMIT, self._timeouts)
+        need = need_of(
+            sizes, self._ceiling, concurrency, DEFAULT_LIMIT, self._timeouts, size_of_a_call
+        )
         self.window.needs[0] = need
         return need.largest_batch
 
@@ -167,13 +175,17 @@ def simulate(
     knows_lengths: bool = False,
     warm_up_s: float = 10,
     seconds: float = 60,
+    size_fn: Callable[[list[float]], float] | None = None,
     # A fixed limit. Without one, a tuned queue has its window, and any other the sized limit.
     limit: int | None = None,
     timeouts: Mapping[str, float] = {"graceful_shutdown_timeout_s": 20},
 ) -> Outcome:
     end_s = warm_up_s + seconds
     lengths, noise, turnaround = (random.Random(seed + n) for n in (1, 2, 3))
-    replica = Replica(ceiling, limit or (None if adaptive else 2 * CEILING), adaptive, timeouts)
+    requests = BatchShape("handler", ceiling, counts_requests=not size_fn).requests
+    replica = Replica(
+        ceiling, requests, limit or (None if adaptive else 2 * CEILING), adaptive, timeouts
+    )
     latencies, batches, span = [], [], [0.0, 0.0]
 
     async def handler(items):
@@ -186,7 +198,7 @@ def simulate(
         max_batch_size=ceiling, batch_wait_timeout_s=wait_s, max_concurrent_batches=1
     )
     extras = Extras(length_fn=float if knows_lengths else None)
-    batcher = Batcher(BatchedFunction(handler, settings, replica, extras=extras, clock=now))
+    batcher = Batcher(BatchedFunction(handler, settings, replica, size_fn, extras, clock=now))
 
     async def request():
         start = now()

@@ -121,9 +121,11 @@ def test_requests_that_are_shed_count_and_the_doctor_agrees(cluster, bundle):
 
 def test_lists_count_by_their_items_in_the_replica_and_at_a_caller(cluster):
     handle = serve.run(model().bind())
-    with in_the_background(lambda: asyncio.gather(*(handle.many.remote(400) for _ in range(4)))):
-        wait_until(lambda: needed() > 3)
-    wait_until(lambda: needed() < 0.5)
+    lists = [handle.many.remote(400) for _ in range(4)]
+    wait_until(lambda: needed() > 3)
+    for response in lists:
+        response.cancel()
+    wait_until(lambda: 0 < needed() < 3)
     with in_the_background(lambda: serve_ext.map(handle, range(3000))):
         wait_until(lambda: needed() > 7)
 
@@ -132,7 +134,7 @@ def test_what_it_cannot_be_combined_with_fails_the_deploy(cluster, tmp_path):
     with pytest.raises(serve_ext.OptionsError, match=r"Model: .* does not autoscale"):
         serve.run(model(scaling=None).bind())
     with pytest.raises(serve_ext.OptionsError, match="policy of your own"):
-        serve.run(model(scaling={"policy": {"policy_function": "json:loads"}}).bind())
+        serve.run(model(scaling={"policy": {"policy_function": "colorsys:rgb_to_hls"}}).bind())
 
     options = {"serve_ext": {"autoscaling": {"target_utilization": 0.7}}}
     settings = {"name": "Model", "request_router_config": {"request_router_kwargs": options}}

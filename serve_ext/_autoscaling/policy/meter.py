@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import Protocol
 
-from serve_ext._autoscaling.policy.sample import Sample
+from serve_ext._autoscaling.policy.sample import Sample, total
 
 
 class Work(Protocol):
@@ -30,7 +30,7 @@ class Meter:
         self.last_busy_at: float | None = None
         self.sampled_at = self._counted_at = now
         self._offered = self._begun = self._held_s = self._full_s = self._unsent_s = 0.0
-        self._seen: dict[Hashable, tuple[int, float]] = {}
+        self._seen: dict[Hashable, tuple[float, float, float]] = {}
 
     def offer(self, requests: float, unsent_s: float) -> None:
         self._offered += requests
@@ -48,32 +48,34 @@ class Meter:
     def sample(self, functions: Iterable[Work], now: float) -> Sample | None:
         """All since the last sample. None, with nothing lost, while some cost is unknown."""
         self._advance(now)
-        items = batches_s = backlog_s = inside_s = 0.0
-        seen = {}
+        seen, parts = {}, []
         for work in functions:
-            calls_before, inside_before_s = self._seen.get(work.function, (0, 0.0))
             if work.call_s is None:
                 return None
-            seen[work.function] = work.calls, work.inside_s
-            items += work.calls - calls_before
-            batches_s += (work.calls - calls_before) * work.call_s
-            backlog_s += work.waiting * work.call_s
-            inside_s += work.inside_s - inside_before_s
-        sample = Sample(
+            seen[work.function] = work.calls, work.calls - work.waiting, work.inside_s
+            pairs = zip(seen[work.function], self._seen.get(work.function, (0, 0, 0)), strict=True)
+            items, served, inside_s = (count - before for count, before in pairs)
+            part = Sample(
+                items=items,
+                served=served,
+                batches_s=items * work.call_s,
+                served_s=served * work.call_s,
+                # The sum is below 0 for a list's many calls, which then says nothing.
+                slots_s=-inside_s / self.limit,
+                backlog_s2=work.waiting * work.call_s * (now - self.sampled_at),
+            )
+            parts.append(part)
+        own = Sample(
             offered=self._offered,
             begun=self._begun,
-            items=items,
             held_s=self._held_s,
-            batches_s=batches_s,
-            # Below 0 when a batch ends that earlier samples have counted, or for a list's calls.
-            slots_s=(self._held_s - inside_s) / self.limit,
+            slots_s=self._held_s / self.limit,
             full_s=self._full_s,
-            backlog_s2=backlog_s * (now - self.sampled_at),
             unsent_s=self._unsent_s,
         )
         self._seen, self.sampled_at = seen, now
         self._offered = self._begun = self._held_s = self._full_s = self._unsent_s = 0.0
-        return sample
+        return total([own, *parts])
 
     def _advance(self, now: float) -> None:
         if self.ongoing:

@@ -16,13 +16,15 @@ class Sample(NamedTuple):
     # Requests that were made, whatever became of them, and those that a replica began.
     offered: float = 0
     begun: float = 0
-    # Calls to batched functions.
+    # Calls to batched functions: those that came, and those that left the queue.
     items: float = 0
+    served: float = 0
     # The time of all requests in the replica.
     held_s: float = 0
-    # Three measures of the time that the requests called for: in batches of the best size,
-    # as a share of its slots outside batches, and with every slot taken.
+    # The replica's time that those calls take in batches of the best size.
     batches_s: float = 0
+    served_s: float = 0
+    # The share of its slots that requests held outside batches, and the time with all slots taken.
     slots_s: float = 0
     full_s: float = 0
     # The integrals over time of the work that waited in batch queues, and of callers' unsent items.
@@ -32,7 +34,7 @@ class Sample(NamedTuple):
     @property
     def work_s(self) -> float:
         """Whichever runs out first is the replica's limit."""
-        return max(self.batches_s, self.slots_s, self.full_s)
+        return max(self.batches_s, self.served_s, self.slots_s, self.full_s)
 
     def times(self, factor: float) -> "Sample":
         return Sample(*(value * factor for value in self))
@@ -62,7 +64,7 @@ def load_of(sample: Sample, seconds: float, queued: float = 0) -> Load:
     ongoing = sample.held_s / seconds
     # A request that outlasts the span is ongoing without having begun in it.
     requests = max(sample.begun, ongoing, 1)
-    request_s, items = sample.work_s / requests, sample.items or sample.begun
+    request_s, items = sample.work_s / requests, max(sample.items, sample.served) or sample.begun
     unserved = sample.offered - sample.begun
     # A long list brings all its work at once, but no second replica can help with it.
     admitted_s = min(sample.work_s, sample.held_s)

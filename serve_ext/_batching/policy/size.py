@@ -6,7 +6,7 @@ larger rung is ever tried, as a batch that is far too large takes long.
 """
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from serve_ext._batching.policy.cost import STEP, CostCurve
@@ -45,6 +45,8 @@ class SizeLearner:
         self.observations = 0
         # No size above this is used or tried. The owner may change it at any time.
         self.largest = ceiling
+        # What one call adds to a batch. A size below that would run the same batch as the next.
+        self.unit = 1.0
         self._curve = CostCurve(ceiling)
         self._sizes = self._curve.sizes
         self._rung = self._paying_rung = len(self._sizes) - 1
@@ -61,7 +63,7 @@ class SizeLearner:
         self._saved_s = min(self._saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
         self._curve.observe(batch.size, seconds / batch.work, seconds)
         if not self.observations:
-            start = max(batch.size, _STOCK_SIZE, _SURELY_QUICK_S * batch.work / seconds)
+            start = max(batch.size, _STOCK_SIZE * self.unit, _SURELY_QUICK_S * batch.work / seconds)
             self._rung = bisect_right(self._sizes, start) - 1
         self.observations += 1
         self._choose()
@@ -111,12 +113,13 @@ class SizeLearner:
             # No batch is quicker than the queue, so a handler that takes no time is never split.
             and math.log(_BETWEEN_BATCHES_S / sizes[rung]) < costs[usual] + _TOLERANCE
         }
-        return sorted(size for size in hopeful if self.size() != size <= backlog)
+        return sorted(size for size in hopeful if self.size() != size and self.unit <= size <= backlog)
 
     def _choose(self) -> None:
         costs = self._costs = self._curve.log_costs()
         wary = [cost + self._handicap(rung) for rung, cost in enumerate(costs)]
-        if (rung := _smallest_near_best(wary)) != self._rung:
+        lowest = min(bisect_left(self._sizes, self.unit), len(costs) - 1)
+        if (rung := lowest + _smallest_near_best(wary[lowest:])) != self._rung:
             # The trials have paid off.
             self._rung, self._saved_s = rung, max(0.0, self._saved_s)
         self._paying_rung = _smallest_near_best(costs)

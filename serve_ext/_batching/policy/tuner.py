@@ -139,6 +139,7 @@ class Tuner:
         if self._overhead and self._batches > 1:
             units *= self._overhead.weight(sample.longest, sample.padded)
             self._overhead.record(sample.longest, sample.padded, seconds)
+        self.sizes.unit = self.size_of_a_call()
         self.sizes.observe(Observation(sample.size, units, seconds, sample.instead_of))
 
         # If a size that was too small cut this batch, every waiting call is in too small a group.

@@ -77,7 +77,8 @@ class Fixer:
 
     def _one_pass(self) -> bool:
         self._reasons.clear()
-        waiting = list(self._fixes())
+        # Outer places first, so that no section is added where a stray one is about to go.
+        waiting = sorted(self._fixes(), key=lambda fix: len(fix.target))
         while waiting:
             chosen, waiting = _independent(waiting)
             good, state = self._as_many_as_work([], self.state, chosen)

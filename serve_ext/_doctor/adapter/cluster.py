@@ -79,7 +79,7 @@ def _application(serialized: bytes) -> Application:
     status = serve_pb2.ApplicationStatus.Name(overview.app_status.status)
     # A traceback ends with its cause.
     messages = [overview.app_status.message]
-    messages += [each.message for each in overview.deployment_statuses.deployment_statuses]
+    messages += [each.message for each in overview.deployment_statuses.deployment_status_infos]
     ends = (message.strip().splitlines()[-1] for message in messages if message.strip())
     return Application(overview.name, status.removeprefix("APPLICATION_STATUS_"), " ".join(ends))
 

@@ -24,8 +24,10 @@ def callee_of(function: Any) -> Callee:
     inner = function
     while isinstance(inner, partial):
         inner = inner.func
-    inner = getattr(inner, "__func__", inner)
     name = getattr(inner, "__qualname__", f"a {type(inner).__name__}")
+    if callable(inner) and not inspect.isroutine(inner):
+        inner = inner.__call__
+    inner = getattr(inner, "__func__", inner)
     if not (holder := inspect.isfunction(inner) and holder_of(inner)):
         raise TypeError(
             f"serve_ext.map cannot map {name}. Pass a function under @serve_ext.batch or "

@@ -14,9 +14,9 @@ from serve_ext._ray import windows
 from serve_ext._sizing.adapter import discovery
 from serve_ext._sizing.adapter.metrics import WindowMetric
 from serve_ext._sizing.policy import payload
-from serve_ext._sizing.policy.limits import MOST_SIZED, BatchShape
+from serve_ext._sizing.policy.limits import BatchShape
 from serve_ext._sizing.policy.models import ModelsInUse
-from serve_ext._sizing.policy.window import Bound, InRequests, Need, Sizes, Window, need_of
+from serve_ext._sizing.policy.window import Bound, Need, Sizes, Window, need_of
 from serve_ext.extension import contained
 
 
@@ -79,18 +79,13 @@ class Gate:
     def learned(
         self, function: Hashable, sizes: Sizes, ceiling: int, concurrency: int, unit: float
     ) -> float:
-        """`unit`: what a request adds to a batch's size."""
-        if unit != 1:
-            unit = max(unit, ceiling / MOST_SIZED)
-            sizes = InRequests(sizes, unit)
-            ceiling = sizes.count(ceiling)
         window, before = self._window, self._window.needs.get(function)
         need = window.needs[function] = need_of(
-            sizes, ceiling, concurrency, window.floor, self._timeouts
+            sizes, ceiling, concurrency, window.floor, self._timeouts, unit
         )
         if window.has_lists or not before or before[:2] != need[:2]:
             self._refresh()
-        return need.largest_batch * unit
+        return need.largest_batch
 
     def note_list(self, items: int) -> None:
         self._window.note_list(items)

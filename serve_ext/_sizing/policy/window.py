@@ -11,6 +11,7 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Protocol
 
 from serve_ext._recent import Recent
+from serve_ext._sizing.policy.limits import MOST_SIZED
 
 # Work for this long is kept in hand, to cover a request's way from the router to the batch queue.
 _REFILL_S = 0.25
@@ -35,7 +36,7 @@ class Sizes(Protocol):
     def cost(self, size: float) -> float: ...
 
 
-class InRequests:
+class _InRequests:
     """Sizes in the units of a `batch_size_fn`, as numbers of requests of the usual size."""
 
     def __init__(self, sizes: Sizes, size_of_a_request: float) -> None:
@@ -77,9 +78,21 @@ class Need(NamedTuple):
 
 
 def need_of(
-    sizes: Sizes, ceiling: int, concurrency: int, floor: int, timeouts: Mapping[str, float]
+    sizes: Sizes,
+    ceiling: int,
+    concurrency: int,
+    floor: int,
+    timeouts: Mapping[str, float],
+    unit: float = 1,
 ) -> Need:
-    """`timeouts` are Serve's settings that bound how long admitted work may take, by name."""
+    """`timeouts` are Serve's settings that bound how long admitted work may take, by name.
+
+    `unit` is what a request adds to a batch's size.
+    """
+    if unit != 1:
+        unit = max(unit, ceiling / MOST_SIZED)
+        sizes = _InRequests(sizes, unit)
+        ceiling = sizes.count(ceiling)
     # A stock replica holds `floor` requests: one batch that runs, and one that waits.
     stock_s = sizes.cost(1) + sizes.cost(min(ceiling, max(1, floor - 1)))
     allowed_s, setting = min(
@@ -96,7 +109,7 @@ def need_of(
     requests = concurrency * size + max(size, math.ceil(in_hand))
     bound = Bound(requests, setting if size == largest < ceiling else "batch size")
     running = concurrency * min(size, sizes.size_that_pays())
-    largest_batch = math.inf if largest == ceiling else max(largest, floor)
+    largest_batch = math.inf if largest == ceiling else max(largest, floor) * unit
     return Need(bound, running, largest_batch, concurrency * size / batch_s * allowed_s)
 
 

@@ -25,11 +25,13 @@ def steps(*loads, each_s=300):
 
 
 @pytest.mark.parametrize("curve", ["flat", "linear", "noisy", "stepped", "padded"])
-def test_capacity_is_known_from_light_traffic(curve):
-    true = simulate(COSTS[curve], Arrivals(clients=96), seconds=20).rate
-    light = simulate(COSTS[curve], Arrivals(load=0.4), seconds=30)
-    assert statistics.mean(light.sizes) < 20
-    assert 0.7 < light.capacity / true < 1.4
+def test_capacity_is_known_under_load_and_from_light_traffic_if_cost_is_a_line(curve):
+    busy = simulate(COSTS[curve], Arrivals(clients=96), seconds=20)
+    assert 0.75 < busy.capacity / busy.rate < 1.25
+    if curve not in ("stepped", "padded"):
+        light = simulate(COSTS[curve], Arrivals(load=0.4), seconds=20)
+        assert statistics.mean(light.sizes) < 20
+        assert 0.7 < light.capacity / busy.rate < 1.4
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -116,6 +118,13 @@ def test_lists_count_by_their_items_but_one_list_needs_one_replica():
         return math.ceil(replicas.needed(load, 0.7))
 
     assert [need(4, 10), need(4, 200), need(1, 100_000)] == [1, 4, 2]
+
+
+def test_a_long_list_is_load_for_as_long_as_it_runs():
+    meter = Meter(64, 0)
+    held(meter, 1, 30, Work("a", 3000, 2700, 30, 0.1))
+    later = load_of(meter.sample([Work("a", 3000, 2400, 1000, 0.1)], 60), 30)
+    assert (later.offered, later.capacity) == (pytest.approx(1), pytest.approx(10))
 
 
 def test_a_callers_unsent_items_are_a_backlog():

@@ -15,9 +15,16 @@ import serve_ext
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._ray import batch_queue
 from serve_ext._sizing.adapter.discovery import holder_of, sync_handlers
+from serve_ext._sizing.adapter.replica import replica
 from tests.unit.helpers import in_request, on_a_real_loop, outcomes
 
 PATIENCE_S = 30
+
+
+@pytest.fixture
+def fixed_size(mocker):
+    """On a real clock, the learner would try other sizes at moments of its own."""
+    mocker.patch.object(replica, "adaptive", lambda loop: False)
 
 
 def gated(size=2, **settings):
@@ -52,7 +59,7 @@ def next_batch_begins(model):
 
 
 @on_a_real_loop
-async def test_it_runs_on_one_thread_of_its_own_and_sees_its_requests(either_queue):
+async def test_it_runs_on_one_thread_of_its_own_and_sees_its_requests(either_queue, fixed_size):
     class Model:
         @serve_ext.batch(max_batch_size=4, batch_wait_timeout_s=PATIENCE_S)
         def predict(self, items, scale):
@@ -90,7 +97,7 @@ async def test_each_concurrent_batch_has_a_thread_and_keeps_it():
 
 
 @on_a_real_loop
-async def test_the_next_batch_starts_while_the_loop_is_blocked_and_is_chosen_last_thing():
+async def test_the_next_batch_starts_while_the_loop_is_blocked_and_is_chosen_last_thing(fixed_size):
     class Payload:
         name = "cancelled"
 
@@ -111,7 +118,7 @@ async def test_the_next_batch_starts_while_the_loop_is_blocked_and_is_chosen_las
 
 
 @on_a_real_loop
-async def test_a_call_that_was_cancelled_a_moment_ago_does_not_run():
+async def test_a_call_that_was_cancelled_a_moment_ago_does_not_run(fixed_size):
     model = gated()
     tasks = await queue_up(model, *"abcde")
     next_batch_begins(model)
@@ -122,7 +129,7 @@ async def test_a_call_that_was_cancelled_a_moment_ago_does_not_run():
 
 
 @on_a_real_loop
-async def test_a_failed_batch_is_split_before_the_next_starts():
+async def test_a_failed_batch_is_split_before_the_next_starts(fixed_size):
     model = gated(isolate_errors=True)
     tasks = await queue_up(model, "a", "bad", "c", "d")
     model.permits.release(4)

@@ -156,3 +156,20 @@ def test_lists_narrow_the_window_only_when_their_items_would_take_too_long():
     assert after_requests_with(10_000) == (5, "Ray's default")
     assert after_requests_with(0) == (64, "batch size")
     assert not window.has_lists
+
+
+@pytest.mark.parametrize("stagger_s", [0, 0.05])
+@pytest.mark.parametrize("tokens", [70, 100, 130, 300, 450, 900, None])
+def test_batches_in_tokens_fill_and_the_window_counts_their_requests(tokens, stagger_s):
+    size_fn = (lambda items: tokens * len(items)) if tokens else sum
+    full = 2000 // (tokens or 23)
+    outcome = simulate(
+        lambda items, chance: 0.2 * chance.lognormvariate(0, 0.05),
+        Arrivals(clients=100, stagger_s=stagger_s),
+        ceiling=2000,
+        size_fn=size_fn,
+        seconds=10,
+        timeouts={"graceful_shutdown_timeout_s": 4},
+    )
+    assert outcome.rate > 0.85 * min(full, 32) / 0.2
+    assert max(window for *_, window in outcome.batches) <= max(DEFAULT_LIMIT, 3 * full)

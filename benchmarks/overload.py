@@ -67,14 +67,21 @@ def _behind_ingress(by_hand: bool, size: int = _BATCH, **options: Any) -> Any:
 
 def _minilm(by_hand: bool, **options: Any) -> Any:
     app = minilm.app(minilm.download(), by_hand, **({} if by_hand else {"length_fn": len}))
-    return app._bound_deployment.options(**options).bind()
+    # A limit of twice the batch would hold more than a budget's worth of work.
+    limit = {"max_ongoing_requests": 8} if by_hand else {}
+    return app._bound_deployment.options(**limit, **options).bind()
+
+
+def _paragraph(number: int) -> str:
+    return " ".join(minilm.short_text(12 * number + part) for part in range(12))
 
 
 CASES = {
     "one at a time": Case(_one_at_a_time, 20),
     "batched": Case(_batched, _BATCH / _BATCH_S),
     "behind an ingress": Case(_behind_ingress, _BATCH / _BATCH_S),
-    "MiniLM": Case(_minilm, body=minilm.mixed_text),
+    "MiniLM on paragraphs": Case(_minilm, body=_paragraph),
+    "MiniLM on mixed text": Case(_minilm, body=minilm.mixed_text),
 }
 
 
@@ -138,7 +145,7 @@ def _measure(cluster: Cluster, case: Case, loads: dict[Any, tuple[float, dict]])
     """Goodput over capacity, for each variant and load."""
     capacity, figures = case.capacity, {}
     if capacity is None:
-        with cluster.serving(partial(case.app, True), False):
+        with cluster.serving(partial(case.app, False), True):
             capacity = load.over_http(cluster.url, case.body, clients=32, seconds=10).rate
     for name, (app, plugin) in _variants(case).items():
         with cluster.serving(app, plugin):
@@ -153,7 +160,7 @@ def _measure(cluster: Cluster, case: Case, loads: dict[Any, tuple[float, dict]])
 
 
 def overload(cluster: Cluster) -> Iterator[Row]:
-    """CASES, such as "batched,MiniLM", runs only those apps."""
+    """CASES, such as "batched,one at a time", runs only those apps."""
     loads = {
         f"{times}x, {style}": (times, headers)
         for style, headers in (("budget", BUDGET), ("hanging up", {}))

@@ -17,6 +17,9 @@ from ray.serve._private.common import (
 from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 from ray.serve._private.request_router.common import PendingRequest
 
+from serve_ext._admission.adapter import metadata as admission_metadata
+from serve_ext._admission.adapter.router_queue import RouterQueue
+from serve_ext._admission.policy.terms import Terms
 from serve_ext._options import KEY
 from serve_ext._routing.adapter.router import RouterAdapter
 from serve_ext._routing.adapter.waitlist import ROUTER_TAG
@@ -193,16 +196,34 @@ class Router:
             self.adapter.configure(SimpleNamespace(request_router_config=section))
         self.update(replicas)
 
+    def with_admission(self) -> "Router":
+        """Budgets need `scope.clock` to be the virtual one."""
+        owner = SimpleNamespace(
+            request_router=self.inner,
+            deployment_id=DEPLOYMENT,
+            _metrics_manager=_NO_QUEUE_BOUND,
+            _event_loop=asyncio.get_running_loop(),
+        )
+        RouterQueue(owner)
+        return self
+
     def update(self, replicas: list[Replica]) -> None:
         self._running = {each: self._running.get(each) or _Running(each, self) for each in replicas}
         self.inner.update_replicas(list(self._running.values()))
 
     async def request(
-        self, seconds: float, name: Any = None, model: str = "", way: Way = ACTOR_CALL
+        self,
+        seconds: float,
+        name: Any = None,
+        model: str = "",
+        way: Way = ACTOR_CALL,
+        terms: Terms | None = None,
     ) -> Replica:
         inner, number = self.inner, str(next(_numbers))
         metadata = RequestMetadata(name, number, multiplexed_model_id=model)
         metadata.is_streaming, metadata._by_reference = way.is_grpc_stream, not way.is_grpc_stream
+        if terms:
+            admission_metadata.write(metadata, terms)
         pending, is_retry = PendingRequest([], {}, metadata), False
         while True:
             replica = (await inner._choose_replica_for_request(pending, is_retry=is_retry)).replica

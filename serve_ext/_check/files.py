@@ -162,7 +162,7 @@ class Check:
                     message = f"Cannot fix this: {error.strerror}. See the fixes with --diff."
                     self._keep([Finding("unwritable", message, file=source.name)], named=True)
                     return None
-            self.fixed += fixer.fixed
+            self.fixed += sorted(fixer.fixed, key=lambda each: _in_reading_order(each[0]))
         left = fixer.findings()
         return fixer.state.configs, list(map(fixer.as_it_was, left)) if self.fix == "diff" else left
 

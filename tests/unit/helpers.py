@@ -1,9 +1,20 @@
 import asyncio
 import functools
 
+import pytest
 from ray.serve import context
 
 from testkit.simulation import on_virtual_clock
+
+
+def first_quick(values, count=1):
+    """For `parametrize`: the others run only under `make test-all`."""
+    return [
+        pytest.param(
+            *(each if type(each) is tuple else [each]), marks=[pytest.mark.slow] * (place >= count)
+        )
+        for place, each in enumerate(values)
+    ]
 
 
 def virtual(test):

@@ -20,6 +20,7 @@ from serve_ext import _imports, _registry
 from serve_ext._batching.adapter import extension as batching
 from serve_ext._doctor.adapter import targets
 from serve_ext._hooks import Hook, Target
+from serve_ext._lists.adapter.handle import HANDLE_INTERNALS
 from serve_ext._ray import marker
 from serve_ext._sizing.adapter import app_limits
 from tests.unit.sizing.test_limits import Batched, bind, limits
@@ -123,7 +124,7 @@ def test_a_field_that_ray_has_renamed_is_noticed_at_activation(inactive, monkeyp
 def test_every_private_name_of_rays_that_we_use_is_checked():
     needs = [target for extension in EXTENSIONS for target in extension.needs]
     declared = set()
-    for target in (*TARGETS, *needs, *targets.DOCTOR_INTERNALS):
+    for target in (*TARGETS, *needs, *targets.DOCTOR_INTERNALS, *HANDLE_INTERNALS):
         target.resolve()
         declared |= {*target.module.split("."), *target.path.split(".")}
         declared |= {*target.names, *target.fields}
@@ -135,7 +136,7 @@ def test_every_private_name_of_rays_that_we_use_is_checked():
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 used.add(node.value)
     not_rays = {"_asdict", "_fields", "_replace", "_initializing", "_log_destroy_pending"}
-    not_rays |= {"_imported_by_loader", "_get_running_loop"}
+    not_rays |= {"_Rule", "_imported_by_loader", "_get_running_loop"}
     # Arguments of Ray's models, which the checker only offers.
     not_rays |= {"_serialized", "_serialized_policy_def", "_serialized_request_router_cls"}
     private = {name for name in used if re.fullmatch(r"_(?!serve_ext)[a-zA-Z]\w+", name)}

@@ -113,7 +113,9 @@ class SizeLearner:
             # No batch is quicker than the queue, so a handler that takes no time is never split.
             and math.log(_BETWEEN_BATCHES_S / sizes[rung]) < costs[usual] + _TOLERANCE
         }
-        return sorted(size for size in hopeful if self.size() != size and self.unit <= size <= backlog)
+        return sorted(
+            size for size in hopeful if self.size() != size and self.unit <= size <= backlog
+        )
 
     def _choose(self) -> None:
         costs = self._costs = self._curve.log_costs()

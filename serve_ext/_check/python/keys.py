@@ -15,7 +15,7 @@ from serve_ext._finding import Finding
 _CLASSES = {
     model.__name__: name
     for name, model in ray_schema.MODELS.items()
-    if model and name.endswith(("_config", "policy", "_actors"))
+    if model and name.endswith(("config", "policy", "actors")) and name != "config"
 }
 
 

@@ -3,14 +3,37 @@
 import asyncio
 import math
 from collections.abc import Callable, Coroutine, Hashable
+from functools import cache
 from typing import Any
 
+from serve_ext import _log
+from serve_ext._hooks import Mismatch
 from serve_ext._ray import load
 from serve_ext._ray.router import ADMITS
+from serve_ext._ray.targets import having
 from serve_ext.extension import contained
 
 # Where there is no router to ask, as in local testing mode.
 _BLIND_WINDOW = 64
+_ROUTER = "ray.serve._private.router"
+HANDLE_INTERNALS = (
+    having("ray.serve.handle", "DeploymentHandle", "_router"),
+    having("ray.serve.handle", "DeploymentResponse", "_fetch_future_result_async"),
+    having(_ROUTER, "SingletonThreadRouter", "_asyncio_router"),
+    having(_ROUTER, "AsyncioRouter", "_metrics_manager _request_router"),
+    having(_ROUTER, "RouterMetricsManager", "_deployment_config"),
+)
+
+
+@cache
+def _can_read_routers() -> bool:
+    try:
+        return all(target.resolve() for target in HANDLE_INTERNALS)
+    except Mismatch as error:
+        _log.warn(
+            f"serve_ext.map keeps {_BLIND_WINDOW} calls in flight for handles, as it {error}."
+        )
+        return False
 
 
 class HandleCallee:
@@ -21,8 +44,9 @@ class HandleCallee:
     def __init__(self, handle: Any) -> None:
         # This makes the router, if the handle has none yet.
         self._handle = handle.options()
-        self.identity: Hashable = id(self._handle._router)
-        self._router = vars(self._handle._router).get("_asyncio_router")
+        outer = self._handle._router if _can_read_routers() else None
+        self._router = getattr(outer, "_asyncio_router", None)
+        self.identity: Hashable = id(outer)
         self.add_unsent: Callable[[int], None] = load.tallies[handle.deployment_id].add_unsent
         self._unassigned = 0
 
@@ -58,7 +82,8 @@ class HandleCallee:
         try:
             try:
                 response = self._handle.remote(item)
-                await response._fetch_future_result_async()
+                if self._router is not None:
+                    await response._fetch_future_result_async()
             finally:
                 self._unassigned -= 1
                 on_room()

@@ -192,7 +192,7 @@ async def test_a_function_that_has_run_can_still_be_pickled():
         lambda: serve_ext.batch(length_fn=3),
         lambda: serve_ext.batch(isolate_errors="yes"),
         lambda: serve_ext.batch(max_batch_size="8"),
-        lambda: serve_ext.batch(lambda items: items),
+        lambda: serve_ext.batch(key_fn=3),
         lambda: serve_ext.batch(8),
     ],
 )

@@ -204,7 +204,9 @@ async def test_a_dead_queue_fails_its_calls_and_is_replaced(batch, death, mocker
     if death == "cancelled":
         f.set_max_batch_size.__self__.queue._handle_batch_task.cancel()
     else:
-        crash = mocker.patch("serve_ext._batching.planner.next_batch", side_effect=ZeroDivisionError)
+        crash = mocker.patch(
+            "serve_ext._batching.planner.next_batch", side_effect=ZeroDivisionError
+        )
     with pytest.raises(RuntimeError, match="queue stopped"):
         await waiting
     if death == "crashed":

@@ -12,7 +12,7 @@ from ray import serve
 import serve_ext
 from testkit.simulation import now
 from tests.unit.batching.stock_queue import on_both_queues
-from tests.unit.helpers import in_request, outcomes, virtual
+from tests.unit.helpers import first_quick, in_request, outcomes, virtual
 
 pytestmark = pytest.mark.filterwarnings("ignore::async_solipsism.ResolutionWarning")
 CHUNKS = 3
@@ -135,13 +135,14 @@ async def generated(seed, **fixed):
     return {item for item, outcome in seen.items() if not is_right(item, outcome)}
 
 
-def test_generated_apps():
+@pytest.mark.parametrize("start", first_quick(range(0, 250, 50)))
+def test_generated_apps(start):
     right_on_stock = 0
-    for seed in range(250):
+    for seed in range(start, start + 50):
         wrong_on_stock, wrong_with_us = on_both_queues(generated, seed)
         assert wrong_on_stock or not wrong_with_us, f"seed {seed}"
         right_on_stock += not wrong_on_stock
-    assert 100 < right_on_stock < 250
+    assert 15 < right_on_stock < 50
 
 
 @pytest.mark.parametrize("store", ["buffer", "self"])

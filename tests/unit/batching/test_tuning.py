@@ -12,18 +12,21 @@ from serve_ext._batching.policy.padding import similar_to_oldest
 from serve_ext._batching.policy.size import Observation, SizeLearner
 from testkit.batch_simulation import ARRIVALS, COSTS, Arrivals, simulate
 from testkit.simulation import now
+from tests.unit.helpers import first_quick
 
 BUSY = Arrivals(clients=64)
 
 
-@pytest.mark.parametrize(("curve", "pattern"), list(itertools.product(COSTS, ARRIVALS))[::5])
+@pytest.mark.parametrize(
+    ("curve", "pattern"), first_quick(list(itertools.product(COSTS, ARRIVALS))[::5], 6)
+)
 def test_no_case_loses_a_tenth_of_stocks_throughput(curve, pattern):
     case = COSTS[curve], ARRIVALS[pattern]
     ours, stock = simulate(*case, seconds=30), simulate(*case, adaptive=False, limit=5, seconds=30)
     assert ours.rate > 0.9 * stock.rate
 
 
-@pytest.mark.parametrize("seed", range(0, 100, 20))
+@pytest.mark.parametrize("seed", first_quick(range(0, 100, 20)))
 def test_padded_text_nears_the_best_fixed_size_and_lengths_beat_it(seed):
     def rate(**how):
         return simulate(COSTS["padded"], BUSY, seed, **how).rate
@@ -35,7 +38,7 @@ def test_padded_text_nears_the_best_fixed_size_and_lengths_beat_it(seed):
 
 @pytest.mark.parametrize("curve", ["flat", "noisy"])
 @pytest.mark.parametrize("lengths", [False, True])
-@pytest.mark.parametrize("seed", range(0, 50, 10))
+@pytest.mark.parametrize("seed", first_quick(range(0, 50, 10)))
 def test_where_bigger_is_better_it_stays_at_the_ceiling(curve, lengths, seed):
     assert statistics.median(simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes) == 32
 
@@ -50,6 +53,7 @@ def test_slow_first_calls_do_not_mislead(slow_calls):
     assert statistics.mean(simulate(cost, BUSY, warm_up_s=15).sizes) > 30
 
 
+@pytest.mark.slow
 def test_it_follows_a_changing_workload():
     phases = (("flat", 32), ("padded", 1), ("flat", 32), ("stepped", 8))
 

@@ -73,8 +73,8 @@ def block(text):
                 "num_gpus: 1, autoscaling_config: {max_queued_requests: 3, max_replicas: 2}"
             ),
             deployment(
-                "autoscaling_config: {max_replicas: 2}, ray_actor_options: {num_gpus: 1}, "
-                "max_queued_requests: 3"
+                "autoscaling_config: {max_replicas: 2}, max_queued_requests: 3, "
+                "ray_actor_options: {num_gpus: 1}"
             ),
         ),
         (

@@ -16,6 +16,7 @@ from serve_ext._sizing.policy.models import ModelsInUse
 from serve_ext._sizing.policy.payload import bytes_of
 from serve_ext._sizing.policy.window import PAYLOAD_BYTES, Bound, Need, Window
 from testkit.batch_simulation import DEFAULT_LIMIT, Arrivals, simulate
+from tests.unit.helpers import first_quick
 
 
 def random_model(seed):
@@ -26,7 +27,7 @@ def random_model(seed):
     return (lambda size: fixed_s + item_s * size), chance.choice([4, 16, 32, 50]), chance
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", first_quick(range(25), 6))
 def test_the_window_keeps_the_model_busy_and_drains_in_time(seed):
     seconds, ceiling, chance = random_model(seed)
     timeout_s = chance.choice([4, 20])

@@ -12,7 +12,7 @@ from serve_ext._batching.bucket import Bucket
 from serve_ext._batching.call import Call, fail
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.policy.fairness import Rotation, flow_of
-from serve_ext._batching.policy.plan import LOOKAHEAD, Batch, Rules, next_batch
+from serve_ext._batching.policy.plan import LOOKAHEAD, Batch, Rules, first_ready
 
 
 class Ordering:
@@ -61,26 +61,23 @@ class Ordering:
             else backlog.upcoming(depth, outlook, bucket.key)
             for bucket in buckets
         ]
-        sizes, ask_at = self._function.tuner.sizes, math.inf
+        sizes = self._function.tuner.sizes
         # A call that was refused stays in its bucket for one more turn of the loop.
         ranks = {
             at: (backlog.rank(line[0], outlook), (rotation or Rotation()).place(line[0].item))
             for at, line in enumerate(lines)
             if line
         }
-        for index in sorted(ranks, key=ranks.__getitem__):
+
+        def line_of(index: int) -> tuple[int, list[Call], Rules]:
             calls = [ticket.item for ticket in lines[index]]
             # The wait still runs from the oldest call, whichever goes first.
             head_start_s = calls[0].queued_at - next(iter(buckets[index].calls.values())).queued_at
             run_s = sizes.cost(min(len(calls), rules.size)) if sizes.observations else 0.0
             go_by = min(ticket.start_by(run_s) for ticket in lines[index])
-            own_rules = rules._replace(wait_s=rules.wait_s - head_start_s, go_by=go_by)
-            if isinstance(plan := next_batch([calls], own_rules, now), Batch):
-                plan.bucket = index
-                plan.items.sort(key=lambda call: call.queued_at)
-                return plan
-            ask_at = min(ask_at, plan)
-        return ask_at
+            return index, calls, rules._replace(wait_s=rules.wait_s - head_start_s, go_by=go_by)
+
+        return first_ready(map(line_of, sorted(ranks, key=ranks.__getitem__)), now)
 
     def started(self, calls: Iterable[Call]) -> None:
         """A call that a thread has claimed may have left since."""

@@ -1,6 +1,5 @@
 """Gives the policy what it needs to plan a batch: the rules, and the waiting calls in order."""
 
-import math
 from collections.abc import Collection, Sequence
 
 from serve_ext._batching.bucket import Bucket
@@ -8,7 +7,7 @@ from serve_ext._batching.call import Call
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.ordering import Ordering
 from serve_ext._batching.policy import fairness, rounds
-from serve_ext._batching.policy.plan import Batch, Rules, next_batch
+from serve_ext._batching.policy.plan import Batch, Rules, first_ready, next_batch
 from serve_ext._batching.policy.wait import NO_REGROUP
 from serve_ext._batching.slots import Slots
 
@@ -57,14 +56,8 @@ class Planner:
         if not rotation:
             return next_batch([bucket.calls.values() for bucket in buckets], rules, now)
         lines = enumerate(rotation.in_turn(bucket.calls.values()) for bucket in buckets)
-        ask_at = math.inf
-        for index, line in sorted(lines, key=lambda each: rotation.place(each[1][0])):
-            if isinstance(plan := next_batch([line], rules, now), Batch):
-                plan.bucket = index
-                plan.items.sort(key=lambda call: call.queued_at)
-                return plan
-            ask_at = min(ask_at, plan)
-        return ask_at
+        in_order = sorted(lines, key=lambda each: rotation.place(each[1][0]))
+        return first_ready(((index, line, rules) for index, line in in_order), now)
 
     def will_start(self, bucket: Bucket, calls: list[Call], now: float) -> None:
         if self.has_lists:

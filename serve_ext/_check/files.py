@@ -15,7 +15,8 @@ from typing import Literal
 
 from serve_ext._check import apps
 from serve_ext._check.locate import Config, locate, mentions_serve
-from serve_ext._check.python.project import Module, Project
+from serve_ext._check.python.model import Module
+from serve_ext._check.python.project import Project
 from serve_ext._check.source import MAX_BYTES, Source, too_large, unreadable
 from serve_ext._finding import INCOMPLETE, Finding
 

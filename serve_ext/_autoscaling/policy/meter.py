@@ -30,7 +30,7 @@ class Meter:
         self.last_busy_at: float | None = None
         self.sampled_at = self._counted_at = now
         self._offered = self._begun = self._held_s = self._full_s = self._unsent_s = 0.0
-        self._seen: dict[Hashable, tuple[float, float, float]] = {}
+        self._seen: dict[Hashable, tuple[int, int, float]] = {}
 
     def offer(self, requests: float, unsent_s: float) -> None:
         self._offered += requests

@@ -85,6 +85,18 @@ def next_batch(buckets: Iterable[Collection[T]], rules: Rules, now: float) -> Ba
     return _take(*chosen, rules) if chosen else ask_at
 
 
+def first_ready(lines: Iterable[tuple[int, Sequence[T], Rules]], now: float) -> Batch[T] | float:
+    """As `next_batch`, for buckets and calls that are given in another order than by age."""
+    ask_at = math.inf
+    for index, calls, rules in lines:
+        if isinstance(plan := next_batch([calls], rules, now), Batch):
+            plan.bucket = index
+            plan.items.sort(key=lambda call: call.queued_at)
+            return plan
+        ask_at = min(ask_at, plan)
+    return ask_at
+
+
 def _reason(bucket: Collection[T], queued_at: float, rules: Rules, now: float) -> Reason | None:
     if rules.measure.fills(bucket, rules.size) if rules.measure else len(bucket) >= rules.size:
         return "full"

@@ -2,10 +2,10 @@
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from serve_ext._check.python.keys import known_as, offset_of, section_of
+from serve_ext._check.python.keys import Keys, known_as, offset_of, section_of
+from serve_ext._check.python.model import App, Deployment, Made, Module, Spot
 from serve_ext._check.python.names import UNKNOWN, Definition, Names
 from serve_ext._check.source import Source
 from serve_ext._config.adapter import schema as ray_schema
@@ -21,51 +21,28 @@ _BATCH_SETTINGS = (
 _SETTERS = ("set_max_batch_size", "set_max_concurrent_batches")
 
 
-class Spot(NamedTuple):
-    """A place in a file, or in a config within one."""
-
-    source: Source
-    offset: int
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """One deployment. Its settings have the key UNKNOWN if any other may be set as well."""
-
-    # Its class or function.
-    origin: Spot
-    settings: dict[Any, Any]
-    spots: dict[str, Spot] = field(default_factory=dict)
-    batches: tuple[tuple[BatchShape, Spot], ...] = ()
-
-    def with_settings(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
-        """Each replaces the earlier one whole."""
-        earlier = dict.fromkeys(self.settings, UNKNOWN) if UNKNOWN in settings else self.settings
-        earlier = {
-            key: value
-            for key, value in earlier.items()
-            if key != KEY or "request_router_config" not in settings
-        }
-        return replace(self, settings={**earlier, **settings}, spots={**self.spots, **spots})
-
-    def our_options(self) -> Any:
-        ours = self.settings.get("request_router_config", {})
-        for key in ("request_router_kwargs", KEY):
-            ours = ours.get(key, ours.get(UNKNOWN, {})) if isinstance(ours, dict) else UNKNOWN
-        return self.settings.get(KEY, UNKNOWN if UNKNOWN in self.settings else ours)
-
-
-@dataclass(frozen=True, eq=False)
-class App:
-    """A bound deployment."""
-
-    deployment: Deployment
-    callees: tuple["App", ...] = ()
-    # False if an argument may hold an app that we cannot see.
-    is_whole: bool = True
-
-
-Made = Deployment | App | None
+def understand(
+    source: Source, names: Names, imported: Callable[[str], Made], module: Module
+) -> None:
+    """Fill in what the module makes, and what is wrong with each of its calls by itself."""
+    maker, keys = Maker(source, names, imported), Keys(source, names)
+    outermost: dict[Spot, Deployment] = {}
+    varied = set()
+    for node in names.nodes:
+        if isinstance(node, ast.Call):
+            found = keys.of_call(node, maker.sets_a_deployment(node))
+            module.findings += filter(None, map(source.located, found))
+        made = maker.made_by(node) if isinstance(node, ast.Call | Definition) else None
+        if isinstance(made, App) and isinstance(node, ast.Call):
+            module.apps.append(made)
+        elif isinstance(made, Deployment):
+            is_variant = outermost.setdefault(made.origin, made) is not made
+            method = getattr(getattr(node, "func", None), "attr", "")
+            # With `.options`, it is not known which variant will be bound.
+            if is_variant and (isinstance(node, Definition) or method == "options"):
+                varied.add(made.origin)
+    module.deployments = [each for origin, each in outermost.items() if origin not in varied]
+    module.made = {name: made for name in names.bound if (made := maker.made_by(ast.Name(name)))}
 
 
 class Maker:

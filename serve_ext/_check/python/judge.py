@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from serve_ext import _options
-from serve_ext._check.python.deployments import App, Deployment, Spot
+from serve_ext._check.python.model import App, Deployment, Spot
 from serve_ext._check.python.names import UNKNOWN
 from serve_ext._check.source import Source
 from serve_ext._check.tree import Node
@@ -80,14 +80,11 @@ def _lay_over(
         stem = re.sub(r"_\d+$", "", name.text)
         is_numbered = names.count(stem) > 1
         for app, deployment in deployments.items():
-            if deployment.settings["name"] in (
-                name.text,
-                UNKNOWN,
-                *([stem] if is_numbered else []),
-            ):
-                is_sure = deployment.settings["name"] is not UNKNOWN and not is_numbered
-                given = settings if is_sure else dict.fromkeys(settings, UNKNOWN)
-                deployments[app] = deployment.with_settings(given, spots)
+            own_name = deployment.settings["name"]
+            if own_name is UNKNOWN or (is_numbered and own_name == stem):
+                deployments[app] = deployment.with_settings(dict.fromkeys(settings, UNKNOWN), spots)
+            elif own_name == name.text:
+                deployments[app] = deployment.with_settings(settings, spots)
         if is_whole and name.text not in names and not is_numbered:
             message = (
                 f"{name.text:.80}: the app has no such deployment, so the deploy fails. "
@@ -141,7 +138,6 @@ def _of_scaling(deployment: Deployment, is_final: bool) -> Iterator[Finding]:
         is_off = is_final and autoscaling is None and count not in ("auto", UNKNOWN)
         policy = autoscaling.get("policy") if is_known else None
         function = policy.get("policy_function") if isinstance(policy, dict) else policy
-        if why := _options.scaling_conflict(
-            not is_off, function not in (None, ray_schema.DEFAULT_POLICY)
-        ):
+        has_policy = function is not None and function != ray_schema.DEFAULT_POLICY
+        if why := _options.scaling_conflict(not is_off, has_policy and policy is not UNKNOWN):
             yield Finding("invalid-option", why)

@@ -27,14 +27,14 @@ class Names:
         for node in self.nodes:
             for name, meaning in self._bindings(node, targets):
                 bindings[name].add(meaning)
-        self._bound = {name: next(iter(each)) for name, each in bindings.items() if len(each) == 1}
+        self.bound = {name: next(iter(each)) for name, each in bindings.items() if len(each) == 1}
 
     def dotted(self, node: ast.AST) -> str | None:
         """The full name of what was imported, such as `ray.serve.batch`."""
         node = self.follow(node)
         if isinstance(node, ast.Attribute):
             return (outer := self.dotted(node.value)) and f"{outer}.{node.attr}"
-        meaning = self._bound.get(node.id) if isinstance(node, ast.Name) else None
+        meaning = self.bound.get(node.id) if isinstance(node, ast.Name) else None
         return meaning if isinstance(meaning, str) else None
 
     def follow(self, node: ast.AST) -> ast.AST:
@@ -42,7 +42,7 @@ class Names:
         seen = set()
         while isinstance(node, ast.Name) and node.id not in seen:
             seen.add(node.id)
-            meaning = self._bound.get(node.id)
+            meaning = self.bound.get(node.id)
             is_changed = node.id in self._changed and self._is_container(meaning)
             if is_changed or not isinstance(meaning, ast.AST):
                 break
@@ -65,9 +65,9 @@ class Names:
         for key, where, value in pairs:
             if where is None:
                 more, is_all = (self.is_dict(value) and self.entries(value)) or ({}, False)
-                # What an unknown mapping brings to a dict may replace what stands before it.
                 if not is_all and isinstance(node, ast.Dict):
-                    entries = {name: (at, value) for name, (at, _) in entries.items()}
+                    # An unknown mapping may replace the values before it, though not the keys.
+                    entries = {name: (at, ast.Name("")) for name, (at, _) in entries.items()}
                 entries, is_whole = {**entries, **more}, is_whole and is_all
             elif isinstance(key, str):
                 entries[key] = where, value

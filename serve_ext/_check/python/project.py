@@ -4,45 +4,15 @@ import ast
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import decode_source
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from serve_ext._check.python.names import Definition, Names
+from serve_ext._check.python.model import App, Made, Module
+from serve_ext._check.python.names import Names
 from serve_ext._check.source import MAX_BYTES, Source, too_large, unreadable
 from serve_ext._check.tree import Node
 from serve_ext._finding import Finding
-
-if TYPE_CHECKING:
-    from serve_ext._check.python.deployments import App, Deployment, Made
-
-
-@dataclass
-class Module:
-    """What is known of one file. Its syntax tree is not kept."""
-
-    findings: list[Finding] = field(default_factory=list)
-    imports_plugin: bool = False
-    # The files of the project that it imports.
-    imports: list["Module"] = field(default_factory=list)
-    made: dict[str, "Made"] = field(default_factory=dict)
-    deployments: list["Deployment"] = field(default_factory=list)
-    # Those that no other app of the file calls.
-    apps: list["App"] = field(default_factory=list)
-    uses_serve: bool = False
-
-    def with_its_imports(self) -> list["Module"]:
-        found = {id(self): self}
-        pending = [self]
-        while pending:
-            new = {id(each): each for each in pending.pop().imports if id(each) not in found}
-            found |= new
-            pending += new.values()
-        return list(found.values())
-
-    def has_plugin(self) -> bool:
-        return any(each.imports_plugin for each in self.with_its_imports())
 
 
 class Project:
@@ -84,8 +54,6 @@ class Project:
         module, name = self._find(dotted.replace(":", "."), roots)
         if not module:
             return [], []
-        from serve_ext._check.python.deployments import App
-
         if not isinstance(app := module.made.get(name), App):
             return module.with_its_imports(), []
         self._configured.add(app)
@@ -101,10 +69,7 @@ class Project:
             called.update(app.callees)
         for module in modules:
             own = [app for app in module.apps if app not in called and app not in self._configured]
-            if unbound := [each for each in module.deployments if each.origin not in bound]:
-                from serve_ext._check.python.deployments import App
-
-                own += map(App, unbound)
+            own += [App(each) for each in module.deployments if each.origin not in bound]
             for app in own:
                 yield from ((module, each) for each in _judged(app, module.has_plugin()))
 
@@ -127,44 +92,14 @@ class Project:
         imports_serve = tops & {"ray", "serve_ext"} and "serve" in source.text
         module.uses_serve = bool(imports_serve) or any(each.made for each in module.imports)
         if module.uses_serve:
-            self._understand(source, names, roots, module)
+            # Here, as it imports Ray.
+            from serve_ext._check.python.deployments import understand
 
-    def _understand(self, source: Source, names: Names, roots: list[str], module: Module) -> None:
-        # Here, as they import Ray.
-        from serve_ext._check.python.deployments import App, Deployment, Maker
-        from serve_ext._check.python.keys import Keys
+            understand(source, names, partial(self._imported, roots), module)
 
-        def imported(dotted: str) -> "Made":
-            other, name = self._find(dotted, roots)
-            return other.made.get(name) if other else None
-
-        maker, keys = Maker(source, names, imported), Keys(source, names)
-        latest: dict[object, Deployment] = {}
-        varied = set()
-        for node in names.nodes:
-            if isinstance(node, ast.Call):
-                is_deployment = maker.sets_a_deployment(node)
-                module.findings += filter(
-                    None, map(source.located, keys.of_call(node, is_deployment))
-                )
-            if isinstance(node, ast.Call | Definition):
-                made = maker.made_by(node)
-                if isinstance(made, App) and isinstance(node, ast.Call):
-                    module.apps.append(made)
-                elif isinstance(made, Deployment):
-                    # The walk meets the outermost call first. Variants of one class are not judged.
-                    if (
-                        isinstance(getattr(node, "func", None), ast.Attribute)
-                        and made.origin in latest
-                    ):
-                        varied.add(made.origin)
-                    latest.setdefault(made.origin, made)
-        module.deployments = [each for each in latest.values() if each.origin not in varied]
-        exported = {
-            getattr(node, "asname", None) or getattr(node, "name", None) or getattr(node, "id", "")
-            for node in names.nodes
-        }
-        module.made = {name: made for name in exported if (made := maker.made_by(ast.Name(name)))}
+    def _imported(self, roots: list[str], dotted: str) -> Made:
+        module, name = self._find(dotted, roots)
+        return module.made.get(name) if module else None
 
     def _find(self, dotted: str, roots: list[str]) -> tuple[Module | None, str]:
         """The file that has the longest start of the dotted name, and the rest of that name."""
@@ -187,9 +122,7 @@ def _root_and_package(path: str) -> tuple[str, str]:
     return os.path.normpath(folder), ".".join(package)
 
 
-def _judged(
-    app: "App", has_plugin: bool, config: tuple[Source, Node] | None = None
-) -> list[Finding]:
+def _judged(app: App, has_plugin: bool, config: tuple[Source, Node] | None = None) -> list[Finding]:
     from serve_ext._check.python.judge import judge
 
     located = (

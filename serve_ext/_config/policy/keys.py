@@ -95,11 +95,11 @@ def explain(schema: Schema, name: str, key: Any, value: Any) -> Finding | None:
         message = f"{shown} was removed. {effect} Use {successor}{where}."
         return finding("removed-key", message, *reading)
     every_key = {key for each in schema.sections.values() for key in each.keys}
-    meant = _by_content(schema, name, value)
-    if snake in every_key or snake in _BATCH_KEYS or (snake in _OURS and not meant):
-        meant = snake
+    by_content = _by_content(schema, name, value)
+    if snake in every_key or snake in _BATCH_KEYS or (snake in _OURS and not by_content):
+        meant: str | None = snake
     else:
-        meant = only_reading(snake, section.keys) or only_reading(snake, every_key) or meant
+        meant = only_reading(snake, section.keys) or only_reading(snake, every_key)
     if meant and meant not in section.keys and (meant == snake or not section.is_open):
         home, reading = _home(schema, name, meant)
         if home:
@@ -108,17 +108,15 @@ def explain(schema: Schema, name: str, key: Any, value: Any) -> Finding | None:
                 f"{shown} belongs {home}, not {section.place}. {effect} Move it there{spelled}."
             )
             return finding("misplaced-key", message, *reading)
-    is_sure = meant is not None and meant in section.keys
-    if section.is_open and not is_sure:
+    reading = (name, meant) if meant and meant in section.keys else ()
+    if section.is_open and not reading:
         return None
-    if guess := meant if is_sure else nearest(snake, sorted(section.keys)):
+    if guess := reading[1] if reading else by_content or nearest(snake, sorted(section.keys)):
         advice = f"Did you mean {guess}?"
     else:
         advice = f"Delete it, or use one of: {', '.join(sorted(section.keys))}."
     message = f"{shown} is not a key {section.place}. {effect} {advice}"
-    return finding(
-        "unknown-key", message, *((name, guess) if is_sure and guess else ()), guess=guess
-    )
+    return finding("unknown-key", message, *reading, guess=guess)
 
 
 def stray_keys(schema: Schema, name: str, values: Any) -> Iterator[Finding]:

@@ -129,6 +129,7 @@ def test_findings(check, text, code, says):
         "kind: RayService\nspec: {serveConfigV2: '${CONFIG}'}\n",
         "",
         "name: a\n" + APP,
+        deployment("shared: &a {num_cpus: 1}, ray_actor_options: *a"),
         "logging_configs: &a {log_level: INFO}\n" + APP + "    logging_config: *a\n",
         deployment("num_replicas: $COUNT, max_ongoing_requests: $(LIMIT)"),
         deployment("placement_group_bundles: [{GPU: 1}]"),

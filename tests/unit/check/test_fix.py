@@ -123,6 +123,7 @@ def test_a_block_in_a_file_as_people_save_it(fix, encoding, newline):
         (deployment("ray_actor_options: {num_pus: 1}"), "no one right name"),
         (deployment("min_ongoing_requests: 1"), "no one right name"),
         (deployment("health_check_period_ms: 100"), "no one right name"),
+        (deployment("unused: {num_cpus: 1}"), "no one right name"),
         (deployment("max_batch_size: 1"), "no one right name"),
         (APP + "    num_replicas: 2\n", "not clear which deployment"),
         (deployment("min_replicas: 2"), "another error: Ray"),

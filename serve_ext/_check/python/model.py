@@ -1,0 +1,83 @@
+"""What is known of a Python file, and of the deployments and apps that it makes."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from serve_ext._check.python.names import UNKNOWN
+from serve_ext._check.source import Source
+from serve_ext._finding import Finding
+from serve_ext._options import KEY
+from serve_ext._sizing.policy.limits import BatchShape
+
+
+class Spot(NamedTuple):
+    """A place in a file, or in a config within one."""
+
+    source: Source
+    offset: int
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """One deployment. Its settings have the key UNKNOWN if any other may be set as well."""
+
+    # Its class or function.
+    origin: Spot
+    settings: dict[Any, Any]
+    spots: dict[str, Spot] = field(default_factory=dict)
+    batches: tuple[tuple[BatchShape, Spot], ...] = ()
+
+    def with_settings(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
+        """Each replaces the earlier one whole."""
+        earlier = (
+            dict.fromkeys(self.settings, UNKNOWN) if UNKNOWN in settings else {**self.settings}
+        )
+        if "request_router_config" in settings:
+            earlier.pop(KEY, None)
+        return replace(self, settings={**earlier, **settings}, spots={**self.spots, **spots})
+
+    def our_options(self) -> Any:
+        ours = self.settings.get("request_router_config", {})
+        for key in ("request_router_kwargs", KEY):
+            ours = ours.get(key, ours.get(UNKNOWN, {})) if isinstance(ours, dict) else UNKNOWN
+        return self.settings.get(KEY, UNKNOWN if UNKNOWN in self.settings else ours)
+
+
+@dataclass(frozen=True, eq=False)
+class App:
+    """A bound deployment."""
+
+    deployment: Deployment
+    callees: tuple["App", ...] = ()
+    # False if an argument may hold an app that we cannot see.
+    is_whole: bool = True
+
+
+Made = Deployment | App | None
+
+
+@dataclass
+class Module:
+    """What is known of one file. Its syntax tree is not kept."""
+
+    findings: list[Finding] = field(default_factory=list)
+    imports_plugin: bool = False
+    # The files of the project that it imports.
+    imports: list["Module"] = field(default_factory=list)
+    made: dict[str, Made] = field(default_factory=dict)
+    deployments: list[Deployment] = field(default_factory=list)
+    # Those that no other app of the file calls.
+    apps: list[App] = field(default_factory=list)
+    uses_serve: bool = False
+
+    def with_its_imports(self) -> list["Module"]:
+        found = {id(self): self}
+        pending = [self]
+        while pending:
+            new = {id(each): each for each in pending.pop().imports if id(each) not in found}
+            found |= new
+            pending += new.values()
+        return list(found.values())
+
+    def has_plugin(self) -> bool:
+        return any(each.imports_plugin for each in self.with_its_imports())

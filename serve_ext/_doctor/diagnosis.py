@@ -16,18 +16,21 @@ _NOTHING_MISSED = {"passed_over": 0, "refused": 0, "late": 0}
 
 
 def diagnose(cluster: Cluster) -> dict[str, Any]:
-    """The report, as `--format json` prints it. Keys may be added, but never changed."""
+    """The report, as `--format json` prints it. Keys may be added, but never changed.
+
+    `deployments` stays first, as a doctor finds the report in a job's log by that.
+    """
     reports = [_describe(cluster, each) for each in cluster.deployments]
     for deployment, report in zip(cluster.deployments, reports, strict=True):
         report["advice"] = advice(cluster, deployment, report)
     return {
-        "applications": [
-            {"name": each.name, "status": each.status, "message": each.message}
-            for each in sorted(cluster.applications, key=lambda each: each.name)
-        ],
         "deployments": sorted(reports, key=lambda each: (each["application"], each["name"])),
         "problems": [
             f"{each.name} {each.problem}." for each in cluster.processes() if each.problem
+        ],
+        "applications": [
+            {"name": each.name, "status": each.status, "message": each.message}
+            for each in sorted(cluster.applications, key=lambda each: each.name)
         ],
     }
 

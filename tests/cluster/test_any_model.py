@@ -38,6 +38,10 @@ class Model:
         for number in range(max(limits)):
             yield [number if number < limit else StopIteration for limit in limits]
 
+    async def stream(self, limit):
+        async for number in self.count(limit):
+            yield number
+
     async def many(self, numbers, by):
         return await serve_ext.map(partial(self, by=by), numbers)
 
@@ -65,10 +69,10 @@ def test_plain_handlers_keys_and_lists_in_a_replica_and_by_handle(cluster, plugi
         assert (once, twice) == ([1000 // n for n in numbers], [2000 // n for n in numbers])
         sizes, threads, *_ = await handle.seen.remote()
         assert (max(sizes), threads) == (16, {"serve_ext_batch_0"})
-        assert [n async for n in handle.options(stream=True).count.remote(3)] == [0, 1, 2]
+        assert [n async for n in handle.options(stream=True).stream.remote(3)] == [0, 1, 2]
         assert await serve_ext.map(handle, iter(range(1, 21))) == once[:20]
         with pytest.raises(TypeError, match="streams"):
-            await serve_ext.map(handle.options(stream=True).count, [1])
+            await serve_ext.map(handle.options(stream=True).stream, [1])
 
     with plugin_active(plugin):
         asyncio.run(use(deploy()))

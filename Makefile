@@ -4,13 +4,15 @@ VENV ?= .venv
 RAY ?= ray
 BIN := $(VENV)/bin
 THROUGHPUT_MODE := RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1
+# Which tests the smoke targets run.
+SMOKE ?= smoke
 MATRIX_RAYS ?= 2.58 2.59 2.60 2.61
 MATRIX_PYTHONS ?= python3.10 python3.13
 # Ray publishes no wheel for these.
 NO_WHEEL := python3.10-2.61
 MATRIX := $(filter-out $(NO_WHEEL),$(foreach python,$(MATRIX_PYTHONS),$(MATRIX_RAYS:%=$(python)-%)))
 
-.PHONY: test lint unit smoke smoke-haproxy test-haproxy smoke-oldest installed matrix
+.PHONY: test test-all lint unit smoke smoke-haproxy test-haproxy smoke-oldest installed matrix
 .PHONY: demo bench compare soak
 
 # One stamp for each extra of setup.cfg. Compiling now saves each of Ray's processes seconds.
@@ -21,6 +23,9 @@ $(VENV)/%.installed: setup.cfg pyproject.toml
 	touch $@
 
 test: lint $(VENV)/test.installed
+	$(BIN)/pytest -q -m 'not slow'
+
+test-all: lint $(VENV)/test.installed
 	$(BIN)/pytest -q
 
 lint: $(VENV)/lint.installed
@@ -33,10 +38,10 @@ unit: $(VENV)/test.installed
 	$(BIN)/pytest -q tests/unit
 
 smoke: $(VENV)/test.installed
-	$(BIN)/pytest -q -m smoke
+	$(BIN)/pytest -q tests/cluster -m '$(SMOKE)'
 
 smoke-haproxy: $(VENV)/test.installed
-	$(THROUGHPUT_MODE) $(BIN)/pytest -q -m smoke
+	$(THROUGHPUT_MODE) $(BIN)/pytest -q tests/cluster -m '$(SMOKE)'
 
 test-haproxy: $(VENV)/test.installed
 	$(THROUGHPUT_MODE) $(BIN)/pytest -q tests/cluster
@@ -51,7 +56,7 @@ installed: $(VENV)/test.installed
 	$(BIN)/uv pip install -q --python $$away/bin/python "git+file://$(CURDIR)"; \
 	cd $$away; test -f lib/*/site-packages/serve_ext/py.typed; \
 	bin/python -c 'import serve_ext; assert {s.state for s in serve_ext.status().values()} == {"active"}'; \
-	bin/serve-ext check --strict "$(CURDIR)/examples"
+	bin/serve-ext check --strict --python "$(CURDIR)/examples"
 
 matrix:
 	failed=; for pair in $(MATRIX); do \
@@ -62,7 +67,7 @@ matrix:
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo
 
-bench: $(VENV)/demo.installed $(VENV)/test.installed
+bench: $(VENV)/demo.installed $(VENV)/test.installed $(VENV)/compare.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 compare: $(VENV)/demo.installed $(VENV)/compare.installed

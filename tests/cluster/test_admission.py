@@ -95,6 +95,7 @@ def test_each_source_of_a_budget_and_a_priority_reaches_the_last_of_three_stages
     assert carried(json.loads(answer.greeting)) == (400, "low")
 
 
+@pytest.mark.slow
 def test_the_least_budget_counts(ray_cluster):
     serve.shutdown()
     serve.start(
@@ -198,7 +199,6 @@ def queue_up(handle, names):
     return responses
 
 
-@pytest.mark.smoke
 @both_ways
 def test_a_routers_queue_serves_and_drops_by_priority(cluster, gates, bundle):
     options = {"max_ongoing_requests": 1, "max_queued_requests": 5}
@@ -268,6 +268,7 @@ def test_a_header_orders_requests_in_the_proxy_or_under_haproxy_in_the_replica(c
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_budget_that_runs_out_is_a_timeout_and_cancels_the_work(cluster, gates, bundle):
     app = deployment(Gated, bundle, {"timeout_s": 3}, max_ongoing_requests=1)
     handle = serve.run(app.bind(gates.folder))
@@ -304,6 +305,7 @@ def test_a_budget_that_runs_out_is_a_timeout_and_cancels_the_work(cluster, gates
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_request_that_is_shed_gets_rays_backpressure_and_is_counted(cluster, bundle):
     api = FastAPI()
 
@@ -349,6 +351,7 @@ def test_a_request_that_is_shed_gets_rays_backpressure_and_is_counted(cluster, b
         wait_until(lambda: any(all(w in line for w in wanted) for line in metrics().splitlines()))
 
 
+@pytest.mark.slow
 def test_once_callers_keep_hanging_up_the_newest_is_served_first(cluster, gates):
     handle = serve.run(deployment(Gated, max_ongoing_requests=1).bind(gates.folder))
     handle.remote("normal0")

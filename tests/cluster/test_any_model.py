@@ -102,6 +102,7 @@ def test_lists_by_handle_fill_batches_within_max_queued_requests_and_cancel_thei
     asyncio.run(asyncio.wait_for(use(), 100))
 
 
+@pytest.mark.slow
 def test_the_window_counts_tokens_and_list_items_and_a_blocked_loop_is_named(cluster):
     @serve.deployment(graceful_shutdown_timeout_s=4, **QUICK_EXIT)
     class Model:

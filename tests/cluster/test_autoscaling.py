@@ -95,6 +95,7 @@ def running():
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_replicas_follow_the_load_through_a_restart_of_the_controller_and_down_to_zero(cluster):
     delays = {"upscale_delay_s": 5, "downscale_delay_s": 2, "look_back_period_s": 4}
     scaling = {**SCALING, **delays, "min_replicas": 0, "initial_replicas": 1, "max_replicas": 4}
@@ -108,6 +109,7 @@ def test_replicas_follow_the_load_through_a_restart_of_the_controller_and_down_t
 
 
 @pytest.mark.parametrize("bundle", [True, False])
+@pytest.mark.slow
 def test_requests_that_are_shed_count_and_the_doctor_agrees(cluster, bundle):
     handle = serve.run(model(bundle, max_queued_requests=2, max_ongoing_requests=8).bind())
     with at_rate(handle, 40):
@@ -130,6 +132,7 @@ def test_lists_count_by_their_items_in_the_replica_and_at_a_caller(cluster):
         wait_until(lambda: needed() > 7)
 
 
+@pytest.mark.slow
 def test_what_it_cannot_be_combined_with_fails_the_deploy(cluster, tmp_path):
     with pytest.raises(serve_ext.OptionsError, match=r"Model: .* does not autoscale"):
         serve.run(model(scaling=None).bind())

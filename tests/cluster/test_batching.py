@@ -58,6 +58,7 @@ def test_a_batch_that_cannot_grow_goes_and_is_counted(cluster):
     wait_until(exported)
 
 
+@pytest.mark.slow
 def test_the_replica_learns_a_size_unless_told_not_to(cluster):
     def sizes_seen(adaptive):
         model = apps.batched(lambda items: 0.004 * len(items) ** 2, size=8)._bound_deployment
@@ -244,6 +245,7 @@ def test_nothing_hangs_over_http(cluster):
     assert "gone" not in call("events")
 
 
+@pytest.mark.slow
 def test_a_lone_client_stops_waiting(cluster):
     handle = serve.run(apps.batched(lambda items: 0, wait_s=0.1), name="lone", route_prefix=None)
     for _ in range(20):
@@ -284,6 +286,7 @@ def test_callers_read_their_own_rows_and_model_ids_run_together(cluster):
     assert 8 <= max(call.result(timeout_s=60) for call in calls) <= 16
 
 
+@pytest.mark.slow
 def test_a_replica_that_is_full_at_the_highest_sized_limit_still_answers_probes(cluster):
     model = apps.batched(lambda items: FOREVER_S, size=500)._bound_deployment
     handle = serve.run(serve_ext.options(batching={"adaptive": False})(model).bind(), name="huge")
@@ -295,6 +298,7 @@ def test_a_replica_that_is_full_at_the_highest_sized_limit_still_answers_probes(
         response.cancel()
 
 
+@pytest.mark.slow
 def test_gauges_stay_though_they_are_not_set_again(cluster):
     handle = serve.run(apps.batched(lambda items: 0), name="steady", route_prefix=None)
     together(handle, [0])

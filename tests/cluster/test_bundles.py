@@ -166,6 +166,7 @@ def test_responses_can_be_passed_on_and_made_references(cluster, bundle):
 
 
 @both_ways
+@pytest.mark.slow
 def test_cancelling_a_call_cancels_its_own_children_and_no_others(cluster, bundle):
     callee = deployment(bundle, name="Callee")(Worker).bind()
     handle = serve.run(deployment(bundle)(Worker).bind(callee))
@@ -196,6 +197,7 @@ def test_cancelling_a_call_cancels_its_own_children_and_no_others(cluster, bundl
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_replica_that_dies_runs_nothing_twice_and_one_that_drains_loses_nothing(
     cluster, bundle, tmp_path
 ):
@@ -324,6 +326,7 @@ def test_grpc_requests(cluster, bundle):
         assert caught.value.code() == grpc.StatusCode.INTERNAL
 
 
+@pytest.mark.slow
 def test_by_default_only_apps_that_batch_get_bundles_and_each_request_is_still_counted(cluster):
     @serve.deployment(**QUICK_EXIT)
     class Model:

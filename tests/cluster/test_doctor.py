@@ -14,6 +14,7 @@ from tests.cluster.stock_app import build
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
     serve.run(apps.behind_ingress(apps.batched(lambda items: 0.05)))
     with plugin_active(False):
@@ -43,6 +44,7 @@ def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
     assert "predict: 8 configured" in process.stdout
 
 
+@pytest.mark.slow
 def test_what_the_operator_is_told(cluster, tmp_path):
     def redeploy(state="RUNNING", **settings):
         app = {"name": "default", "import_path": "tests.cluster.composed_app:app"}
@@ -128,6 +130,7 @@ ray.get(actors.controller().__ray_call__.remote(list_it))
 """
 
 
+@pytest.mark.slow
 def test_the_doctor_beside_a_java_replica(ray_cluster, monkeypatch):
     def run(script):
         subprocess.run([sys.executable, "-c", JOIN + script], check=True, timeout=180)

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from testkit.loopback import ROOT
 
 DRIVER = """
@@ -35,6 +37,7 @@ for name in ("marked", "stock"):
 """
 
 
+@pytest.mark.slow
 def test_the_example_extension(cluster, tmp_path):
     source = shutil.copytree(ROOT / "examples" / "request_counter", tmp_path / "source")
     install = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"]

@@ -54,7 +54,6 @@ def release_in(actor):
     return inside(actor, lambda: os.path.dirname(sys.modules["serve_ext"].__path__[0]))
 
 
-@pytest.mark.smoke
 @needs_proxy_router
 @pytest.mark.parametrize("older", ["builder, controller and proxy", "replica"])
 def test_two_releases_serve_one_app(

@@ -77,6 +77,7 @@ def test_the_grpc_proxy(cluster):
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_serve_deploy_onto_a_live_cluster_then_redeploys(fresh_cluster, tmp_path):
     cluster, stock = fresh_cluster, application("stock", "stock_app")
     deploy(cluster, tmp_path, config(cluster, stock))
@@ -102,6 +103,7 @@ def test_serve_deploy_onto_a_live_cluster_then_redeploys(fresh_cluster, tmp_path
     assert not cluster.said("typo")
 
 
+@pytest.mark.slow
 def test_yaml_decides_the_limit(cluster, tmp_path):
     for limit in (3, 4):
         deploy(cluster, tmp_path, config(cluster, application(max_ongoing_requests=limit)))
@@ -119,6 +121,7 @@ def test_yaml_decides_the_limit(cluster, tmp_path):
     assert "Set max_ongoing_requests=16" in apps["default"].message
 
 
+@pytest.mark.slow
 def test_serve_run_on_the_output_of_serve_build(fresh_cluster, tmp_path):
     path = tmp_path / "built.yaml"
     subprocess.run(
@@ -137,6 +140,7 @@ def test_serve_run_on_the_output_of_serve_build(fresh_cluster, tmp_path):
             process.send_signal(signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_options_change_on_live_routers_of_the_users_own_class(cluster):
     def run(max_s):
         app = build({"composed": HAPROXY})
@@ -160,6 +164,7 @@ def test_options_change_on_live_routers_of_the_users_own_class(cluster):
     wait_until(lambda: not routers_in(proxies()[0]))
 
 
+@pytest.mark.slow
 def test_the_checkpoint_carries_the_plugin_over_restarts(cluster):
     serve.run(build({}))
     for actor in (controller(), proxies()[0]):
@@ -187,6 +192,7 @@ def _try(action):
 
 
 @pytest.mark.parametrize("lacking", ["controller", "proxy"])
+@pytest.mark.slow
 def test_where_the_package_is_missing_everything_still_serves(fresh_cluster, lacking):
     def uninstall():
         class Missing:

@@ -75,11 +75,13 @@ def test_a_backlog_goes_in_order_without_sleeps_or_storms(cluster):
 
 @pytest.mark.smoke
 @needs_proxy_router
+@pytest.mark.slow
 def test_a_proxy_and_a_handle_take_turns(cluster):
     handle = run(apps.worker(0.05, 0.05, max_ongoing_requests=1, **NO_SLEEP), "turns")
     assert min(shares(load.by_handle(handle), by_url(cluster.url))) > 0.25
 
 
+@pytest.mark.slow
 def test_routers_on_two_nodes_take_turns(cluster):
     @ray.remote(resources={"second": 1}, num_cpus=0)
     class Caller:
@@ -101,6 +103,7 @@ def test_routers_on_two_nodes_take_turns(cluster):
     wait_until(lambda: len(proxies()) == 1)
 
 
+@pytest.mark.slow
 def test_probes_later_than_max_s_are_used_explained_and_counted(cluster, said):
     with faults.watched_routers(probe_delay_s=1.5) as counts:
         handle = run(apps.worker(0.01, 0.01, max_ongoing_requests=2, **NO_SLEEP), "late")

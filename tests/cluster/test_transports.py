@@ -83,6 +83,7 @@ class Caller:
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_both_transports_and_both_paths_use_every_slot_of_every_replica(cluster, tmp_path):
     handle = serve.run(Caller.bind(Callee.bind()), name="transports")
     for way in [

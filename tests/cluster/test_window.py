@@ -95,6 +95,7 @@ def test_a_fixed_limit_is_used_whole(cluster, by_the_user):
     assert window() is None
 
 
+@pytest.mark.slow
 def test_a_redeploy_under_load_loses_nothing(cluster):
     def app(item_s):
         return Model.options(graceful_shutdown_timeout_s=4).bind(item_s)
@@ -121,6 +122,7 @@ def test_a_redeploy_under_load_loses_nothing(cluster):
     assert asyncio.run(run()) == (2, [])
 
 
+@pytest.mark.slow
 def test_replicas_that_autoscaling_adds_share_a_burst(cluster):
     scaling = {"max_replicas": 4, "upscale_delay_s": 0, "look_back_period_s": 1}
     model = Model.options(autoscaling_config={**scaling, "metrics_interval_s": 0.5})
@@ -131,6 +133,7 @@ def test_replicas_that_autoscaling_adds_share_a_burst(cluster):
     assert max(shares.values()) < 50
 
 
+@pytest.mark.slow
 def test_a_hot_model_spills_to_other_replicas(cluster):
     @serve.deployment(num_replicas=3, **QUICK_EXIT)
     class Hot(Model.func_or_class):
@@ -150,6 +153,7 @@ def test_a_hot_model_spills_to_other_replicas(cluster):
     assert max(shares.values()) < 0.6 * len(result.answers)
 
 
+@pytest.mark.slow
 def test_after_running_out_of_memory_batches_stay_small(cluster):
     handle = serve.run(Model.bind(0, batch_s=0.1, most_items=12))
     assert any(isinstance(each, MemoryError) for each in outcomes(handle, 128))
@@ -167,6 +171,7 @@ def test_max_queued_requests_still_bounds_the_wait(cluster):
     assert len(served) < 20
 
 
+@pytest.mark.slow
 def test_no_more_models_are_in_use_than_fit(cluster):
     @serve.deployment(**QUICK_EXIT)
     class Many:
@@ -198,6 +203,7 @@ def test_no_more_models_are_in_use_than_fit(cluster):
     assert 5 <= max(result.answers) <= 8
 
 
+@pytest.mark.slow
 def test_large_bodies_wait_outside(cluster):
     @serve.deployment(**QUICK_EXIT)
     class Uploads(Model.func_or_class):

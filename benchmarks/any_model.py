@@ -145,5 +145,5 @@ def lists(cluster: Cluster) -> Iterator[Row]:
     met_ms = sum(run * run for run in runs) / sum(runs)
     for name, batch_ms in (("mean batch", statistics.mean(runs)), ("batch that it meets", met_ms)):
         yield Row(f"a single request's p95, against the {name}", "ms", batch_ms, p95_ms, at_most=3)
-    peaks = map(_peak_beyond_output_mb, (_LIST, 10 * _LIST))
+    peaks = (statistics.median(map(_peak_beyond_output_mb, [n] * 3)) for n in (_LIST, 10 * _LIST))
     yield Row("100,000 items against 10,000, beyond the output", "peak MB", *peaks, at_most=1.2)

@@ -227,14 +227,14 @@ def goodput_chart(cluster: Cluster) -> Iterator[Row]:
 
     offered = (0.5, 0.9, 1.2, 2, 5)
     figures = _measure(cluster, CASES["batched"], {times: (times, BUDGET) for times in offered})
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     axes = figure.subplots()
     for name, goodput in figures.items():
         colour = "#1565c0" if name.startswith("serve_ext") else "#757575"
         axes.plot(offered, goodput.values(), "o--" if "," in name else "o-", c=colour, label=name)
     axes.set(xlabel="offered load over capacity", ylabel="answered in time, % of capacity")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside right", frameon=False)
     figure.savefig(ROOT / "docs" / "goodput.png", dpi=110)
     for times in offered:
         pair = (figures[name][times] for name in ("stock, best max_queued_requests", "serve_ext"))

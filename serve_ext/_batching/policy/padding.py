@@ -10,23 +10,32 @@ _EVIDENCE_BATCHES = 8
 _EVIDENCE_S = 0.5
 # A batch is never taken to be cheaper than this share of an item of mean length.
 _LEAST_OVERHEAD = 0.25
+# A smaller batch is preferred if it is within this share of the best one's efficiency.
+_TOLERANCE = 0.03
 
 
-def similar_to_oldest(lengths: Sequence[float], most: int, overhead: float) -> list[int]:
+def similar_to_oldest(
+    lengths: Sequence[float], most: int, overhead: float, may_halve: bool = False
+) -> list[int]:
     """Indices of the most efficient batch around item 0, nearest in length first.
 
-    Efficiency is useful length over `overhead` plus padded length.
+    Efficiency is useful length over `overhead` plus padded length. With `may_halve`, the batch is
+    halved while that loses next to nothing, so that long items do not hold everyone else up.
     """
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     below = order.index(0) - 1
     above = below + 2
     group, useful, longest = [0], lengths[0], lengths[0]
-    best_count, best = 1, 0.0
+    best_count, best, efficiencies = 1, 0.0, []
     while True:
         efficiency = useful / ((overhead + len(group) * longest) or 1)
+        efficiencies.append(efficiency)
         if efficiency >= best:
             best_count, best = len(group), efficiency
         if len(group) >= min(most, len(order)):
+            good_enough = (1 - _TOLERANCE) * best if may_halve and best else math.inf
+            while best_count > 1 and efficiencies[(best_count - 1) // 2] >= good_enough:
+                best_count = (best_count + 1) // 2
             return group[:best_count]
         pad_shorter = longest - lengths[order[below]] if below >= 0 else math.inf
         pad_all = (lengths[order[above]] - longest) * len(group) if above < len(order) else math.inf
@@ -63,9 +72,14 @@ class OverheadLearner:
         self._xx = self._xx * _MEMORY + dx * (padded - self._mean_x)
         self._xy = self._xy * _MEMORY + dx * (seconds - self._mean_y)
 
+    @property
+    def is_known(self) -> bool:
+        has_run = self._longest.count >= _EVIDENCE_BATCHES and self._busy_s >= _EVIDENCE_S
+        return has_run and self._xx > 0
+
     def overhead(self, mean_length: float) -> float:
         """The fixed cost of a batch, in units of length."""
-        if self._longest.count < _EVIDENCE_BATCHES or self._busy_s < _EVIDENCE_S or self._xx <= 0:
+        if not self.is_known:
             return mean_length
         slope = self._xy / self._xx
         if slope <= 0:

@@ -43,6 +43,8 @@ class Rules(NamedTuple):
     measure: Measure | None = None
     # With a length_fn: a batch's fixed cost in units of length, given the mean length.
     overhead: Callable[[float], float] | None = None
+    # Whether that is measured, and no longer a guess.
+    knows_overhead: bool = False
     # To wait beyond this time would cost a call its budget.
     go_by: float = math.inf
 
@@ -124,15 +126,15 @@ def _take(index: int, bucket: Collection[T], reason: Reason, rules: Rules) -> Ba
     candidates: Collection[T] = bucket
     if rules.overhead:
         window = list(islice(bucket, (len(items) if measure else rules.ceiling) * LOOKAHEAD))
-        candidates = _grouped(window, len(window) if measure else cap, rules.overhead)
+        lengths = [item.length for item in window]
+        overhead, most = (
+            rules.overhead(sum(lengths) / len(lengths)),
+            len(window) if measure else cap,
+        )
+        group = similar_to_oldest(lengths, most, overhead, rules.knows_overhead)
+        candidates = [window[index] for index in group]
         items, size = longest_fit(candidates)
         items.sort(key=lambda item: item.queued_at)
     held_back = size >= cap or len(items) < len(candidates)
     reason = "length" if reason == "full" and rules.overhead and not held_back else reason
     return Batch(index, items, size, cap if held_back else None, reason)
-
-
-def _grouped(items: Sequence[T], most: int, overhead: Callable[[float], float]) -> list[T]:
-    lengths = [item.length for item in items]
-    group = similar_to_oldest(lengths, most, overhead(sum(lengths) / len(lengths)))
-    return [items[index] for index in group]

@@ -93,6 +93,7 @@ class Tuner:
             at_limit,
             self._measure,
             self._overhead.overhead if self._overhead else None,
+            knows_overhead=bool(self._overhead and self._overhead.is_known),
         )
 
     def _size_to_take(self, backlog: float) -> int:

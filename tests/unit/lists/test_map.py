@@ -211,3 +211,16 @@ async def stream(items):
 def test_what_cannot_be_mapped(function, items, says):
     with pytest.raises(TypeError, match=says):
         asyncio.run(serve_ext.map(function or model()[0], items))
+
+
+@virtual
+async def test_long_items_that_gain_nothing_from_a_batch_do_not_make_a_long_one():
+    def cost(texts):
+        return 0.002 + 0.0004 * len(texts) * max(map(len, texts))
+
+    chance = random.Random(0)
+    texts = ["x" * length for length in chance.choices([12, 48, 256], [80, 15, 5], k=4000)]
+    predict, batches = model(32, cost, length_fn=len)
+    await serve_ext.map(predict, texts)
+    assert max(map(cost, batches[50:])) < 2.1 * cost(["x" * 256])
+    assert now() < 1.1 * sum(0.0004 * len(text) for text in texts)

@@ -16,6 +16,7 @@ _TOLERANCE = 0.03
 _OPTIMISM = 2.0
 # Until a size has run this often, it is chosen only if it is better beyond doubt.
 _ENOUGH_BATCHES = 3
+_COLD_BATCHES = 20
 # Trials may lose this share of the model's time. Each counts as losing a tenth of its own at least.
 _TRIAL_SHARE, _TRIAL_FEE = 0.02, 0.1
 _MOST_SAVED_S = 0.5
@@ -52,6 +53,7 @@ class SizeLearner:
         self._rung = self._paying_rung = len(self._sizes) - 1
         self._costs: list[float] = []
         self._saved_s = 0.0
+        self._largest_run = 1.0
 
     def observe(self, batch: Observation) -> None:
         if batch.work <= 0:
@@ -66,6 +68,7 @@ class SizeLearner:
             start = max(batch.size, _STOCK_SIZE * self.unit, _SURELY_QUICK_S * batch.work / seconds)
             self._rung = bisect_right(self._sizes, start) - 1
         self.observations += 1
+        self._largest_run = max(self._largest_run, batch.size)
         self._choose()
 
     def size(self) -> int:
@@ -85,6 +88,10 @@ class SizeLearner:
         Beyond the sizes that have run, cost is taken to go on in a straight line. Unless the size
         `is_chosen` by this learner, the largest is used whatever it costs.
         """
+        if self.observations < _COLD_BATCHES:
+            # The curve is still mostly its prior, by which a batch saves nothing. To hope for the
+            # best is safe, as a replica whose slots are all taken counts as fully used.
+            return largest / self.cost(min(largest, self._largest_run))
         top = max((size for size in self._sizes if self.has_run(size)), default=1)
         if is_chosen and self.size() < top:
             largest = min(largest, self.size())

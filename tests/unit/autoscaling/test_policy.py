@@ -34,6 +34,13 @@ def test_capacity_is_known_under_load_and_from_light_traffic_if_cost_is_a_line(c
         assert 0.7 < light.capacity / busy.rate < 1.4
 
 
+@pytest.mark.parametrize("seconds", [1.5, 3, 6])
+def test_a_new_replica_does_not_underrate_itself(seconds):
+    arrivals = Arrivals(load=0.25)
+    cold = simulate(lambda *_: 0.5, arrivals, ceiling=16, warm_up_s=0, seconds=seconds)
+    assert 0.75 < cold.capacity / 32 < 1.5
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("slower", [1, 3])
 def test_steps_of_load(slower, seed):

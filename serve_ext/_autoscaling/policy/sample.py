@@ -34,7 +34,7 @@ class Sample(NamedTuple):
     @property
     def work_s(self) -> float:
         """Whichever runs out first is the replica's limit."""
-        return max(self.batches_s, self.served_s, self.slots_s, self.full_s)
+        return max(self.batches_s, self.served_s, self.slots_s)
 
     def times(self, factor: float) -> "Sample":
         return Sample(*(value * factor for value in self))
@@ -68,12 +68,14 @@ def load_of(sample: Sample, seconds: float, queued: float = 0) -> Load:
     unserved = sample.offered - sample.begun
     # A long list brings all its work at once, but no second replica can help with it.
     admitted_s = min(sample.work_s, sample.held_s)
+    # A replica that is full is used up, whatever it should be able to do.
+    full_s = sample.full_s * min(1, 1 + unserved / requests)
     waiting = queued + sample.unsent_s / seconds
     return Load(
-        offered=max(0.0, admitted_s + unserved * request_s) / seconds,
+        offered=max(0.0, full_s, admitted_s + unserved * request_s) / seconds,
         backlog_s=waiting * request_s + sample.backlog_s2 / seconds,
         requests=ongoing + waiting,
         evidence=sample.offered,
         items_per_s=max(0.0, items * (1 + unserved / requests)) / seconds,
-        capacity=items / sample.work_s if items > 0 < sample.work_s else None,
+        capacity=items / max(sample.work_s, sample.full_s) if items > 0 < sample.work_s else None,
     )

@@ -53,7 +53,7 @@ class SizeLearner:
         self._rung = self._paying_rung = len(self._sizes) - 1
         self._costs: list[float] = []
         self._saved_s = 0.0
-        self._largest_run = 1.0
+        self._largest_run = Observation(0, 0, 0)
 
     def observe(self, batch: Observation) -> None:
         if batch.work <= 0:
@@ -68,7 +68,8 @@ class SizeLearner:
             start = max(batch.size, _STOCK_SIZE * self.unit, _SURELY_QUICK_S * batch.work / seconds)
             self._rung = bisect_right(self._sizes, start) - 1
         self.observations += 1
-        self._largest_run = max(self._largest_run, batch.size)
+        if batch.size >= self._largest_run.size:
+            self._largest_run = batch._replace(seconds=seconds)
         self._choose()
 
     def size(self) -> int:
@@ -91,7 +92,8 @@ class SizeLearner:
         if self.observations < _COLD_BATCHES:
             # The curve is still mostly its prior, by which a batch saves nothing. To hope for the
             # best is safe, as a replica whose slots are all taken counts as fully used.
-            return largest / self.cost(min(largest, self._largest_run))
+            return largest / self._largest_run.seconds
+        largest = min(largest, self.largest)
         top = max((size for size in self._sizes if self.has_run(size)), default=1)
         if is_chosen and self.size() < top:
             largest = min(largest, self.size())

@@ -60,7 +60,7 @@ class Tuner:
         if not self.sizes.observations:
             return None
         unit = self.size_of_a_call()
-        largest = max(1.0, min(self._ceiling, self.sizes.largest, most_calls * unit))
+        largest = max(1.0, min(self._ceiling, most_calls * unit))
         return unit / self.sizes.best_rate(largest, self._is_adaptive)
 
     def rules(

@@ -13,8 +13,10 @@ from testkit.batch_simulation import COSTS, Arrivals, simulate
 from testkit.cluster import Cluster
 
 
-def _measure(cluster: Cluster, app, plugin: bool, body=int, http=False, **how) -> load.Result:
-    with cluster.serving(app, plugin) as handle:
+def _measure(
+    cluster: Cluster, app, plugin: bool, body=int, http=False, competitors=0, **how
+) -> load.Result:
+    with cluster.serving(app, plugin) as handle, faults.competing_processes(competitors):
         if http:
             return load.over_http(cluster.url, body, **how)
         return asyncio.run(load.closed_loop(load.by_handle(handle, body), **how))
@@ -67,9 +69,9 @@ def padding(cluster: Cluster) -> Iterator[Row]:
     yield Row(f"padded text, {against}", "req/s", fixed[best], run(model, True).rate, 0.85)
     grouped = run(partial(model, length_fn=len), True).rate
     yield Row(f"padded text with length_fn, {against}", "req/s", fixed[best], grouped, 1.1)
-    with faults.competing_processes(6):
-        best_rate = run(partial(model, size=best, max_ongoing_requests=64), False).rate
-        ours = run(model, True).rate
+    busy = partial(run, competitors=6)
+    best_rate = busy(partial(model, size=best, max_ongoing_requests=64), False).rate
+    ours = busy(model, True).rate
     yield Row(f"padded text on a busy machine, {against}", "req/s", best_rate, ours, 0.85)
 
 

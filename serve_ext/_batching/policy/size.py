@@ -25,6 +25,8 @@ _BETWEEN_BATCHES_S = 0.001
 # Learning starts from the largest of three sizes: the first batch's, what a stock replica would
 # run, and what surely takes under this long.
 _STOCK_SIZE, _SURELY_QUICK_S = 5, 0.5
+# It starts again if a batch takes this many times as long as was expected.
+_SURPRISE = 4
 
 
 class Observation(NamedTuple):
@@ -63,10 +65,13 @@ class SizeLearner:
             usual_s = batch.work * self.cost(batch.instead_of) / batch.instead_of
             self._saved_s -= seconds - usual_s + _TRIAL_FEE * seconds
         self._saved_s = min(self._saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
-        self._curve.observe(batch.size, seconds / batch.work, seconds)
+        start = max(_STOCK_SIZE * self.unit, _SURELY_QUICK_S * batch.work / seconds)
         if not self.observations:
-            start = max(batch.size, _STOCK_SIZE * self.unit, _SURELY_QUICK_S * batch.work / seconds)
-            self._rung = bisect_right(self._sizes, start) - 1
+            self._rung = bisect_right(self._sizes, max(batch.size, start)) - 1
+        elif not self.has_run(self.size()) and seconds > _SURPRISE * self.cost(batch.size):
+            # The size in use was a guess. The curve would take this for a stall, and try it again.
+            self._rung = min(self._rung, bisect_right(self._sizes, start) - 1)
+        self._curve.observe(batch.size, seconds / batch.work, seconds)
         self.observations += 1
         if batch.size >= self._largest_run.size:
             self._largest_run = batch._replace(seconds=seconds)

@@ -43,6 +43,21 @@ def test_where_bigger_is_better_it_stays_at_the_ceiling(curve, lengths, seed):
     assert statistics.median(simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes) == 32
 
 
+def test_a_first_guess_that_proves_far_too_large_is_not_run_again():
+    count = itertools.count()
+
+    def cost(lengths, chance):
+        # The first texts happen to be short, so 32 of them seem sure to be quick.
+        return COSTS["padded"]([12 if next(count) < 16 else each for each in lengths], chance)
+
+    for seed in range(6):
+        count = itertools.count()
+        outcome = simulate(
+            cost, Arrivals(clients=64, stagger_s=0.005), seed, warm_up_s=0, seconds=15
+        )
+        assert sum(size > 16 for size in outcome.sizes) <= 1
+
+
 @pytest.mark.parametrize("slow_calls", [1, 2])
 def test_slow_first_calls_do_not_mislead(slow_calls):
     calls = itertools.count()

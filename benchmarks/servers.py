@@ -32,7 +32,7 @@ def _answers(encoder, texts):
 def ray_serve() -> None:
     from testkit.cluster import local_cluster
 
-    ours = {"length_fn": len, "plain_def": True}
+    ours = {"length_fn": len, "overlap": True}
     tuning = {"tuned": {"hand_tuned": True}, "serve_ext": ours}.get(KIND, {})
     with local_cluster() as cluster:
         cluster.port = int(PORT)

@@ -48,6 +48,8 @@ class Tuner:
         self.largest: float = math.inf
         self._regroup = NO_REGROUP
         self._is_joining, self._is_adaptive = False, True
+        # Where lengths are known, a call's work depends on its length.
+        self._work, self._work_calls = Recent(memory=50), Recent(memory=50)
         self._recent_size, self._recent_calls = Recent(memory=8), Recent(memory=8)
 
     def size_of_a_call(self) -> float:
@@ -61,7 +63,11 @@ class Tuner:
             return None
         unit = self.size_of_a_call()
         largest = max(1.0, min(self._ceiling, most_calls * unit))
-        return unit / self.sizes.best_rate(largest, self._is_adaptive)
+        return (
+            self._work.mean
+            / self._work_calls.mean
+            / self.sizes.best_rate(largest, self._is_adaptive)
+        )
 
     def rules(
         self, ceiling: int, wait_s: float, at_limit: bool, adaptive: bool, now: float
@@ -140,6 +146,8 @@ class Tuner:
         if self._overhead and self._batches > 1:
             units *= self._overhead.weight(sample.longest, sample.padded)
             self._overhead.record(sample.longest, sample.padded, seconds)
+        self._work.add(units)
+        self._work_calls.add(sample.calls)
         self.sizes.unit = self.size_of_a_call()
         self.sizes.observe(Observation(sample.size, units, seconds, sample.instead_of))
 

@@ -34,6 +34,11 @@ def test_capacity_is_known_under_load_and_from_light_traffic_if_cost_is_a_line(c
         assert 0.7 < light.capacity / busy.rate < 1.4
 
 
+def test_capacity_is_that_of_the_present_mix_of_lengths():
+    busy = simulate(COSTS["padded"], Arrivals(clients=64), knows_lengths=True, seconds=20)
+    assert 0.75 < busy.capacity / busy.rate < 1.25
+
+
 @pytest.mark.parametrize("seconds", [1.5, 3, 6])
 def test_a_new_replica_does_not_underrate_itself(seconds):
     arrivals = Arrivals(load=0.25)

@@ -66,14 +66,17 @@ class SizeLearner:
             self._saved_s -= seconds - usual_s + _TRIAL_FEE * seconds
         self._saved_s = min(self._saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
         start = max(_STOCK_SIZE * self.unit, _SURELY_QUICK_S * batch.work / seconds)
+        is_largest = batch.size >= self._largest_run.size
+        # A small batch that is slower than expected only shows that batching pays.
+        may_mislead = is_largest and not self.has_run(self.size())
         if not self.observations:
             self._rung = bisect_right(self._sizes, max(batch.size, start)) - 1
-        elif not self.has_run(self.size()) and seconds > _SURPRISE * self.cost(batch.size):
+        elif may_mislead and seconds > _SURPRISE * self.cost(batch.size):
             # The size in use was a guess. The curve would take this for a stall, and try it again.
             self._rung = min(self._rung, bisect_right(self._sizes, start) - 1)
         self._curve.observe(batch.size, seconds / batch.work, seconds)
         self.observations += 1
-        if batch.size >= self._largest_run.size:
+        if is_largest:
             self._largest_run = batch._replace(seconds=seconds)
         self._choose()
 

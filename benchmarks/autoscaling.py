@@ -18,8 +18,9 @@ from testkit.fleet_simulation import Fleet, Model
 from testkit.loopback import ROOT
 
 _SIZE, _BATCH_S = 16, 0.5
-# Offered load in the capacity of one replica of the faster model, and for how long.
-_STEPS = ((0.5, 20), (1.75, 45), (0.5, 30))
+# Offered load in the capacity of one replica of the faster model, and for how long. A step lasts
+# until new replicas have started and have drained the backlog.
+_STEPS = ((0.5, 30), (1.75, 100), (0.5, 30))
 _SCALING = {
     "max_replicas": 10,
     "metrics_interval_s": 1,

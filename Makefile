@@ -23,10 +23,11 @@ $(VENV)/%.installed: setup.cfg pyproject.toml
 	touch $@
 
 test: lint $(VENV)/test.installed
-	$(BIN)/pytest -q -m 'not slow'
+	$(BIN)/pytest -q -n auto tests/unit -m 'not slow'
+	$(BIN)/pytest -q --ignore tests/unit -m 'not slow'
 
-test-all: lint $(VENV)/test.installed
-	$(BIN)/pytest -q
+test-all: lint unit
+	$(BIN)/pytest -q --ignore tests/unit
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
@@ -35,7 +36,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/lint-imports --no-cache
 
 unit: $(VENV)/test.installed
-	$(BIN)/pytest -q tests/unit
+	$(BIN)/pytest -q -n auto tests/unit
 
 smoke: $(VENV)/test.installed
 	$(BIN)/pytest -q tests/cluster -m '$(SMOKE)'

@@ -52,6 +52,10 @@ class Comebacks:
         self._share = Recent(_COMEBACK_BATCHES)
 
     def answered(self, calls: int, run_s: float, now: float) -> None:
+        if now <= self._until and not self.are_all_back():
+            # Batches that end together count as one, as their callers come back together.
+            self._answered += calls
+            return
         if self._answered:
             self._share.add(min(1.0, self._came / self._answered))
         self.within_s = min(_REGROUP_SHARE * run_s, _LONGEST_REGROUP_S)

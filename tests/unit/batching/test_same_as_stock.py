@@ -233,9 +233,9 @@ def test_a_setter_leaves_the_batch_that_is_filling_alone(size, wait_s):
     assert ours[0] == (4, 0.7)
 
 
-async def many_models(models, clients, cost, wait_s=0.01, size=16, **settings):
-    """Returns the calls served in 20 s, the mean batch size, and the most batches run at once."""
-    chance, sizes, running, most = random.Random(0), [], [], 0
+async def many_models(models, clients, cost, wait_s=0.01, size=16, seed=0, seconds=20, **settings):
+    """Returns the calls served a second, the mean batch size, and the most batches run at once."""
+    chance, sizes, running, most = random.Random(seed), [], [], 0
 
     @serve.batch(max_batch_size=size, batch_wait_timeout_s=wait_s, **settings)
     async def function(items):
@@ -249,12 +249,21 @@ async def many_models(models, clients, cost, wait_s=0.01, size=16, **settings):
         return items
 
     async def client():
-        while now() < 20:
+        while now() < seconds:
             await asyncio.sleep(chance.uniform(0, 0.005))
             await in_request(function, 0, model=f"m{chance.randrange(models)}")
 
     await asyncio.gather(*(client() for _ in range(clients)))
     return sum(sizes) / now(), sum(sizes) / len(sizes), most
+
+
+@pytest.mark.parametrize("seed", [1, 2, 5])
+def test_callers_of_batches_that_end_together_are_seen_to_come_back(seed):
+    def scenario():
+        return many_models(2, 32, lambda _: asyncio.sleep(0.2), seed=seed, max_concurrent_batches=2)
+
+    (stock_rate, *_), (rate, *_) = on_both_queues(scenario)
+    assert rate >= 0.95 * stock_rate
 
 
 @pytest.mark.parametrize("models", [2, 8, 200])
@@ -266,7 +275,9 @@ async def many_models(models, clients, cost, wait_s=0.01, size=16, **settings):
 )
 def test_many_model_ids_run_no_slower_than_on_stock(models, per_item_s, settings):
     def scenario():
-        return many_models(models, 32, lambda n: asyncio.sleep(0.2 + per_item_s * n), **settings)
+        # The first trials of other sizes cost about two batches, so slow ones need a longer run.
+        how = {"seconds": 60 if per_item_s else 20, **settings}
+        return many_models(models, 32, lambda n: asyncio.sleep(0.2 + per_item_s * n), **how)
 
     (stock_rate, _, stock_most), (rate, _, most) = on_both_queues(scenario)
     assert rate >= 0.95 * stock_rate

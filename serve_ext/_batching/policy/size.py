@@ -17,7 +17,8 @@ _OPTIMISM = 2.0
 # Until a size has run this often, it is chosen only if it is better beyond doubt.
 _ENOUGH_BATCHES = 3
 _COLD_BATCHES = 20
-# Trials may lose this share of the model's time. Each counts as losing a tenth of its own at least.
+# Trials of smaller sizes may lose this share of the model's time, and so may those of larger ones.
+# Each counts as losing a tenth of its own time at least.
 _TRIAL_SHARE, _TRIAL_FEE = 0.02, 0.1
 _MOST_SAVED_S = 0.5
 # The queue's own time between two batches, which the handler's time leaves out.
@@ -54,7 +55,8 @@ class SizeLearner:
         self._sizes = self._curve.sizes
         self._rung = self._paying_rung = len(self._sizes) - 1
         self._costs: list[float] = []
-        self._saved_s = 0.0
+        # By whether the size is larger: a costly trial must not stop those that go the other way.
+        self._saved_s = {False: 0.0, True: 0.0}
         self._largest_run = Observation(0, 0, 0)
 
     def observe(self, batch: Observation) -> None:
@@ -63,8 +65,9 @@ class SizeLearner:
         seconds = batch.seconds + _BETWEEN_BATCHES_S
         if batch.instead_of and self.observations:
             usual_s = batch.work * self.cost(batch.instead_of) / batch.instead_of
-            self._saved_s -= seconds - usual_s + _TRIAL_FEE * seconds
-        self._saved_s = min(self._saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
+            self._saved_s[batch.size > batch.instead_of] -= seconds - usual_s + _TRIAL_FEE * seconds
+        for way, saved_s in self._saved_s.items():
+            self._saved_s[way] = min(saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
         start = max(_STOCK_SIZE * self.unit, _SURELY_QUICK_S * batch.work / seconds)
         is_largest = batch.size >= self._largest_run.size
         # A small batch that is slower than expected only shows that batching pays.
@@ -117,15 +120,17 @@ class SizeLearner:
 
     def trials(self, backlog: float = math.inf) -> list[int]:
         """The sizes that may do better than what this backlog would get, smallest first."""
-        # They may run a debt of one batch, so that a trial which stalled does not end all trials.
-        if not self._costs or self._saved_s <= -self.cost(self.size()):
+        if not self._costs:
             return []
+        # They may run a debt of one batch, so that a trial which stalled does not end all trials.
+        most_debt_s = self.cost(self.size())
         costs, sizes = self._costs, self._sizes
         usual = min(self._rung, max(0, bisect_right(sizes, backlog) - 1))
         hopeful = {
             min(sizes[rung], self.largest)
             for rung, cost in enumerate(costs[: usual + 2])
-            if cost - costs[usual] - _OPTIMISM * self._curve.doubt(rung, usual)
+            if self._saved_s[rung > usual] > -most_debt_s
+            and cost - costs[usual] - _OPTIMISM * self._curve.doubt(rung, usual)
             < (_TOLERANCE if rung < usual else -_TOLERANCE)
             # No batch is quicker than the queue, so a handler that takes no time is never split.
             and math.log(_BETWEEN_BATCHES_S / sizes[rung]) < costs[usual] + _TOLERANCE
@@ -140,7 +145,8 @@ class SizeLearner:
         lowest = min(bisect_left(self._sizes, self.unit), len(costs) - 1)
         if (rung := lowest + _smallest_near_best(wary[lowest:])) != self._rung:
             # The trials have paid off.
-            self._rung, self._saved_s = rung, max(0.0, self._saved_s)
+            self._rung = rung
+            self._saved_s = {way: max(0.0, saved_s) for way, saved_s in self._saved_s.items()}
         self._paying_rung = _smallest_near_best(costs)
 
     def _handicap(self, rung: int) -> float:

@@ -43,6 +43,23 @@ def test_where_bigger_is_better_it_stays_at_the_ceiling(curve, lengths, seed):
     assert statistics.median(simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes) == 32
 
 
+def test_a_costly_trial_of_a_larger_size_does_not_stop_trials_of_smaller_ones():
+    sizes = SizeLearner(32)
+    for _ in range(3):
+        sizes.observe(Observation(4, 4, 0.2))
+    assert (sizes.size(), sizes.trials()) == (8, [1, 2, 4, 16])
+    sizes.observe(Observation(16, 16, 3, instead_of=8))
+    assert sizes.trials()
+    assert max(sizes.trials()) < sizes.size()
+
+
+def test_a_small_batch_that_is_slower_than_expected_does_not_lower_the_size():
+    sizes = SizeLearner(8)
+    sizes.observe(Observation(8, 8, 0.1))
+    sizes.observe(Observation(1, 1, 0.1, instead_of=8))
+    assert sizes.size() == 8
+
+
 def test_a_first_guess_that_proves_far_too_large_is_not_run_again():
     count = itertools.count()
 

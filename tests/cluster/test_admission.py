@@ -227,6 +227,7 @@ class AnyReplica(RequestRouter):
 
 
 @pytest.mark.parametrize("kind", ["model id"] if HAPROXY else ["model id", "own router"])
+@pytest.mark.slow
 def test_requests_that_need_a_replica_of_their_own_are_ordered_too(cluster, gates, kind):
     options = {"request_router_config": RequestRouterConfig(request_router_class=AnyReplica)}
     options = options if kind == "own router" else {}
@@ -243,6 +244,7 @@ def test_requests_that_need_a_replica_of_their_own_are_ordered_too(cluster, gate
 
 
 @pytest.mark.smoke
+@pytest.mark.core
 def test_a_header_orders_requests_in_the_proxy_or_under_haproxy_in_the_replica(cluster, gates):
     serve.run(deployment(Gated, max_ongoing_requests=1).bind(gates.folder))
 

@@ -29,6 +29,7 @@ def together(handle, items, **options):
 
 
 @pytest.mark.smoke
+@pytest.mark.core
 def test_a_batch_fills_behind_a_default_ingress(cluster):
     serve.run(apps.behind_ingress(apps.batched(lambda items: 0, wait_s=FOREVER_S)))
     with ThreadPoolExecutor(32) as threads:
@@ -97,6 +98,7 @@ def test_a_full_batch_starts_before_the_last_one_is_answered(cluster):
     assert [each.result(timeout_s=60) for each in responses] == [(item, 2) for item in "abcd"]
 
 
+@pytest.mark.slow
 def test_the_replica_warns_of_what_the_build_cannot_see(cluster):
     @serve_ext.options(batching={"auto_limit": False})
     @serve.deployment(**QUICK_EXIT)

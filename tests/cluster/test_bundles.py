@@ -223,6 +223,7 @@ def test_a_replica_that_dies_runs_nothing_twice_and_one_that_drains_loses_nothin
 
 @pytest.mark.smoke
 @both_ways
+@pytest.mark.core
 def test_http_requests(cluster, bundle):
     api = FastAPI()
 
@@ -378,6 +379,7 @@ def test_by_default_only_apps_that_batch_get_bundles_and_each_request_is_still_c
     wait_until(lambda: logged() == sorted(sent) and counted() == 2 * len(sent))
 
 
+@pytest.mark.slow
 def test_a_replica_that_stops_taking_bundles_gets_its_requests_by_rays_path(cluster):
     handle = serve.run(deployment(True)(Worker).bind())
     warm(lambda: got(handle.echo.remote()), True, "Worker")

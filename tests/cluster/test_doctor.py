@@ -55,8 +55,8 @@ def test_what_the_operator_is_told(cluster, tmp_path):
         return json.loads(doctor("--format=json").stdout)["deployments"]
 
     redeploy()
-    texts = ["x" * [4, 4, 4, 30, 100][number % 5] for number in range(300)]
-    assert post(cluster, ["", *texts]) == 301
+    # Before any size is learned, the first batch is cut for its lengths, and the second one fails.
+    assert post(cluster, ["x" * 100, "", *["xxxx"] * 299]) == 301
     wanted = ("serve_ext_isolated_errors", "serve_ext_extra_runs", 'reason="length"')
     wait_until(lambda: all(map(metrics().__contains__, wanted)))
 
@@ -98,6 +98,7 @@ def test_the_doctor_through_the_dashboard(cluster):
 
 
 @pytest.mark.parametrize("way", ["address", "dashboard"])
+@pytest.mark.slow
 def test_the_doctor_with_the_wrong_token(ray_cluster, way):
     process = doctor("--address", getattr(ray_cluster, way), RAY_AUTH_TOKEN="wrong")
     assert process.returncode == 2

@@ -52,6 +52,7 @@ def assert_routed_by_us(max_s=1.0):
 
 
 @pytest.mark.smoke
+@pytest.mark.core
 def test_serve_run_reaches_replicas_proxies_and_handles(fresh_cluster):
     app = build({"composed": True})
     serve.run(app, logging_config={"log_level": "INFO"})

@@ -61,6 +61,7 @@ def by_url(url):
 
 
 @pytest.mark.smoke
+@pytest.mark.core
 def test_a_backlog_goes_in_order_without_sleeps_or_storms(cluster):
     with faults.watched_routers() as counts:
         handle = run(apps.worker(0.01, 0.03, max_ongoing_requests=1, **NO_SLEEP), "backlog")
@@ -119,6 +120,7 @@ def test_probes_later_than_max_s_are_used_explained_and_counted(cluster, said):
     wait_until(exported)
 
 
+@pytest.mark.slow
 def test_a_frozen_replica_is_passed_over_and_comes_back(cluster):
     app = apps.worker(0.02, 0.02, max_ongoing_requests=2, num_replicas=3, **NO_SLEEP)
     send = load.by_handle(run(app, "frozen"))
@@ -198,6 +200,7 @@ def test_queue_limits_cancellation_and_the_message_for_full_replicas(cluster, sa
     assert kept.result(timeout_s=60) == ["blocker", "kept"]
 
 
+@pytest.mark.slow
 def test_a_stalled_loop_is_named(cluster, said):
     with faults.watched_routers(probe_delay_s=2) as counts:
         handle = run(apps.worker(0, 0), "stall")

@@ -95,6 +95,7 @@ def test_both_transports_and_both_paths_use_every_slot_of_every_replica(cluster,
 
 
 @pytest.mark.parametrize(("plugin", "most_queued"), [(False, 6), (True, 2)])
+@pytest.mark.slow
 def test_retries_do_not_pile_up_past_max_queued_requests(cluster, tmp_path, plugin, most_queued):
     released = tmp_path / "released"
 
@@ -132,6 +133,7 @@ def test_retries_do_not_pile_up_past_max_queued_requests(cluster, tmp_path, plug
 
 
 @needs_proxy_router
+@pytest.mark.slow
 def test_a_grpc_client_stream_is_whole_though_a_lost_replica_took_its_start(cluster, tmp_path):
     taken = tmp_path / "taken"
 

@@ -84,6 +84,7 @@ def test_the_window_follows_the_batch_in_use_and_so_does_the_ingress(cluster):
 
 
 @pytest.mark.parametrize("by_the_user", [True, False])
+@pytest.mark.slow
 def test_a_fixed_limit_is_used_whole(cluster, by_the_user):
     if by_the_user:
         deployment = Model.options(max_ongoing_requests=64)

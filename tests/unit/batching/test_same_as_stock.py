@@ -266,7 +266,7 @@ def test_callers_of_batches_that_end_together_are_seen_to_come_back(seed):
     assert rate >= 0.95 * stock_rate
 
 
-@pytest.mark.parametrize("models", [2, 8, 200])
+@pytest.mark.parametrize("models", first_quick([2, 8, 200]))
 @pytest.mark.parametrize("per_item_s", [0, 0.05])
 @pytest.mark.parametrize(
     "settings",

@@ -18,7 +18,7 @@ BUSY = Arrivals(clients=64)
 
 
 @pytest.mark.parametrize(
-    ("curve", "pattern"), first_quick(list(itertools.product(COSTS, ARRIVALS))[::5], 6)
+    ("curve", "pattern"), first_quick(list(itertools.product(COSTS, ARRIVALS))[::5], 3)
 )
 def test_no_case_loses_a_tenth_of_stocks_throughput(curve, pattern):
     case = COSTS[curve], ARRIVALS[pattern]
@@ -37,7 +37,7 @@ def test_padded_text_nears_the_best_fixed_size_and_lengths_beat_it(seed):
 
 
 @pytest.mark.parametrize("curve", ["flat", "noisy"])
-@pytest.mark.parametrize("lengths", [False, True])
+@pytest.mark.parametrize("lengths", first_quick([False, True]))
 @pytest.mark.parametrize("seed", first_quick(range(0, 50, 10)))
 def test_where_bigger_is_better_it_stays_at_the_ceiling(curve, lengths, seed):
     assert statistics.median(simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes) == 32
@@ -75,7 +75,7 @@ def test_a_first_guess_that_proves_far_too_large_is_not_run_again():
         assert sum(size > 16 for size in outcome.sizes) <= 1
 
 
-@pytest.mark.parametrize("slow_calls", [1, 2])
+@pytest.mark.parametrize("slow_calls", first_quick([2, 1]))
 def test_slow_first_calls_do_not_mislead(slow_calls):
     calls = itertools.count()
 

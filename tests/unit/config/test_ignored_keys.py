@@ -11,6 +11,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from serve_ext._config.adapter import schema
 from serve_ext._config.policy import keys
+from tests.unit.helpers import first_quick
 
 DEPLOYMENT = {
     "name": "Model",
@@ -57,7 +58,7 @@ def effect(section=None, key=None, value=3):
     return rest, info.deployment_config.model_dump(), vars(info.replica_config), info.route_prefix
 
 
-@pytest.mark.parametrize("section", sorted(SECTIONS))
+@pytest.mark.parametrize("section", first_quick(sorted(SECTIONS), 3))
 def test_ray_does_with_a_stray_key_what_we_say(section):
     baseline = effect()
     for key in sorted(KEYS - schema.load().sections[section].keys):

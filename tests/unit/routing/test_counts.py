@@ -17,7 +17,7 @@ from testkit.simulation import (
     now,
     on_virtual_clock,
 )
-from tests.unit.helpers import virtual
+from tests.unit.helpers import first_quick, virtual
 from tests.unit.routing.test_routing import AtRandom, between
 
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
@@ -44,7 +44,9 @@ async def test_the_count_recovers_under_steady_load(way, replica_has_plugin):
 
 
 @pytest.mark.parametrize("name", list(WAYS)[:-1])
-@pytest.mark.parametrize(("limit", "replicas", "clients"), [(1, 1, 1), (5, 1, 12), (2, 3, 5)])
+@pytest.mark.parametrize(
+    ("limit", "replicas", "clients"), first_quick([(2, 3, 5), (1, 1, 1), (5, 1, 12)])
+)
 def test_each_of_rays_ways_is_served_as_fast_as_on_stock(name, limit, replicas, clients):
     async def scenario(plugin):
         router = Router([Replica(limit, plugin=plugin) for _ in range(replicas)], plugin)
@@ -110,7 +112,7 @@ async def test_whatever_was_missed_an_idle_replica_ends_up_counted_as_idle(seed)
 
 
 @pytest.mark.parametrize("backs_off", [False, True])
-@pytest.mark.parametrize("cost_s", [0.005, 0.1])
+@pytest.mark.parametrize("cost_s", first_quick([0.1, 0.005]))
 @pytest.mark.parametrize("offers", ["the first", "one of the first two", "any one", "all"])
 def test_a_users_router_is_called_no_more_often_than_on_stock(backs_off, cost_s, offers):
     async def scenario(plugin):

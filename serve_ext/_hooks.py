@@ -67,13 +67,16 @@ def _has_field(owner: Any, name: str) -> bool:
 class _WrappedProperty(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
     """wrapt's function wrapper cannot intercept a property, so this does."""
 
-    def __init__(self, wrapped: Any, wrapper: Wrapper) -> None:
+    def __init__(self, wrapped: Any, wrapper: Wrapper, enabled: object) -> None:
         super().__init__(wrapped)
         self._self_wrapper = wrapper
+        self._self_enabled = enabled
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
+        if not self._self_enabled:
+            return self.__wrapped__.__get__(instance, owner)
         return self._self_wrapper(self.__wrapped__.__get__, instance, (instance, owner), {})
 
 
@@ -95,17 +98,13 @@ def wrap(
     owner: Any, path: str, wrapper: Wrapper, factory: Any = wrapt.FunctionWrapper
 ) -> Callable[[], object]:
     """Wrap an attribute, and return what undoes that, wherever in a chain ours then sits."""
-    active = True
-
-    def switchable(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        return wrapper(wrapped, instance, args, kwargs) if active else wrapped(*args, **kwargs)
-
-    handle = wrapt.wrap_object(owner, path, factory, (switchable,))
+    # wrapt tests this for truth on each call, in C.
+    enabled = [True]
+    handle = wrapt.wrap_object(owner, path, factory, (wrapper, enabled))
 
     def undo() -> None:
-        nonlocal active
         # Bound methods and other people's closures may outlive the unwrapping.
-        active = False
+        enabled.clear()
         with suppress(wrapt.WrapperNotOutermostError):
             wrapt.unwrap_object(owner, path, handle, missing_ok=True)
 

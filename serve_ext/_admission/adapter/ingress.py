@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ray.serve._private.constants import SERVE_HTTP_REQUEST_TIMEOUT_S_HEADER
 from ray.serve._private.http_util import parse_request_timeout_header
 
 from serve_ext._admission import scope
@@ -14,6 +15,7 @@ from serve_ext.extension import contained
 
 # On Ray's copy of a gRPC context, which leaves the deadline out.
 _TIME_REMAINING = "_serve_ext_time_remaining"
+_HEADERS = {PRIORITY_HEADER.encode(), SERVE_HTTP_REQUEST_TIMEOUT_S_HEADER.encode()}
 
 
 def _stated(priority: str | None, *timeouts: float | None) -> Terms:
@@ -27,6 +29,8 @@ def _configured(timeout_s: float | None) -> float | None:
 
 
 def of_http(headers: Mapping[bytes, bytes], timeout_s: float | None) -> Terms:
+    if not timeout_s and _HEADERS.isdisjoint(headers):
+        return NO_TERMS
     asked_s = None
     with suppress(UnicodeDecodeError):
         asked_s = parse_request_timeout_header(headers, None)

@@ -3,9 +3,13 @@
 They stay in Ray's own queues. Ray's default router gives any replica that it finds to the first
 request there, so we put our choice first at that moment. A request that needs a replica of its own,
 for a model id or by a user's router, is chosen when a routing task takes it up.
+
+While no waiting request has terms and none is lost, Ray's order is ours too. Requests are then only
+listed, and get their tickets if that changes.
 """
 
 import asyncio
+import math
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from typing import Any
@@ -18,7 +22,7 @@ from serve_ext._admission.adapter.config import backpressure
 from serve_ext._admission.adapter.metrics import report_for
 from serve_ext._admission.policy.headroom import Headroom
 from serve_ext._admission.policy.service_time import ServiceTime
-from serve_ext._admission.policy.terms import NO_TERMS
+from serve_ext._admission.policy.terms import NO_TERMS, NORMAL
 from serve_ext._admission.policy.ticket import Ticket
 from serve_ext._admission.triage import Triage
 from serve_ext._hooks import wrap
@@ -32,6 +36,10 @@ _ANY_REPLICA, _OWN_REPLICA = "any", "own"
 _SINCE, _SENT_AT = "_serve_ext_since", "_serve_ext_sent_at"
 _KINDS_OF_REQUEST = 64
 _FEW = 64
+# A request that waited less than this did not lose its caller by waiting.
+_BRIEF_S = 0.02
+# Routine requests are timed one at a time, and no more often than this.
+_SAMPLED_EVERY_S = 0.1
 
 
 class RouterQueue:
@@ -43,12 +51,14 @@ class RouterQueue:
         self._loop = owner._event_loop
         report = report_for(owner.deployment_id.app_name, owner.deployment_id.name, "router")
         self._triage: Triage[Any] = Triage(self._loop, scope.clock, report, self._refuse)
-        # Both by the id of a request's metadata.
+        # All three by the id of a request's metadata.
+        self._listed: dict[int, Any] = {}
         self._tickets: dict[int, Ticket[Any]] = {}
         self._routed_early: dict[int, Any] = {}
         self._service = lru_cache(_KINDS_OF_REQUEST)(lambda route, method: ServiceTime())
         self._headroom = Headroom()
         self._timed = self._out_of_turn = 0
+        self._sample_after = -math.inf
         self._is_fifo = defined_by(router, "_fulfill_next_pending_request") == "FIFOMixin"
         self._knows_models = hasattr(router, "_get_pending_request_matching_multiplexed_model_id")
         with ExitStack() as undo:
@@ -58,6 +68,8 @@ class RouterQueue:
             self.detach = undo.pop_all().close
 
     def displace_one_below(self, priority: int) -> bool:
+        if priority < NORMAL:
+            self._ticket_the_listed()
         last = self._triage.backlog.least_urgent()
         ticket = max(last, key=lambda each: (each.terms.priority, each.since), default=None)
         if ticket is None or ticket.terms.priority <= priority:
@@ -66,14 +78,16 @@ class RouterQueue:
         return True
 
     def accepted(self, request: Any, result: Any) -> None:
-        """Learn from the request's end. With no budget and no queue, one at a time is enough."""
-        terms = metadata.read(request.metadata)
-        is_routine = terms == NO_TERMS and not self._triage.backlog
-        if _SENT_AT not in vars(request) or (is_routine and self._timed):
+        """Learn from the request's end. Of those with no terms and no wait, a sample is enough."""
+        if (sent_at := vars(request).get(_SENT_AT)) is None:
             return
+        terms, since = metadata.read(request.metadata), vars(request)[_SINCE]
+        if terms == NO_TERMS and sent_at - since < _BRIEF_S:
+            if self._timed or sent_at < self._sample_after:
+                return
+            self._sample_after = sent_at + _SAMPLED_EVERY_S
         # Without the request itself, whose arguments may be large.
-        ticket = Ticket(None, terms, vars(request)[_SINCE], self._service_of(request))
-        sent_at = vars(request)[_SENT_AT]
+        ticket = Ticket(None, terms, since, self._service_of(request))
 
         def ended(outcome: Any) -> None:
             args = ticket, sent_at, scope.clock(), *_how_it_ended(outcome)
@@ -92,6 +106,8 @@ class RouterQueue:
         self._timed -= 1
         with contained(_DOING):
             ticket.service.observe(now - sent_at, completed)
+            if cancelled:
+                self._ticket_the_listed()
             self._triage.ended(ticket, sent_at, now, cancelled)
 
     def _service_of(self, request: Any) -> ServiceTime:
@@ -115,18 +131,34 @@ class RouterQueue:
             raise
         finally:
             with contained(_DOING):
-                self._routed_early.pop(id(request.metadata), None)
-                self._settle(request, is_placed, is_cancelled)
+                if is_cancelled:
+                    self._ticket_the_listed()
+                if self._listed.pop(id(request.metadata), None) is None:
+                    self._routed_early.pop(id(request.metadata), None)
+                    self._settle(request, is_placed, is_cancelled)
 
     def _join(self, request: Any) -> None:
         meta, is_retry = request.metadata, _SINCE in vars(request)
         since = vars(request).setdefault(_SINCE, scope.clock())
-        service = self._service_of(request)
+        terms, group = metadata.read(meta), self._group_of(meta)
+        if group == _ANY_REPLICA:
+            self._headroom.arrived(terms.priority, since)
+            if terms == NO_TERMS and not (is_retry or self._tickets):
+                self._listed[id(meta)] = request
+                return
+        self._ticket_the_listed()
+        self._ticket(request, is_retry)
+
+    def _ticket_the_listed(self) -> None:
+        listed, self._listed = self._listed, {}
+        for request in listed.values():
+            self._ticket(request, is_retry=False)
+
+    def _ticket(self, request: Any, is_retry: bool) -> None:
+        meta, since, service = request.metadata, vars(request)[_SINCE], self._service_of(request)
         ticket = Ticket(request, metadata.read(meta), since, service, self._group_of(meta))
         self._tickets[id(meta)] = ticket
         self._triage.join(ticket, is_retry)
-        if ticket.group == _ANY_REPLICA:
-            self._headroom.arrived(ticket.terms.priority, since)
         self._set_headroom()
 
     def _settle(self, request: Any, is_placed: bool, is_cancelled: bool = False) -> None:
@@ -152,6 +184,8 @@ class RouterQueue:
         return None
 
     def _fulfill(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if not (self._tickets or self._routed_early):
+            return wrapped(*args, **kwargs)
         with contained(_DOING):
             meta = args[1] if len(args) > 1 else kwargs.get("request_metadata")
             if self._group_of(meta) == _ANY_REPLICA:

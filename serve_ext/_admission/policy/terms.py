@@ -49,6 +49,8 @@ def on_arrival(
     stated: Terms, options: AdmissionOptions, is_from_outside: bool, now: float
 ) -> Terms:
     """A request's terms under the options of the deployment that it has come to."""
+    if stated == NO_TERMS and not (options.timeout_s or options.shed):
+        return stated
     terms = stated.within(options.timeout_s, now, enforced=True)
     if is_from_outside and options.priority_header != "any":
         lowest = max(terms.priority, NORMAL)

@@ -1,10 +1,13 @@
 """Replicas that stay busy, slow probes, a frozen replica, and the cost of it all."""
 
 import asyncio
+import random
 import statistics
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
+import ray
 from ray import serve
 
 from benchmarks.report import Row
@@ -80,25 +83,36 @@ def storms(cluster: Cluster) -> Iterator[Row]:
     yield Row("64 clients, limit 5", "probes a request", *probes, at_most=1)
 
 
+@ray.remote(num_cpus=0)
+class _Caller:
+    """A process that has the plugin only if its app has."""
+
+    def __init__(self, app: str) -> None:
+        self._send = load.by_handle(serve.get_app_handle(app))
+
+    async def rate(self, **how: float) -> float:
+        return (await load.closed_loop(self._send, **how)).rate
+
+
 def overhead(cluster: Cluster) -> Iterator[Row]:
-    """Both apps at once, in short alternating turns, as the difference is less than the drift."""
+    """The difference is less than the drift, and than that between two copies of one app."""
     cluster.start_serve()
-    handles = {}
+    names = {plugin: [f"{plugin}{copy}" for copy in range(3)] for plugin in BOTH}
     for plugin in BOTH:
         with plugin_active(plugin):
-            handles[plugin] = serve.run(
-                apps.worker(0, 0), name=f"{plugin}", route_prefix=f"/{plugin}"
-            )
-
-    def by_handle(plugin):
-        # Stock runs with our hooks taken out of this process.
-        with plugin_active(plugin):
-            return asyncio.run(load.closed_loop(load.by_handle(handles[plugin]), 4, 1, 0.2))
-
-    def by_http(plugin):
-        return load.over_http(f"{cluster.url}/{plugin}", clients=4, seconds=1, warm_up_s=0.2)
-
-    for way, run in (("by handle", by_handle), ("HTTP", by_http)):
-        rates = zip(*([run(plugin).rate for plugin in BOTH] for _ in range(15)), strict=True)
-        yield Row(f"no-op deployment, {way}", "req/s", *map(statistics.median, rates), 0.95)
+            for name in names[plugin]:
+                serve.run(apps.worker(0, 0), name=name, route_prefix=f"/{name}")
+    callers = {name: _Caller.remote(name) for name in chain(*names.values())}
+    turn, chance = {"clients": 4, "seconds": 0.5, "warm_up_s": 0.1}, random.Random(0)
+    ways = {
+        "by handle": lambda name: ray.get(callers[name].rate.remote(**turn)),
+        "HTTP": lambda name: load.over_http(f"{cluster.url}/{name}", **turn).rate,
+    }
+    for way, run in ways.items():
+        orders = [chance.sample(list(callers), len(callers)) for _ in range(31)]
+        _, *rounds = [{name: run(name) for name in order} for order in orders]
+        rates = ([each[name] for each in rounds for name in names[plugin]] for plugin in BOTH)
+        yield Row(f"no-op deployment, {way}", "req/s", *map(statistics.mean, rates), 0.95)
+    for caller in callers.values():
+        ray.kill(caller)
     serve.shutdown()

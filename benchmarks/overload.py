@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,15 +19,15 @@ import serve_ext
 from benchmarks.report import Row
 from examples import minilm
 from testkit import apps, load
-from testkit.cluster import Cluster
+from testkit.cluster import Cluster, wait_until
 from testkit.loopback import ROOT
 
 BUDGET_S = 1.0
 BUDGET = {"x-request-timeout-seconds": str(BUDGET_S)}
 _WARM_UP_S, _SECONDS = 3, 8
 _BATCH, _BATCH_S = 4, 0.2
-# Stock Ray is tried with each, and is credited with its best.
-_QUEUE_BOUNDS = (2, 8)
+# Stock Ray is tried with each, and is credited with its best at each load.
+_QUEUE_BOUNDS = (2, 4, 8)
 
 
 class Answer(NamedTuple):
@@ -119,6 +120,8 @@ async def _offer(
 
 
 def _goodput(url: str, case: Case, rate: float, headers: dict[str, str]) -> float:
+    # The last load may have left a backlog, in the proxy's sockets if nowhere else.
+    wait_until(lambda: asyncio.run(_offer(url, case.body, [(10, 0.1)], {}))[0].in_time, 120)
     answers = asyncio.run(_offer(url, case.body, [(rate, _WARM_UP_S + _SECONDS)], headers))
     ends = (each.sent_at + each.seconds for each in answers if each.in_time)
     return sum(_WARM_UP_S <= end < _WARM_UP_S + _SECONDS for end in ends) / _SECONDS
@@ -131,13 +134,13 @@ def _variants(case: Case) -> dict[str, tuple[Callable[[], Any], bool]]:
         return node.bind(*app._bound_deployment.init_args)
 
     return {
+        "serve_ext": (partial(case.app, False), True),
+        "serve_ext, shed": (shedding, True),
         "stock": (partial(case.app, True), False),
         **{
             f"stock, queue of {most}": (partial(case.app, True, max_queued_requests=most), False)
             for most in _QUEUE_BOUNDS
         },
-        "serve_ext": (partial(case.app, False), True),
-        "serve_ext, shed": (shedding, True),
     }
 
 
@@ -147,6 +150,7 @@ def _measure(cluster: Cluster, case: Case, loads: dict[Any, tuple[float, dict]])
     if capacity is None:
         with cluster.serving(partial(case.app, False), True):
             capacity = load.over_http(cluster.url, case.body, clients=32, seconds=10).rate
+        print(f"Capacity: {capacity:.1f} req/s", file=sys.stderr)
     for name, (app, plugin) in _variants(case).items():
         with cluster.serving(app, plugin):
             asyncio.run(_offer(cluster.url, case.body, [(0.7 * capacity, 3)], {}))
@@ -155,7 +159,9 @@ def _measure(cluster: Cluster, case: Case, loads: dict[Any, tuple[float, dict]])
                 for key, (times, headers) in loads.items()
             }
     bounded = [figures.pop(name) for name in list(figures) if name.startswith("stock, ")]
-    figures["stock, best max_queued_requests"] = max(bounded, key=lambda each: sum(each.values()))
+    figures["stock, best max_queued_requests"] = {
+        key: max(each[key] for each in bounded) for key in loads
+    }
     return figures
 
 

@@ -20,10 +20,10 @@ _TARGETS = {"128 clients, handle": 4, "128 clients, HTTP": 3}
 Figures = dict[tuple[str, str], float]
 
 
-def _batched():
+def _batched(wait_s: float = 0.01):
     @serve.deployment(max_ongoing_requests=128, **apps.QUICK_EXIT)
     class Model:
-        @serve.batch(max_batch_size=64)
+        @serve.batch(max_batch_size=64, batch_wait_timeout_s=wait_s)
         async def predict(self, items):
             await asyncio.sleep(0.002)
             return [len(items)] * len(items)
@@ -76,11 +76,14 @@ def _by_handle(handle, body=int, **how) -> load.Result:
     return asyncio.run(load.closed_loop(load.by_handle(handle, body), **how))
 
 
+def _ways(cluster: Cluster, handle) -> dict[str, Callable[..., load.Result]]:
+    return {"handle": partial(_by_handle, handle), "HTTP": partial(load.over_http, cluster.url)}
+
+
 def _at_full_load(cluster: Cluster, plugin: bool) -> Figures:
     figures = {}
     with cluster.serving(_batched, plugin) as handle:
-        ways = {"handle": partial(_by_handle, handle), "HTTP": partial(load.over_http, cluster.url)}
-        for way, run in ways.items():
+        for way, run in _ways(cluster, handle).items():
             run(clients=128, seconds=2, warm_up_s=0)
             before, result = _cpu_s(), run(clients=128, seconds=6, warm_up_s=0)
             figures[f"128 clients, {way}", "req/s"] = result.rate
@@ -98,10 +101,13 @@ def _where_nothing_gathers(cluster: Cluster, plugin: bool) -> Figures:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 
     figures, briefly = {}, {"seconds": 2, "warm_up_s": 0.5}
+    with cluster.serving(partial(_batched, wait_s=0), plugin) as handle:
+        for way, run in _ways(cluster, handle).items():
+            median_ms = run(clients=1, **briefly).percentile_ms(50)
+            figures[f"one client, {way}, default options", "median ms"] = median_ms
     with cluster.serving(partial(_echo, plugin), plugin) as handle:
         for way, run in {
-            "handle": partial(_by_handle, handle),
-            "HTTP": partial(load.over_http, cluster.url),
+            **_ways(cluster, handle),
             "HTTP stream of 20 chunks": partial(load.over_http, cluster.url, lambda _: "stream"),
         }.items():
             figures[f"one client, {way}", "median ms"] = run(clients=1, **briefly).percentile_ms(50)
@@ -111,6 +117,8 @@ def _where_nothing_gathers(cluster: Cluster, plugin: bool) -> Figures:
 
         result = asyncio.run(load.closed_loop(large_result, 4, **briefly))
         figures["results of 1 MB", "req/s"] = result.rate
+        before = inside(replicas("Echo")[0], peak_mb)
+        figures["before large arguments, replica", "peak MB"] = before
         for megabytes in (1, 20):
             body = b"x" * megabytes * 10**6
             result = _by_handle(handle.length, lambda _, body=body: body, clients=4, **briefly)

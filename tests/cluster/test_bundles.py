@@ -327,6 +327,24 @@ def test_grpc_requests(cluster, bundle):
         assert caught.value.code() == grpc.StatusCode.INTERNAL
 
 
+def test_by_default_a_lone_call_takes_rays_path_and_a_lone_http_request_does_not(cluster):
+    @serve.deployment(**QUICK_EXIT)
+    class Model:
+        @serve.batch(max_batch_size=8)
+        async def __call__(self, items):
+            return ["done"] * len(items)
+
+    def together():
+        assert list(map(got, [handle.remote(number) for number in range(8)])) == ["done"] * 8
+        return bundles_at("Model")
+
+    handle = serve.run(Model.bind())
+    before = wait_until(together)
+    assert [got(handle.remote(number)) for number in range(10)] == ["done"] * 10
+    assert bundles_at("Model") == before
+    wait_until(lambda: requests.get(cluster.url, timeout=60).ok and bundles_at("Model") > before)
+
+
 @pytest.mark.slow
 def test_by_default_only_apps_that_batch_get_bundles_and_each_request_is_still_counted(cluster):
     @serve.deployment(**QUICK_EXIT)

@@ -1,6 +1,7 @@
 """Decides which of a router's requests go in bundles. All others take Ray's own path."""
 
 import pickle
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -17,9 +18,9 @@ from serve_ext._transport.adapter.result import BundledResult
 from serve_ext._transport.sender import Sender
 from serve_ext.extension import contained, is_marked
 
-# On Ray's router: the config last seen, and whether it asks for bundles.
+# On Ray's router.
 _WISH = "_serve_ext_bundle_wish"
-# On a pending request.
+# On a pending request: its router's wish.
 _MAY_BUNDLE = "_serve_ext_may_bundle"
 # On Ray's request router.
 _ATTACHED = "_serve_ext_bundles"
@@ -27,24 +28,42 @@ _ATTACHED = "_serve_ext_bundles"
 _SENDER = "_serve_ext_sender"
 
 
-def wants_bundles(name: str, config: Any) -> bool:
-    if not is_marked(config, "transport"):
-        return False
-    bundle, note = LastGood().update(name, config).transport.bundle, marker.read_note(config)
-    return bool(note.get("batches") or note.get("follows")) if bundle == "auto" else bool(bundle)
+class _Wish:
+    """What one config of a deployment asks of one router."""
+
+    def __init__(self, name: str, config: Any) -> None:
+        self.config = config
+        self.wants_bundles = self._is_forced = False
+        self._unacknowledged = 0
+        if is_marked(config, "transport"):
+            bundle = LastGood().update(name, config).transport.bundle
+            note = marker.read_note(config)
+            batches = note.get("batches") or note.get("follows")
+            self._is_forced = bundle is True
+            self.wants_bundles = bool(batches if bundle == "auto" else bundle)
+
+    async def routing(self, route: Callable[[], Awaitable[Any]]) -> Any:
+        self._unacknowledged += 1
+        try:
+            return await route()
+        finally:
+            self._unacknowledged -= 1
+
+    def pays_for(self, metadata: Any) -> bool:
+        """A bundle of one costs more than Ray's call, unless it saves the fetching of a body."""
+        return bool(self._is_forced or self._unacknowledged > 1 or metadata.is_http_request)
 
 
 def route(wrapped: Any, router: Any, args: Any, kwargs: Any) -> Any:
     with contained("choosing a request's transport"):
-        config = router._metrics_manager._deployment_config
-        seen, wants = vars(router).get(_WISH, (None, False))
-        if seen is not config:
-            wants = wants_bundles(router.deployment_id.name, config)
-            vars(router)[_WISH] = config, wants
-            if wants:
+        config, wish = router._metrics_manager._deployment_config, vars(router).get(_WISH)
+        if wish is None or wish.config is not config:
+            wish = vars(router)[_WISH] = _Wish(router.deployment_id.name, config)
+            if wish.wants_bundles:
                 _attach(router.request_router)
-        if wants:
-            vars(args[0])[_MAY_BUNDLE] = True
+        if wish.wants_bundles:
+            vars(args[0])[_MAY_BUNDLE] = wish
+            return wish.routing(partial(wrapped, *args, **kwargs))
     return wrapped(*args, **kwargs)
 
 
@@ -80,7 +99,7 @@ def _bundled(replica: Any, request: Any) -> BundledResult | None:
     if _SENDER not in vars(replica):
         vars(replica)[_SENDER] = Sender(ActorLink(replica._actor_handle))
     sender = vars(replica)[_SENDER]
-    if not sender.is_open():
+    if not (sender.is_open() and vars(request)[_MAY_BUNDLE].pays_for(metadata)):
         return None
     if not (arguments := _packed(request)):
         sender.pause()

@@ -20,7 +20,7 @@ _PLAIN = (type(None), bool, float)
 
 def pack(value: Any) -> tuple[Any, int] | None:
     """The packed value and its size. None if it is large, or needs Ray's own care."""
-    if type(value) in _PLAIN:
+    if type(value) in _PLAIN or (type(value) is int and value.bit_length() < 64):
         return value, 8
     if type(value) is bytes or (type(value) is str and value.isascii()):
         return (value, len(value)) if len(value) <= wire.LARGEST_PAYLOAD else None

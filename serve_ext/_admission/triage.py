@@ -38,6 +38,8 @@ class Triage(Generic[T]):
         self._losses = Losses()
         self._drain = DrainRate()
         self._checks: dict[Ticket[T], asyncio.TimerHandle] = {}
+        # Until then, a request that was shed would still be waiting.
+        self._shed_until = -math.inf
 
     def outlook(self) -> Outlook:
         now = self._clock()
@@ -94,7 +96,8 @@ class Triage(Generic[T]):
     def _left(self, ticket: Ticket[T]) -> None:
         if check := self._checks.pop(ticket, None):
             check.cancel()
-        if not self.backlog:
+        # A queue that is empty because it sheds has not caught up with its load.
+        if not self.backlog and self._clock() >= self._shed_until:
             self._losses.forget()
 
     def _check_in(self, delay_s: float, ticket: Ticket[T], place: int) -> None:
@@ -113,4 +116,5 @@ class Triage(Generic[T]):
                 self._check_in(max(last_chance - now, _TRIED_FOR_S), ticket, place)
             else:
                 self._losses.lost(ticket.budget_s, False, now)
+                self._shed_until = max(self._shed_until, ticket.terms.deadline)
                 self.refuse(ticket)

@@ -91,6 +91,13 @@ def test_an_overloaded_queue_still_answers_at_its_capacity(style, load, slots):
     assert goodput(served(offered(load, slots=slots, **style), slots)) > 0.9
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_queue_that_shedding_keeps_empty_still_knows_that_it_is_overloaded(seed):
+    """The work takes most of a budget, so next to no request can afford to wait."""
+    requests = offered(2, seed=seed, slots=12, spread=0.6, **STYLES["shed"])
+    assert goodput(served(requests, 12)) > 0.9
+
+
 def test_callers_whose_patience_varies_are_served_too():
     requests, chance = offered(3, slots=4), random.Random(1)
     for each in requests:

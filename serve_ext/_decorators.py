@@ -12,8 +12,7 @@ from collections.abc import AsyncIterator, Callable, Hashable
 from typing import Any, TypeVar, overload
 
 from serve_ext import _wrappers
-from serve_ext._batching import keys
-from serve_ext._batching.adapter import stored_extras
+from serve_ext._batching import keys, stored_extras
 from serve_ext._batching.policy import settings
 from serve_ext._batching.policy.settings import Extras
 from serve_ext._options import problems_of_a_part, refuse
@@ -127,8 +126,8 @@ def batch(
 ) -> Any:
     """`serve.batch`, with more arguments and a `set_max_concurrent_batches` setter.
 
-    The handler may also be a plain `def` or generator. It then runs on threads of its own, as under
-    `overlap`, and callers await it as usual.
+    The handler may also be a plain `def` or generator. It then runs on threads of its own, and
+    callers await it as usual.
 
     Args:
         length_fn: Gives the length of a call's first argument. Similar lengths share a batch.

@@ -123,9 +123,8 @@ class Replica:
         pass
 
     admission_report = None
-    queue_length = batch_started = batch_ended = ran_out_of_memory = blocked_its_loop = isolated = (
-        _ignore
-    )
+    queue_length = batch_started = batch_ended = ran_out_of_memory = _ignore
+    blocked_its_loop = isolated = leave_request = _ignore
 
     async def serve(self, batcher: Batcher, length: float) -> None:
         loop = asyncio.get_running_loop()

@@ -4,6 +4,7 @@ import time
 from contextvars import ContextVar
 
 from serve_ext._admission.policy.terms import NO_TERMS, Terms
+from serve_ext._context import of_a_request
 
 # One clock for all terms in a process. It never leaves the process.
 clock = time.monotonic
@@ -38,7 +39,7 @@ class Asked(Scope):
         return terms if self._priority is None else terms._replace(priority=self._priority)
 
 
-current: ContextVar[Scope | None] = ContextVar("serve_ext_scope", default=None)
+current: ContextVar[Scope | None] = of_a_request(ContextVar("serve_ext_scope", default=None))
 
 
 def terms() -> Terms:

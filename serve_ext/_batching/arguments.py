@@ -1,5 +1,6 @@
 """Lines up callers' arguments by parameter, however each caller spelled them."""
 
+import dis
 import inspect
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -32,15 +33,21 @@ def as_passed(call: Call) -> tuple[list[Any], dict[str, Any]]:
 class Binder:
     """Matches each call's arguments to the handler's parameters."""
 
-    def __init__(self, handler: Callable[..., Any]) -> None:
+    def __init__(self, handler: Callable[..., Any], as_stock: bool) -> None:
         self._signature = inspect.signature(handler)
-        self._is_method = next(iter(self._signature.parameters), None) in ("self", "cls")
+        first = next(iter(self._signature.parameters), "")
+        # The name of the class that the handler was written in, if it is to get an instance.
+        self._owner = None
+        if first in ("self", "cls") and not (as_stock and _reads_as_a_list(handler, first)):
+            self._owner = handler.__qualname__.rpartition(".")[0].rpartition(".")[2]
         self._arrangement = lru_cache(maxsize=256)(self._arrange)
 
     def find_instance(self, call: Call) -> None:
-        """Ray misses it under another decorator, or behind `super()`."""
-        if call.self_arg is None and self._is_method and (flat := call.flattened_args):
-            call.self_arg, call.flattened_args = flat[1], flat[2:]
+        """Ray misses it under another decorator, or behind `super()`, and batches it as an item."""
+        if call.self_arg is None and self._owner and (flat := call.flattened_args):
+            classes = (flat[1] if isinstance(flat[1], type) else type(flat[1])).__mro__
+            if any(each.__name__ == self._owner for each in classes):
+                call.self_arg, call.flattened_args = flat[1], flat[2:]
 
     def bind(self, call: Call) -> Layout:
         """Put the call's arguments in the order of the handler's parameters."""
@@ -62,3 +69,18 @@ class Binder:
         order = (*positional, *keywords.values())
         layout = Layout(len(positional), tuple(keywords))
         return layout, None if order == tuple(range(len(names))) else order
+
+
+def _reads_as_a_list(handler: Callable[..., Any], parameter: str) -> bool:
+    """A handler that has learned to live with Ray's list of instances must go on getting it."""
+    steps = list(dis.get_instructions(inspect.unwrap(handler)))
+    for before, step, after, next_after in zip(*(steps[at:] for at in range(4)), strict=False):
+        # Python 3.13 loads two variables in one step.
+        names = step.argval if type(step.argval) is tuple else (step.argval,)
+        if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and parameter in names:
+            is_indexed = next_after.opname == "BINARY_SUBSCR" or next_after.argrepr == "[]"
+            is_bare = after.opname not in ("LOAD_ATTR", "LOAD_METHOD")
+            is_iterated = after.opname == "GET_ITER" or before.argval in ("enumerate", "zip")
+            if is_bare and (is_indexed or is_iterated):
+                return True
+    return False

@@ -1,6 +1,7 @@
 """Step 1 of a call's way: it is handed to the queue of the event loop that it was made on."""
 
 import asyncio
+from contextvars import copy_context
 
 from serve_ext._admission import scope
 from serve_ext._batching import deadlock
@@ -34,6 +35,7 @@ class Batcher:
             queue.ordering.is_needed = self.function.has_met_terms = True
         if flow := current_flow.get():
             call.flow, queue.planner.has_lists = flow, True
+        call.context = copy_context()
         queue.arrivals.append(call)
 
     def configure(self, settings: Settings) -> None:

@@ -10,17 +10,15 @@ from serve_ext._batching.call import Call
 
 
 class Bucket:
-    """Waiting calls with the same instance, model id, parameter names and key."""
+    """Waiting calls with the same instance, parameter names and key."""
 
     def __init__(
         self,
         key: Hashable,
         instance: Any,
-        model: str,
         layout: Layout,
         on_leave: Callable[["Bucket", Call], None],
     ) -> None:
-        self.model = model
         self.key = key
         self.instance = instance
         self.layout = layout
@@ -37,10 +35,10 @@ class Bucket:
             call.watched = True
             call.future.add_done_callback(self._leave)
 
-    def take(self, calls: list[Call], streams: bool) -> bool:
+    def take(self, calls: list[Call], skips_unread: bool) -> bool:
         """Remove a planned batch. If some of its callers have gone, remove only those: False."""
         gone = [id(call.future) for call in calls if call.future.done()]
-        if streams and not gone:
+        if skips_unread and not gone:
             keys = [id(call.future) for call in calls]
             gone = [key for key in keys if _dropped_unread(self.calls[key])]
         for key in gone:

@@ -1,11 +1,12 @@
 """One caller's request, and the batch that serves it."""
 
 import asyncio
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, Protocol
 
 from serve_ext._admission.policy.terms import Terms
 from serve_ext._batching.policy.fairness import Flow
+from serve_ext._context import of_a_request
 
 _STOPPED = "The batch queue stopped before this call ended. The next call starts a new one."
 
@@ -24,6 +25,7 @@ class Call(Protocol):
     trace_context: Any
 
     # We add these fields, each only when something needs it.
+    context: Context
     queued_at: float
     watched: bool
     subject: Any
@@ -33,6 +35,11 @@ class Call(Protocol):
     flow: Flow
 
 
+def model_of(call: Call) -> str:
+    model: str = call.request_context.multiplexed_model_id
+    return model
+
+
 class RunningBatch:
     """A batch in progress."""
 
@@ -40,11 +47,11 @@ class RunningBatch:
         self.calls = calls
         self.task: asyncio.Task[None] | None = None
         # The handler's unfinished calls to batched functions, each with its queue.
-        self.awaits: dict[int, tuple[Call, Any]] = {}
+        self.calls_made: dict[int, tuple[Call, Any]] = {}
 
 
 current_batch: ContextVar[RunningBatch | None] = ContextVar("serve_ext_current_batch", default=None)
-current_flow: ContextVar[Flow | None] = ContextVar("serve_ext_current_flow", default=None)
+current_flow: ContextVar[Flow | None] = of_a_request(ContextVar("serve_ext_flow", default=None))
 
 
 def fail(future: asyncio.Future[Any], error: BaseException) -> None:

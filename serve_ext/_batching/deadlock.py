@@ -1,13 +1,14 @@
-"""Fails a call that a batch handler makes if it could only run after that handler has ended."""
+"""Fails a call that a batch handler waits for, if it could only run after that handler."""
 
 import asyncio
 from collections.abc import Collection
-from typing import Protocol
+from typing import Any, Protocol
 
+from serve_ext import _log
 from serve_ext._batching.call import Call, RunningBatch, fail
 
-# A task that the handler started may or may not be awaited by it. Give the handler time to end.
-_GRACE_S = 1.0
+_CHECK_EVERY_S = 1.0
+_CHECKS_BEFORE_A_WARNING = 30
 _MESSAGE = (
     "A batched function was called from its own handler, directly or through another batched "
     "function, and no batch can start until that handler returns. Call the unbatched code "
@@ -20,42 +21,57 @@ class Queue(Protocol):
 
     loop: asyncio.AbstractEventLoop
 
-    def blockers(self, call: Call) -> Collection[Collection[RunningBatch]]:
-        """Groups of batches. One group must end before the call can, unless there are none."""
+    def blockers(self, call: Call) -> Collection[RunningBatch]:
+        """One of these must end before the call can, unless there are none."""
 
 
 def watch(parent: RunningBatch, call: Call, queue: Queue) -> None:
     future = call.future
-    timer: asyncio.TimerHandle | None = None
+    timer: asyncio.Handle
 
-    def check() -> None:
+    def check(count: int) -> None:
         nonlocal timer
         if _stuck(call, queue, frozenset()):
             fail(future, RuntimeError(_MESSAGE))
-        else:
-            timer = queue.loop.call_later(_GRACE_S, check)
+            return
+        if count == _CHECKS_BEFORE_A_WARNING and list(queue.blockers(call)) == [parent]:
+            _log.warn_once(f"if a handler hangs, this may be why. {_MESSAGE}")
+        timer = queue.loop.call_later(_CHECK_EVERY_S, check, count + 1)
 
     def forget(_: object) -> None:
-        parent.awaits.pop(id(call), None)
-        if timer:
-            timer.cancel()
+        parent.calls_made.pop(id(call), None)
+        timer.cancel()
 
-    parent.awaits[id(call)] = (call, queue)
+    parent.calls_made[id(call)] = (call, queue)
+    timer = queue.loop.call_soon(check, 0)
     future.add_done_callback(forget)
-    if asyncio.current_task() is parent.task:
-        check()
-    else:
-        timer = queue.loop.call_later(_GRACE_S, check)
 
 
 def _stuck(call: Call, queue: Queue, path: frozenset[RunningBatch]) -> bool:
-    if call.future.done():
+    if not hasattr(call, "future") or call.future.done():
         return False
     blockers = queue.blockers(call)
-    return bool(blockers) and all(
-        any(_cannot_end(run, path) for run in group) for group in blockers
+    return bool(blockers) and all(_cannot_end(batch, path) for batch in blockers)
+
+
+def _cannot_end(batch: RunningBatch, path: frozenset[RunningBatch]) -> bool:
+    if batch in path:
+        return True
+    awaited = _awaited_by(batch.task)
+    return any(
+        getattr(call, "future", None) in awaited and _stuck(call, queue, path | {batch})
+        for call, queue in list(batch.calls_made.values())
     )
 
 
-def _cannot_end(run: RunningBatch, path: frozenset[RunningBatch]) -> bool:
-    return run in path or any(_stuck(*each, path | {run}) for each in list(run.awaits.values()))
+def _awaited_by(task: Any) -> set[Any]:
+    """The futures that a task surely waits for: through other tasks, and through `gather`.
+
+    Any other wait may have a timeout, or end for another reason.
+    """
+    found, unseen = set(), [task]
+    while unseen:
+        if (future := unseen.pop()) is not None and future not in found:
+            found.add(future)
+            unseen += [getattr(future, "_fut_waiter", None), *getattr(future, "_children", ())]
+    return found

@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from serve_ext._batching import turns
@@ -35,6 +36,7 @@ class Executor:
         self,
         handler: Callable[..., Any],
         host: Host,
+        as_stock: bool,
         isolate_errors: bool,
         on_failure: Callable[[Sequence[Call], BaseException], None],
         stopwatch: LoopStopwatch | None,
@@ -42,6 +44,9 @@ class Executor:
         self._timed = stopwatch.timed if stopwatch else lambda work: work
         self._on_failure = on_failure
         self.streams = inspect.isasyncgenfunction(handler)
+        self._as_stock = as_stock
+        # On stock, a stream runs to its end whether or not it is read.
+        self.closes_streams = self.streams and not as_stock
         self._handler = handler
         self._host = host
         self._isolation = Isolation() if isolate_errors else None
@@ -135,19 +140,18 @@ class Executor:
         return untried
 
     def _one_each(self, results: Any, count: int) -> Results:
-        if type(results) is not list:
-            # A table has a length in rows, but yields the names of its columns.
-            yields_keys = isinstance(results, Mapping) or hasattr(results, "columns")
-            unusable = isinstance(results, str | bytes | bytearray | Set)
-            if yields_keys or unusable or not hasattr(results, "__len__"):
-                raise self._host.bad_result(
-                    "A batched function must give a list with one result for each input, "
-                    f"but it gave a {type(results).__name__}."
-                )
-            results = list(results)
-        if len(results) != count:
+        if type(results) is not list and not self._as_stock and _is_a_likely_slip(results):
             raise self._host.bad_result(
-                f"A batched function must preserve batch size, but it gave {len(results)} "
+                "A batched function must give a list with one result for each input, "
+                f"but it gave a {type(results).__name__}."
+            )
+        if (length := len(results)) == count and type(results) is not list:
+            # As Ray reads them: a stream's by index, and others by iterating.
+            each = (results[index] for index in range(count)) if self.streams else results
+            length = len(results := list(islice(each, count)))
+        if length != count:
+            raise self._host.bad_result(
+                f"A batched function must preserve batch size, but it gave {length} "
                 f"results for {count} inputs."
             )
         checked: list[Any] = results
@@ -164,12 +168,12 @@ class Executor:
             async with aclosing(_invoke(self._handler, bucket, calls)) as chunks:
                 async for results in chunks:
                     if isinstance(results, Mapping) and results.keys() == {*range(len(calls))}:
-                        # Ray reads a stream's results by index, so these are right on stock.
                         results = [results[index] for index in range(len(calls))]
                     fanout.send(self._one_each(results, len(calls)))
                     started = True
-                    # A handler that never awaits must not keep us from seeing a disconnect.
-                    await asyncio.sleep(0)
+                    if self.closes_streams:
+                        # A handler that never awaits must not keep us from seeing a disconnect.
+                        await asyncio.sleep(0)
 
         async def pump() -> BaseException | None:
             try:
@@ -182,7 +186,7 @@ class Executor:
         # A task of its own, so that closing an abandoned stream leaves other retries running.
         task = asyncio.ensure_future(pump())
         on_error = partial(self._host.isolated, errors=1) if self._isolation else None
-        fanout = StreamFanout(calls, on_error, on_deserted=task.cancel)
+        fanout = StreamFanout(calls, on_error, task.cancel if self.closes_streams else None)
         try:
             error = await task
         finally:
@@ -195,6 +199,15 @@ class Executor:
             raise error
         fanout.end()
         return ()
+
+
+def _is_a_likely_slip(results: Any) -> bool:
+    """Whether iterating it gives something other than a result for each row, in order."""
+    if isinstance(results, Mapping | str | bytes | bytearray | set | frozenset):
+        return True
+    # A table has a length in rows, but yields the names of its columns.
+    is_table = hasattr(results, "columns") and not isinstance(results, Sequence)
+    return is_table or not hasattr(results, "__len__")
 
 
 def _invoke(handler: Callable[..., Any], bucket: Bucket, calls: Sequence[Call]) -> Any:

@@ -31,7 +31,7 @@ class StreamFanout:
         self,
         calls: Sequence[Call],
         on_error: Callable[[], object] | None,
-        on_deserted: Callable[[], object],
+        on_deserted: Callable[[], object] | None,
     ) -> None:
         """With `on_error`, a chunk that is an exception is raised to its caller."""
         self.deserted = False
@@ -43,7 +43,7 @@ class StreamFanout:
         self._latest: dict[int, weakref.ref[_Chunk]] = {}
         self._listening = set(map(id, calls))
         self._someone_left = False
-        for call in calls:
+        for call in calls if on_deserted else ():
             self._watch(call)
 
     def send(self, results: Sequence[Any]) -> None:
@@ -60,8 +60,9 @@ class StreamFanout:
                 chunk = _Chunk(result, self._loop.create_future())
                 call.future.set_result(chunk)
                 call.future = chunk.next_future
-                self._latest[id(call)] = weakref.ref(chunk, partial(self._let_go, call))
-                self._watch(call)
+                if self._on_deserted:
+                    self._latest[id(call)] = weakref.ref(chunk, partial(self._let_go, call))
+                    self._watch(call)
 
     def end(self) -> None:
         for call in self._calls:
@@ -91,6 +92,6 @@ class StreamFanout:
         self._listening.remove(id(call))
         self._someone_left |= future.cancelled()
         # A handler that has ended every stream itself is left to finish, as on stock.
-        if self._someone_left and not self._listening:
+        if self._on_deserted and self._someone_left and not self._listening:
             self.deserted = True
             self._on_deserted()

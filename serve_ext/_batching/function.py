@@ -19,6 +19,8 @@ from serve_ext._batching.policy.settings import Extras
 from serve_ext._batching.policy.tuner import Tuner
 from serve_ext._batching.stopwatch import LoopStopwatch
 from serve_ext._batching.threads import threads_of
+from serve_ext._context import leave_request
+from serve_ext._sizing.policy.limits import ceiling_of
 
 
 class BatchedFunction:
@@ -30,18 +32,24 @@ class BatchedFunction:
         settings: Settings,
         host: Host,
         size_fn: Callable[[list[Any]], Any] | None = None,
-        extras: Extras = Extras(),
+        extras: Extras | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """There are no `extras` under `@serve.batch`, which must mean what it does on stock."""
+        as_stock, extras = extras is None, extras or Extras()
         self.host = host
         self.clock = clock
-        self.overlaps = extras.overlap or extras.blocks
+        self.overlaps = extras.overlap
         self.blocks = extras.blocks
+        # Otherwise model ids share a batch, whose parts run side by side.
+        self.models_take_turns = extras.blocks or extras.length_fn is not None
         if extras.key_fn:
             # Our buckets keep keys apart, so the wrapper that does it for Ray's queue is skipped.
             handler = handler.__wrapped__  # type: ignore[attr-defined]
         watch = None if self.blocks else LoopStopwatch(clock, host.blocked_its_loop)
-        self.executor = Executor(handler, host, extras.isolate_errors, self._failed, watch)
+        self.executor = Executor(
+            handler, host, as_stock, extras.isolate_errors, self._failed, watch
+        )
         # A stream reaches its threads through its wrapper alone.
         self.threads = threads_of(settings) if self.blocks and not self.executor.streams else None
         self.measure = Measure(size_fn) if size_fn else None
@@ -55,18 +63,21 @@ class BatchedFunction:
         self.service = ServiceTime()
         # The calls that it has had, and how long they have spent in it.
         self.calls, self.inside_s = 0, 0.0
-        self._binder = Binder(handler)
+        self._binder = Binder(handler, as_stock)
         self._length_fn = extras.length_fn
         self._key_fn = extras.key_fn
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
-        self.ceiling = int(settings.max_batch_size)
+        self.max_batch_size = settings.max_batch_size
+        self.ceiling = ceiling_of(settings.max_batch_size, counts_requests=not self.measure)
         self.wait_s = max(0.0, float(settings.batch_wait_timeout_s))
         self.concurrency = int(settings.max_concurrent_batches)
 
     def enter(self, batch: RunningBatch) -> None:
-        """Make the current context that of the batch's handler."""
+        """Turn a copy of the oldest call's context into that of the batch's handler."""
+        leave_request()
+        self.host.leave_request()
         current_batch.set(batch)
         if self.has_met_terms:
             terms = loosest(getattr(call, "terms", NO_TERMS) for call in batch.calls)
@@ -84,24 +95,24 @@ class BatchedFunction:
             if self.tuner.memory.failed(size, now):
                 self.host.ran_out_of_memory(error, size, self.tuner.memory.largest(now))
 
-    def prepare(self, call: Call, ceiling: int) -> tuple[Layout, Hashable]:
+    def prepare(self, call: Call, largest: float) -> tuple[Layout, Hashable]:
         """Bind and measure a call, and find its key."""
         self._binder.find_instance(call)
-        key = key_of(self._key_fn, *as_passed(call)) if self._key_fn else None
+        key = call.context.run(key_of, self._key_fn, *as_passed(call)) if self._key_fn else None
         layout = self._binder.bind(call)
         if self.measure or self._length_fn:
             call.subject = call.flattened_args[1]
         if self.measure:
-            call.size = self.measure.alone(call.subject)
-            self.refuse_if_oversized(call, ceiling)
+            call.size = self.measure.alone(call)
+            self.refuse_if_oversized(call, largest)
         if self._length_fn:
-            call.length = amount(self._length_fn(call.subject), "length_fn")
+            call.length = amount(call.context.run(self._length_fn, call.subject), "length_fn")
         return layout, key
 
-    def refuse_if_oversized(self, call: Call, ceiling: int) -> None:
-        if call.size > ceiling:
+    def refuse_if_oversized(self, call: Call, largest: float) -> None:
+        if call.size > largest:
             message = (
                 f"Size of item is greater than max_batch_size: batch_size_fn gave {call.size:g}, "
-                f"and the most is {ceiling}. Send a smaller item, or raise max_batch_size."
+                f"and the most is {largest}. Send a smaller item, or raise max_batch_size."
             )
             fail(call.future, RuntimeError(message))

@@ -52,6 +52,9 @@ class Host(Protocol):
     def inherit_model(self, call: Call) -> None:
         """Give a call made inside a handler the model id of that handler's batch."""
 
+    def leave_request(self) -> None:
+        """Drop what ties the current context to one request of the server's."""
+
     def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
         """Sets up the request and trace context that the handler sees."""
 

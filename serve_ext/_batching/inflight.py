@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Coroutine
 from contextvars import Context
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from serve_ext import _log
 from serve_ext._admission import scope
@@ -14,9 +15,12 @@ from serve_ext._batching.call import Call, RunningBatch, abort
 from serve_ext._batching.executor import Results
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.overlap import Overlap
+from serve_ext._batching.policy.mixing import by_model
 from serve_ext._batching.policy.tuner import BatchSample
-from serve_ext._batching.slots import Round, Slots
+from serve_ext._batching.slots import Slots
 from serve_ext._batching.standby import Planned, ThreadRun
+
+T = TypeVar("T")
 
 
 class Feeder(Protocol):
@@ -44,36 +48,44 @@ class InFlight:
         self._feeder = feeder
         self._overlap = Overlap(function, slots.loop)
 
-    def start(self, planned: Planned, round_: Round, now: float, run: ThreadRun | None) -> None:
+    def start(self, planned: Planned, now: float, run: ThreadRun | None) -> None:
         """A blocking handler's `run` is under way already."""
         function, (bucket, plan, size_in_use) = self._function, planned
         batch = run.batch if run else RunningBatch(plan.items)
-        round_.invited.discard(bucket.model)
-        round_.batches.add(batch)
+        self._slots.holders.append(batch)
         self.batches[batch] = time.time()
-        sample = function.tuner.started(plan, function.wait_s, now)
+        parts = by_model(plan.items) if function.tuner.mixing.has_models else [plan.items]
+        sample = function.tuner.started(plan, parts, function.wait_s, now)
         queued_at = batch.calls[0].queued_at
         filling_s = max(0.0, now - max(queued_at, self._slots.free_since))
         function.host.batch_started(sample, plan.reason, size_in_use, filling_s, now - queued_at)
-        batch.task = self._slots.loop.create_task(self._run(bucket, batch, sample, run))
+        batch.task = self._task_for(plan.items, self._run(bucket, batch, parts, sample, run))
         batch.task.add_done_callback(self._ended_abruptly)
 
+    def _task_for(self, calls: list[Call], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """It has a copy of the oldest call's context."""
+        return calls[0].context.run(self._slots.loop.create_task, work)
+
     async def _run(
-        self, bucket: Bucket, batch: RunningBatch, sample: BatchSample, run: ThreadRun | None
+        self,
+        bucket: Bucket,
+        batch: RunningBatch,
+        parts: list[list[Call]],
+        sample: BatchSample,
+        run: ThreadRun | None,
     ) -> None:
         function, calls = self._function, batch.calls
-        function.enter(batch)
         start = run.started_at if run else function.clock()
-        first_try = run.job.result if run else None
-        results = await function.executor.run(bucket, calls, self._feeder.stopped, first_try)
+        if len(parts) == 1:
+            results = await self._run_part(bucket, batch, calls, run)
+        else:
+            tasks = [self._task_for(each, self._serve_part(bucket, batch, each)) for each in parts]
+            results = () if all(await asyncio.gather(*tasks)) else None
         now = function.clock()
         run_s = run.run_s if run and run.run_s is not None else now - start
         # Before the callers wake, so that their next calls do not seem to overlap this batch.
-        round_ = self._finish(batch)
+        self._finish(batch)
         try:
-            if handlers_scope := scope.current.get():
-                handlers_scope.close()
-            function.host.batch_ended(run_s)
             function.inside_s += sum(now - call.queued_at for call in calls)
             function.service.observe(run_s, completed=results is not None)
             self._feeder.batch_ended(calls, start, now)
@@ -83,24 +95,43 @@ class InFlight:
                         sample, run_s, function.wait_s, now, function.concurrency
                     )
                     function.share_what_is_known()
-            if run:
-                self._release(round_)
-                # The thread works while the loop answers.
+            if function.overlaps:
+                self._release(batch)
+                # In an empty context, as this one is the handler's.
                 with _log.contained("starting a batch early"):
-                    Context().run(self._feeder.start_batches, only_full=False)
-            elif function.overlaps and not round_.batches:
-                self._release(round_)
-                # A call that arrived meanwhile shows that the handler leaves the loop free.
-                if results and self._feeder.has_arrival_since(start):
-                    with _log.contained("starting a batch early"):
-                        # In an empty context, as this one is the handler's.
-                        if Context().run(self._start_next_first, calls, results, run_s):
-                            results = None
+                    if run:
+                        # The thread works while the loop answers.
+                        Context().run(self._feeder.start_batches, only_full=False)
+                    # A call that arrived meanwhile shows that the handler leaves the loop free.
+                    elif (
+                        results
+                        and self._feeder.has_arrival_since(start)
+                        and Context().run(self._start_next_first, calls, results, run_s)
+                    ):
+                        results = None
         finally:
             if results:
                 function.executor.answer(calls, results)
-            if not round_.batches and round_ in self._slots.rounds:
-                turns.after(turns.READING, self._slots.loop, partial(self._release, round_))
+            if batch in self._slots.holders:
+                turns.after(turns.READING, self._slots.loop, partial(self._release, batch))
+
+    async def _run_part(
+        self, bucket: Bucket, batch: RunningBatch, calls: list[Call], run: ThreadRun | None = None
+    ) -> Results | None:
+        function = self._function
+        function.enter(batch)
+        start, first_try = function.clock(), run.job.result if run else None
+        results = await function.executor.run(bucket, calls, self._feeder.stopped, first_try)
+        if handlers_scope := scope.current.get():
+            handlers_scope.close()
+        function.host.batch_ended((run and run.run_s) or function.clock() - start)
+        return results
+
+    async def _serve_part(self, bucket: Bucket, batch: RunningBatch, calls: list[Call]) -> bool:
+        """One model id's calls, which are answered without waiting for the others."""
+        if results := await self._run_part(bucket, batch, calls):
+            self._function.executor.answer(calls, results)
+        return results is not None
 
     def _start_next_first(self, calls: list[Call], results: Results, run_s: float) -> bool:
         """Start a full batch ahead of the last one's answers. False if none was started."""
@@ -118,21 +149,16 @@ class InFlight:
             _log.fault("running a batch", error)
         for batch in [batch for batch in self.batches if batch.task is task]:
             abort(batch.calls)
-            if not (round_ := self._finish(batch)).batches:
-                self._release(round_)
+            self._finish(batch)
+            self._release(batch)
 
-    def _finish(self, batch: RunningBatch) -> Round:
-        round_ = next(each for each in self._slots.rounds if batch in each.batches)
-        round_.batches.remove(batch)
-        if not round_.batches:
-            round_.invited.clear()
+    def _finish(self, batch: RunningBatch) -> None:
         del self.batches[batch]
         if batch.task:
             batch.task.remove_done_callback(self._ended_abruptly)
         # Tasks that the handler started may keep the batch, but must not keep its payloads.
         batch.calls, batch.task = [], None
-        return round_
 
-    def _release(self, round_: Round) -> None:
-        self._slots.release(round_)
+    def _release(self, batch: RunningBatch) -> None:
+        self._slots.release(batch)
         self._feeder.slot_freed()

@@ -54,7 +54,9 @@ class Ordering:
     ) -> Batch[Call] | float:
         """There is a `rotation` while lists wait."""
         backlog, outlook = self._triage.backlog, self._triage.outlook()
-        depth = rules.ceiling * (LOOKAHEAD if rules.overhead else 1)
+        depth = rules.ceiling * (
+            LOOKAHEAD if rules.overhead or rules.groups_models is not None else 1
+        )
         lines = [
             self._in_turn(bucket, rotation, outlook)[:depth]
             if rotation

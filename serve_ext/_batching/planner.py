@@ -6,9 +6,15 @@ from serve_ext._batching.bucket import Bucket
 from serve_ext._batching.call import Call
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.ordering import Ordering
-from serve_ext._batching.policy import fairness, rounds
-from serve_ext._batching.policy.plan import Batch, Rules, first_ready, next_batch
-from serve_ext._batching.policy.wait import NO_REGROUP
+from serve_ext._batching.policy import fairness
+from serve_ext._batching.policy.plan import (
+    Batch,
+    Rules,
+    first_ready,
+    next_batch,
+    would_fill_a_batch,
+)
+from serve_ext._batching.policy.wait import brief_wait_s
 from serve_ext._batching.slots import Slots
 
 
@@ -33,20 +39,13 @@ class Planner:
     def rules(self, first: Bucket, ceiling: int, wait_s: float, now: float) -> Rules:
         function = self._function
         waiting: list[Collection[Call]] = [bucket.calls.values() for bucket in self._buckets]
-        is_hurried = any(each.invited for each in self._slots.rounds) or (
-            len(waiting) > 1 and rounds.would_fill_a_batch(waiting, ceiling)
-        )
-        if is_hurried:
-            wait_s = rounds.hurried_wait_s(wait_s, function.tuner.last_run_s, function.concurrency)
+        if len(waiting) > 1 and would_fill_a_batch(waiting, ceiling):
+            wait_s = brief_wait_s(wait_s, function.tuner.last_run_s)
         # Counting the admitted requests takes time, and a full batch goes whatever the count.
         is_full = not function.measure and len(first.calls) >= ceiling
         at_limit = not is_full and self._at_limit(waiting)
         adaptive = function.host.adaptive(self._slots.loop)
-        rules = function.tuner.rules(ceiling, wait_s, at_limit, adaptive, now)
-        if is_hurried and function.concurrency == 1:
-            # Every model id would wait for the one whose callers regroup.
-            return rules._replace(regroup=NO_REGROUP)
-        return rules
+        return function.tuner.rules(ceiling, wait_s, at_limit, adaptive, now)
 
     def plan(self, buckets: Sequence[Bucket], rules: Rules, now: float) -> Batch[Call] | float:
         """The batch to run now, or else the time at which to ask again."""
@@ -65,7 +64,7 @@ class Planner:
 
     def _at_limit(self, waiting: list[Collection[Call]]) -> bool:
         host = self._function.host
-        running = (batch.calls for each in self._slots.rounds for batch in each.batches)
+        running = (batch.calls for batch in self._slots.holders)
         limit, groups = host.limit(), [*waiting, *running]
         if sum(map(len, groups)) < limit:
             return False

@@ -9,12 +9,11 @@ from typing import Any
 
 from serve_ext import _log
 from serve_ext._batching.bucket import Bucket
-from serve_ext._batching.call import Call, abort, fail
+from serve_ext._batching.call import Call, abort, fail, model_of
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.inflight import InFlight
 from serve_ext._batching.ordering import Ordering
 from serve_ext._batching.planner import Planner
-from serve_ext._batching.policy import rounds
 from serve_ext._batching.policy.plan import Batch
 from serve_ext._batching.slots import SharedSlots, Slots
 from serve_ext._batching.standby import Planned, Standby, ThreadRun
@@ -52,6 +51,7 @@ class BatchQueue:
         self._buckets: dict[Hashable, Bucket] = {}
         self.planner = Planner(function, self.slots, self._buckets.values(), self.ordering)
         self._standby = Standby(function, self.slots) if function.threads else None
+        self._largest = function.max_batch_size
         # The settings in force. As on stock, a batch that has begun to fill keeps its own.
         self._ceiling, self._wait_s = function.ceiling, function.wait_s
         self._is_filling = False
@@ -131,7 +131,7 @@ class BatchQueue:
         # A call that passes the same parameters as the one before goes in the same bucket.
         names: list[Any] | None = None
         instance, model = None, ""
-        ceiling = max(self._ceiling, function.ceiling) if self._is_filling else function.ceiling
+        largest = max(self._largest if self._is_filling else 0, function.max_batch_size)
         waiting: dict[int, Call] = {}
         for call in self.arrivals:
             given = call.flattened_args
@@ -140,9 +140,9 @@ class BatchQueue:
                 or call.self_arg is not instance
                 or call.request_context.multiplexed_model_id != model
             ):
-                if not (bucket := self._bucket_for(call, ceiling)):
+                if not (bucket := self._bucket_for(call, largest)):
                     continue
-                instance, model, waiting = bucket.instance, bucket.model, bucket.calls
+                instance, model, waiting = bucket.instance, model_of(call), bucket.calls
                 untouched = call.flattened_args is given and not function.inspects
                 names = given[::2] if untouched else None
             call.queued_at = queued_at = queued_at + _APART_S
@@ -153,16 +153,19 @@ class BatchQueue:
         if self.ordering and self.ordering.is_needed:
             self.ordering.enroll(self._buckets.values(), self.planner.has_lists)
 
-    def _bucket_for(self, call: Call, ceiling: int) -> Bucket | None:
+    def _bucket_for(self, call: Call, largest: float) -> Bucket | None:
         """None if the call has failed, as a user's function or key may make it."""
         try:
-            layout, users_key = self._function.prepare(call, ceiling)
+            function = self._function
+            layout, users_key = function.prepare(call, largest)
             if call.future.done():
                 return None
-            instance, model = call.self_arg, call.request_context.multiplexed_model_id
+            instance, model = call.self_arg, model_of(call)
+            if model and not function.models_take_turns:
+                function.tuner.mixing.has_models, model = True, ""
             key = (id(instance), model, layout, users_key)
             if key not in self._buckets:
-                self._buckets[key] = Bucket(key, instance, model, layout, self._left)
+                self._buckets[key] = Bucket(key, instance, layout, self._left)
             return self._buckets[key]
         except BaseException as error:
             fail(call.future, error)
@@ -179,10 +182,8 @@ class BatchQueue:
                 now, buckets = function.clock(), list(self._buckets.values())
                 has_slot = slots.has_free(now)
                 stands_by = standby and not has_slot and slots.may_be_passed_on()
-                if not (has_slot or stands_by):
-                    buckets = [each for each in buckets if slots.round_that_invited(each.model)]
                 look_again_s = None if slots.blocked_since == math.inf else _OTHER_LOOP_S
-                if not buckets:
+                if not (has_slot or stands_by):
                     return look_again_s
                 rules = self.planner.rules(buckets[0], self._ceiling, self._wait_s, now)
                 plan = self.planner.plan(buckets, rules, now)
@@ -203,20 +204,16 @@ class BatchQueue:
 
     def _start(self, planned: Planned, now: float) -> bool:
         """False if it must wait a few turns of the loop."""
-        function, slots, (bucket, plan, _) = self._function, self.slots, planned
-        round_ = slots.round_that_invited(bucket.model)
-        is_spaced = function.concurrency > 1 and not (round_ or function.overlaps)
-        if is_spaced and not self._spacer.lets_through():
+        function, (bucket, plan, _) = self._function, planned
+        if function.concurrency > 1 and not function.overlaps and not self._spacer.lets_through():
             return False
-        # A blocking handler has one thread for each slot, so its model ids take turns.
-        invited = set() if round_ or function.blocks else self._companions(bucket)
         self.planner.will_start(bucket, plan.items, now)
-        if bucket.take(plan.items, function.executor.streams):
+        if bucket.take(plan.items, function.executor.closes_streams):
             self._is_filling = False
             run = self._standby.start(planned) if self._standby else None
             if self.ordering and self.ordering.is_on:
                 self.ordering.started(plan.items)
-            self.in_flight.start(planned, round_ or slots.take(invited), now, run)
+            self.in_flight.start(planned, now, run)
         self._drop_if_empty(bucket)
         return True
 
@@ -229,7 +226,7 @@ class BatchQueue:
         self._drop_if_empty(bucket)
         if self.ordering and self.ordering.is_on:
             self.ordering.started(calls)
-        self.in_flight.start(planned, self.slots.take(set()), run.started_at, run)
+        self.in_flight.start(planned, run.started_at, run)
 
     def _drop_if_empty(self, bucket: Bucket) -> None:
         if not bucket.calls and self._buckets.get(bucket.key) is bucket:
@@ -238,18 +235,11 @@ class BatchQueue:
     def _take_up_settings(self) -> None:
         function = self._function
         if not self._is_filling:
-            if function.measure and function.ceiling != self._ceiling:
+            if function.measure and function.max_batch_size != self._largest:
                 for call in self._queued():
-                    function.refuse_if_oversized(call, function.ceiling)
+                    function.refuse_if_oversized(call, function.max_batch_size)
+            self._largest = function.max_batch_size
             self._ceiling, self._wait_s = function.ceiling, function.wait_s
-
-    def _companions(self, first: Bucket) -> set[Hashable]:
-        if len(self._buckets) == 1:
-            return set()
-        oldest = (
-            (bucket.model, next(iter(bucket.calls.values()))) for bucket in self._buckets.values()
-        )
-        return rounds.companions(first.model, oldest, self._ceiling)
 
     def _queued(self) -> list[Call]:
         return [call for bucket in self._buckets.values() for call in bucket.calls.values()]

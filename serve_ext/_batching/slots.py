@@ -3,19 +3,10 @@
 import asyncio
 import math
 import threading
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 
 from serve_ext._batching.call import Call, RunningBatch
 from serve_ext._batching.function import BatchedFunction
-
-
-class Round:
-    """Batches of different model ids that run together in one slot."""
-
-    def __init__(self, invited: set[Hashable]) -> None:
-        # The model ids that may still start a batch in this round.
-        self.invited = invited
-        self.batches: set[RunningBatch] = set()
 
 
 class SharedSlots:
@@ -32,14 +23,15 @@ class SharedSlots:
 
 
 class Slots:
-    """One event loop's use of the slots. Each slot holds one round."""
+    """One event loop's use of the slots."""
 
     def __init__(
         self, function: BatchedFunction, shared: SharedSlots, loop: asyncio.AbstractEventLoop
     ) -> None:
         self.loop = loop
         self.lock = shared.lock
-        self.rounds: list[Round] = []
+        # A batch keeps its slot until its callers have had time to read their results.
+        self.holders: list[RunningBatch] = []
         # Since when another loop's batches have kept this loop's from starting.
         self.blocked_since = math.inf
         # When a slot last came free after all had been taken.
@@ -52,34 +44,27 @@ class Slots:
         """Of several loops that want a slot, the one that has waited longest gets it."""
         concurrency, waited_since = self._function.concurrency, min(self.blocked_since, now)
         self.blocked_since = math.inf
-        if len(self.rounds) >= concurrency:
+        if len(self.holders) >= concurrency:
             return False
         if len(self._shared.by_loop) > 1:
             loops = self._shared.live()
             ahead = sum(each.blocked_since < waited_since for each in loops)
-            if ahead + sum(len(each.rounds) for each in loops) >= concurrency:
+            if ahead + sum(len(each.holders) for each in loops) >= concurrency:
                 self.blocked_since = waited_since
         return self.blocked_since == math.inf
 
     def may_be_passed_on(self) -> bool:
         """Whether a batch that ends may leave its slot to this loop's next, with nobody asked."""
-        return len(self._shared.by_loop) == 1 and len(self.rounds) == self._function.concurrency
+        function, is_alone = self._function, len(self._shared.by_loop) == 1
+        return function.overlaps and is_alone and len(self.holders) == function.concurrency
 
-    def round_that_invited(self, model: Hashable) -> Round | None:
-        return next((each for each in self.rounds if model in each.invited), None)
-
-    def take(self, invited: set[Hashable]) -> Round:
-        self.rounds.append(opened := Round(invited))
-        return opened
-
-    def release(self, ended: Round) -> None:
-        if len(self.rounds) >= self._function.concurrency:
+    def release(self, batch: RunningBatch) -> None:
+        if len(self.holders) >= self._function.concurrency:
             self.free_since = self._function.clock()
-        self.rounds.remove(ended)
+        self.holders.remove(batch)
 
-    def blockers(self, call: Call) -> Collection[Collection[RunningBatch]]:
-        groups = [list(each.batches) for slots in self._shared.live() for each in slots.rounds[:]]
-        if own := [each for group in groups for each in group if id(call) in map(id, each.calls)]:
-            return [own]
-        invited = self.round_that_invited(call.request_context.multiplexed_model_id)
-        return () if invited or len(groups) < self._function.concurrency else groups
+    def blockers(self, call: Call) -> Collection[RunningBatch]:
+        batches = [batch for slots in self._shared.live() for batch in slots.holders[:]]
+        if own := [batch for batch in batches if id(call) in map(id, batch.calls)]:
+            return own
+        return () if len(batches) < self._function.concurrency else batches

@@ -1,12 +1,11 @@
 """Lets a blocking handler's thread go on to the next batch without waiting for the event loop.
 
-While every thread is busy, the queue keeps its next full batch on offer, and plans it anew whenever
-a call comes or goes. The calls stay in their bucket until the loop learns that a thread has claimed
-them. So they can be cancelled or overtaken up to the last moment.
+That needs `overlap`. While every thread is busy, the queue keeps its next full batch on offer, and
+plans it anew whenever a call comes or goes. The calls stay in their bucket until the loop learns
+that a thread has claimed them. So they can be cancelled or overtaken up to the last moment.
 """
 
 from collections.abc import Callable
-from contextvars import Context
 from functools import partial
 from typing import NamedTuple
 
@@ -37,7 +36,7 @@ class ThreadRun:
         self.started_at = function.clock()
         # Timed on the thread, as the loop may hear of its end much later.
         self.run_s: float | None = None
-        context = Context()
+        context = planned.plan.items[0].context.copy()
         context.run(function.enter, self.batch)
         self.job = Job(partial(context.run, self._work, function, planned), successor)
 

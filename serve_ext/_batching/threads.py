@@ -14,10 +14,9 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from serve_ext._batching import stored_extras, torch_modes, turns
 from serve_ext._batching.host import Settings
 
-# A stream's thread works on one chunk while the event loop delivers the one before.
-_STEPS_AHEAD = 2
 _END = object()
 
 
@@ -59,10 +58,13 @@ class Threads:
     def start(self, job: Job, count: int) -> None:
         """Run the job, and then its successors, on one of `count` threads."""
         worker = self._take(count)
-        worker.submit(self._work, job, worker)
+        worker.submit(self._work_in, torch_modes.of_this_thread(), job, worker)
 
-    async def iterate(self, chunks: Generator[Any, None, Any], count: int) -> AsyncIterator[Any]:
+    async def iterate(
+        self, handler: Generator[Any, None, Any], count: int, overlaps: bool
+    ) -> AsyncIterator[Any]:
         worker, context = self._take(count), copy_context()
+        chunks = _under(torch_modes.of_this_thread(), handler)
 
         def submit(work: Callable[[], Any], frees: _Worker | None = None) -> Job:
             job = Job(partial(context.run, work))
@@ -74,11 +76,14 @@ class Threads:
             # The handler may refill it.
             return copy(chunk) if type(chunk) in (list, dict) else chunk
 
-        steps = deque(submit(step) for _ in range(_STEPS_AHEAD))
+        # With overlap, the thread works on one chunk while the loop delivers the one before.
+        steps = deque(submit(step) for _ in range(1 + overlaps))
         try:
             while (chunk := await steps.popleft().result()) is not _END:
-                steps.append(submit(step))
                 yield chunk
+                if not overlaps:
+                    await turns.reading()
+                steps.append(submit(step))
         finally:
             await submit(chunks.close, frees=worker).result()
 
@@ -89,6 +94,10 @@ class Threads:
             worker = min(self._workers[:count], key=lambda each: each.batches)
             worker.batches += 1
         return worker
+
+    def _work_in(self, modes: torch_modes.Modes, job: Job, frees: _Worker) -> None:
+        with modes():
+            self._work(job, frees)
 
     def _work(self, job: Job | None, frees: _Worker | None) -> None:
         while job:
@@ -101,6 +110,13 @@ class Threads:
             del finished.work
             finished.outcome.set_result(outcome)
             del finished, outcome
+
+
+def _under(
+    modes: torch_modes.Modes, chunks: Generator[Any, None, Any]
+) -> Generator[Any, None, None]:
+    with modes():
+        yield from chunks
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
@@ -125,4 +141,5 @@ async def call(settings: Settings, work: Callable[[], Any]) -> Any:
 
 
 def iterate(settings: Settings, chunks: Generator[Any, None, Any]) -> AsyncIterator[Any]:
-    return threads_of(settings).iterate(chunks, settings.max_concurrent_batches)
+    count, overlaps = settings.max_concurrent_batches, stored_extras.overlaps(settings)
+    return threads_of(settings).iterate(chunks, count, overlaps)

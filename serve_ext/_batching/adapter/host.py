@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ray import serve
+from ray._raylet import async_task_id  # type: ignore[attr-defined]
 from ray.serve import context
 from ray.serve._private.tracing_utils import BatchTraceContextManager
 from ray.serve.exceptions import RayServeException
@@ -74,6 +75,11 @@ class ServeHost:
             model = serve.get_multiplexed_model_id()
             call.request_context = dataclasses.replace(own, multiplexed_model_id=model)
 
+    def leave_request(self) -> None:
+        context._unset_request_context()
+        # Ray would cancel the handler's own calls together with this one request.
+        async_task_id.set(None)
+
     def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
         context._set_batch_request_context([call.request_context for call in calls])
         scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace_context)
@@ -87,7 +93,7 @@ class ServeHost:
         filling_s: float,
         queued_s: float,
     ) -> None:
-        ceiling = int(self._holder.max_batch_size)
+        ceiling = shape_of(self._holder).size
         self.report.started(sample, reason, size_in_use, ceiling, filling_s, queued_s)
         if reason == "limit" and self._holder.batch_size_fn:
             replica.short_batch(self._name, sample.size, ceiling)

@@ -87,14 +87,16 @@ class BatchMetrics:
     ) -> None:
         self.started_at = time.monotonic()
         self.reasons[reason] += 1
-        self.sizes.add(sample.size)
+        for size in sample.parts:
+            self.sizes.add(size)
         self.queued_s.add(queued_s)
         changed, self.size_in_use = size_in_use != self.size_in_use, size_in_use
         with contained(_DOING):
             self._filling.observe(filling_s * 1000)
-            self._use.observe(sample.size / ceiling * 100)
-            self._size.observe(sample.size)
-            self._count.inc()
+            for size in sample.parts:
+                self._use.observe(size / ceiling * 100)
+                self._size.observe(size)
+                self._count.inc()
             self._why[reason].inc()
             if changed:
                 self._in_use.set(size_in_use)

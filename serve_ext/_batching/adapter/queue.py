@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from serve_ext._batching.adapter import stored_extras
+from serve_ext._batching import stored_extras
 from serve_ext._batching.adapter.host import ServeHost
 from serve_ext._batching.batcher import Batcher
 from serve_ext._batching.function import BatchedFunction
@@ -95,7 +95,7 @@ def change_setting(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> None:
     # The first assignment is the constructor's, which Ray has checked.
     changed = name in settings.SETTINGS and name in vars(holder) and replica.wants_us()
     if changed:
-        settings.check(name, value)
+        settings.check(name, value, stored_extras.is_stock(holder))
     wrapped(*args, **kwargs)
     with contained("applying a batch setting"):
         if changed and (ours := vars(holder).get(_QUEUE)):

@@ -30,6 +30,8 @@ BATCH_INTERNALS = (
     Target(_BATCHING, "_GeneratorResult", ("result", "next_future")),
     Target(_CONTEXT, "_RequestContext", ("multiplexed_model_id", "_internal_request_id")),
     Target(_CONTEXT, "_set_batch_request_context"),
+    Target(_CONTEXT, "_unset_request_context"),
+    Target("ray._raylet", "async_task_id"),
     having(
         _BATCHING,
         "_LazyBatchQueueWrapper",

@@ -5,6 +5,7 @@ The function need not be additive. We assume only that a batch never shrinks whe
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from contextvars import Context
 from itertools import accumulate, islice, takewhile
 from numbers import Real
 from typing import Any, Protocol, TypeVar
@@ -19,6 +20,7 @@ class Measured(Protocol):
     # What the user's functions are shown, and its size on its own.
     subject: Any
     size: float
+    context: Context
 
 
 T = TypeVar("T", bound=Measured)
@@ -43,8 +45,8 @@ class Measure:
         self._within_sum = True
         self._within_padded = True
 
-    def alone(self, subject: Any) -> float:
-        return amount(self._size_fn([subject]), "batch_size_fn")
+    def alone(self, item: Measured) -> float:
+        return self._size_of([item])
 
     def backlog(self, bucket: Collection[T], enough: float) -> float:
         total = 0.0
@@ -92,9 +94,13 @@ class Measure:
             return sum(sizes)
         return max(sizes) * len(sizes) if self._within_padded else math.inf
 
+    def _size_of(self, items: Sequence[Measured]) -> float:
+        size = items[0].context.run(self._size_fn, [item.subject for item in items])
+        return amount(size, "batch_size_fn")
+
     def _together(self, items: Sequence[T]) -> float:
         try:
-            size = amount(self._size_fn([item.subject for item in items]), "batch_size_fn")
+            size = self._size_of(items)
         except BaseException:
             # Each item was fine alone, so these merely cannot share a batch.
             return math.inf

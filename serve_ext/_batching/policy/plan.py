@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import islice
-from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+from itertools import accumulate, chain, islice
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from serve_ext._batching.policy.measure import Measure, Measured
+from serve_ext._batching.policy.mixing import by_model
 from serve_ext._batching.policy.padding import similar_to_oldest
 from serve_ext._batching.policy.wait import NO_REGROUP, Regroup
 
@@ -20,6 +21,7 @@ class Item(Measured, Protocol):
 
     queued_at: float
     length: float
+    request_context: Any
 
 
 T = TypeVar("T", bound=Item)
@@ -47,12 +49,14 @@ class Rules(NamedTuple):
     knows_overhead: bool = False
     # To wait beyond this time would cost a call its budget.
     go_by: float = math.inf
+    # Where model ids share batches: whether to fill this one with as few of them as possible.
+    groups_models: bool | None = None
 
 
 class Batch(Generic[T]):
     """The calls that are to run together, and the reason that they go now."""
 
-    __slots__ = ("bucket", "cap", "items", "reason", "size")
+    __slots__ = ("bucket", "cap", "items", "reason", "size", "was_grouped")
 
     def __init__(
         self, bucket: int, items: list[T], size: float, cap: int | None, reason: Reason
@@ -64,6 +68,8 @@ class Batch(Generic[T]):
         # The size that held this batch back, if one did.
         self.cap = cap
         self.reason = reason
+        # None unless the two ways of mixing model ids would have chosen differently.
+        self.was_grouped: bool | None = None
 
 
 def next_batch(buckets: Iterable[Collection[T]], rules: Rules, now: float) -> Batch[T] | float:
@@ -97,6 +103,12 @@ def first_ready(lines: Iterable[tuple[int, Sequence[T], Rules]], now: float) -> 
             return plan
         ask_at = min(ask_at, plan)
     return ask_at
+
+
+def would_fill_a_batch(buckets: Iterable[Collection[Item]], ceiling: int) -> bool:
+    """Whether the calls would fill a batch if they could share one, as they do on stock."""
+    sizes = (getattr(call, "size", 1) for bucket in buckets for call in bucket)
+    return any(total >= ceiling for total in accumulate(sizes))
 
 
 def _reason(bucket: Collection[T], queued_at: float, rules: Rules, now: float) -> Reason | None:
@@ -135,6 +147,14 @@ def _take(index: int, bucket: Collection[T], reason: Reason, rules: Rules) -> Ba
         candidates = [window[index] for index in group]
         items, size = longest_fit(candidates)
         items.sort(key=lambda item: item.queued_at)
+    was_grouped = None
+    if rules.groups_models is not None and len(items) < len(bucket):
+        parts = by_model(islice(bucket, len(items) * LOOKAHEAD))
+        grouped, grouped_size = longest_fit(list(chain(*parts)))
+        if len(by_model(grouped)) < len(by_model(items)) and (was_grouped := rules.groups_models):
+            items, size = sorted(grouped, key=lambda item: item.queued_at), grouped_size
     held_back = size >= cap or len(items) < len(candidates)
     reason = "length" if reason == "full" and rules.overhead and not held_back else reason
-    return Batch(index, items, size, cap if held_back else None, reason)
+    batch = Batch(index, items, size, cap if held_back else None, reason)
+    batch.was_grouped = was_grouped
+    return batch

@@ -1,5 +1,6 @@
 """A batched function's settings, and the values that its setters accept."""
 
+import math
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
@@ -18,12 +19,17 @@ class Extras(NamedTuple):
     blocks: bool = False
 
 
-def check(name: str, value: Any) -> None:
+def check(name: str, value: Any, as_stock: bool = False) -> None:
+    """Ray's setters check nothing. So `as_stock` refuses only what would hang its queue."""
     is_time = name == "batch_wait_timeout_s"
     wanted = "a number of seconds, 0 or more" if is_time else "a whole number, 1 or more"
     message = f"{name} must be {wanted}, not {value!r}. The old value stays in force."
     if not isinstance(value, Real):
         raise TypeError(message)
     number = float(value)
-    if not (number >= 0 if is_time else number >= 1 and number.is_integer()):
+    if as_stock:
+        works = not math.isnan(number) if is_time else number != 0
+    else:
+        works = number >= 0 if is_time else number >= 1 and number.is_integer()
+    if not works:
         raise ValueError(message)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from serve_ext._batching.policy.measure import Measure
 from serve_ext._batching.policy.memory import MemoryBound
+from serve_ext._batching.policy.mixing import Mixing
 from serve_ext._batching.policy.padding import OverheadLearner
 from serve_ext._batching.policy.plan import Batch, Rules, T
 from serve_ext._batching.policy.size import Observation, SizeLearner
@@ -22,6 +23,9 @@ class BatchSample(NamedTuple):
     units: float
     # Calls queued before this time would have been in the batch, had we not cut it short.
     cut_before: float
+    # The size for each model id.
+    parts: tuple[float, ...]
+    was_grouped: bool | None
     # Where lengths are known: the longest, the sum of them all, and the padded sum.
     longest: float = 0
     useful: float = 0
@@ -35,6 +39,7 @@ class Tuner:
         self.knows_lengths = knows_lengths
         self.waits = WaitLearner()
         self.comebacks = Comebacks()
+        self.mixing = Mixing()
         self._instead_of: float | None = None
         self.last_run_s: float | None = None
         self._measure = measure
@@ -100,6 +105,7 @@ class Tuner:
             self._measure,
             self._overhead.overhead if self._overhead else None,
             knows_overhead=bool(self._overhead and self._overhead.is_known),
+            groups_models=self.mixing.groups_next() if self.mixing.has_models else None,
         )
 
     def _size_to_take(self, backlog: float) -> int:
@@ -111,7 +117,9 @@ class Tuner:
         self._instead_of = min(size, backlog) if trials else None
         return trials[0] if trials else size
 
-    def started(self, batch: Batch[T], wait_s: float, now: float) -> BatchSample:
+    def started(
+        self, batch: Batch[T], parts: list[list[T]], wait_s: float, now: float
+    ) -> BatchSample:
         items, early = batch.items, batch.reason == "quiet"
         instead_of, self._instead_of = self._instead_of if batch.cap else None, None
         self._last_size = batch.size
@@ -121,8 +129,11 @@ class Tuner:
             cut_before = items[0].queued_at + wait_s
         elif batch.cap and batch.cap < self.sizes.size():
             cut_before = math.inf
-        units = sum(item.size for item in items) if self._measure else len(items)
-        sample = BatchSample(batch.size, len(items), instead_of, units, cut_before)
+        each = [sum(item.size for item in part) if self._measure else len(part) for part in parts]
+        sizes = tuple(each) if len(each) > 1 else (batch.size,)
+        sample = BatchSample(
+            batch.size, len(items), instead_of, sum(each), cut_before, sizes, batch.was_grouped
+        )
         if not self._overhead:
             return sample
         lengths = [item.length for item in items]
@@ -135,6 +146,8 @@ class Tuner:
         self.waits.ran(seconds, wait_s)
         self.comebacks.answered(sample.calls, seconds, now)
         self.last_run_s = seconds
+        if sample.was_grouped is not None and sample.units and not sample.instead_of:
+            self.mixing.ran(self.sizes.size(), sample.was_grouped, seconds / sample.units)
         if self._measure:
             self._recent_size.add(sample.size)
             self._recent_calls.add(sample.calls)

@@ -15,6 +15,12 @@ _RETRY_EVERY = 30
 # Calls are held for this share of a run, and for this long at the most, so that others can rejoin.
 _REGROUP_SHARE, _LONGEST_REGROUP_S = 0.25, 0.25
 _COMEBACK_BATCHES = 8
+_BRIEF_SHARE = 0.05
+
+
+def brief_wait_s(wait_s: float, run_s: float | None) -> float:
+    """For calls that stock would have run by now. `run_s` is None before the first run."""
+    return wait_s if run_s is None else min(wait_s, _BRIEF_SHARE * run_s)
 
 
 class Regroup(NamedTuple):

@@ -10,7 +10,7 @@ from importlib.util import resolve_name
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from serve_ext._sizing.policy.limits import BatchShape
+from serve_ext._sizing.policy.limits import BatchShape, ceiling_of
 from serve_ext._sizing.policy.references import Reference, references
 
 _MOST_VISITS = 5000
@@ -35,7 +35,7 @@ def holder_of(function: Any) -> Any:
 def shape_of(holder: Any) -> BatchShape:
     return BatchShape(
         name=getattr(holder.handle_batch_func, "__name__", "unknown"),
-        size=int(holder.max_batch_size),
+        size=ceiling_of(holder.max_batch_size, holder.batch_size_fn is None),
         concurrent=int(holder.max_concurrent_batches),
         counts_requests=holder.batch_size_fn is None,
     )

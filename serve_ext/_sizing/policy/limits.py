@@ -1,5 +1,6 @@
 """How large `max_ongoing_requests` must be for batches to fill, and what to say about it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -11,6 +12,7 @@ from serve_ext._options import BatchingOptions
 MOST_SIZED = 900
 # A batch_size_fn hides how many requests make a batch. Its budget bounds each, whatever we guess.
 _GUESSED_REQUESTS = 32
+_LARGEST = 2**31
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,13 @@ class Verdict:
     remarks: tuple[Remark, ...]
     # The callees whose windows its own window follows.
     follows: tuple[str, ...] = ()
+
+
+def ceiling_of(max_batch_size: float, counts_requests: bool) -> int:
+    """Ray adds calls while a batch is below this value, but keeps a `batch_size_fn` within it."""
+    if not max_batch_size >= 1:
+        return 1
+    return (math.ceil if counts_requests else math.floor)(min(max_batch_size, _LARGEST))
 
 
 def demand_of(batches: Iterable[BatchShape], may_guess: bool = False) -> Demand:

@@ -101,7 +101,7 @@ async def test_the_next_batch_starts_while_the_loop_is_blocked_and_is_chosen_las
     class Payload:
         name = "cancelled"
 
-    model, payload = gated(), Payload()
+    model, payload = gated(overlap=True), Payload()
     tasks = await queue_up(model, "a", "b", payload, "c", "d", "e")
     next_batch_begins(model)
     payload = weakref.ref(payload)
@@ -119,7 +119,7 @@ async def test_the_next_batch_starts_while_the_loop_is_blocked_and_is_chosen_las
 
 @on_a_real_loop
 async def test_a_call_that_was_cancelled_a_moment_ago_does_not_run(fixed_size):
-    model = gated()
+    model = gated(overlap=True)
     tasks = await queue_up(model, *"abcde")
     next_batch_begins(model)
     tasks.pop(2).cancel()
@@ -130,7 +130,7 @@ async def test_a_call_that_was_cancelled_a_moment_ago_does_not_run(fixed_size):
 
 @on_a_real_loop
 async def test_a_failed_batch_is_split_before_the_next_starts(fixed_size):
-    model = gated(isolate_errors=True)
+    model = gated(isolate_errors=True, overlap=True)
     tasks = await queue_up(model, "a", "bad", "c", "d")
     model.permits.release(4)
     a, bad, *rest = await outcomes(*tasks)
@@ -161,6 +161,7 @@ async def test_each_call_runs_at_most_once_and_gets_its_own_result(seed):
         max_batch_size=chance.choice([1, 3, 8]),
         max_concurrent_batches=concurrency,
         batch_wait_timeout_s=0.001,
+        overlap=seed % 3 > 0,
         key_fn=chance.choice([None, lambda n: n % 2]),
         length_fn=chance.choice([None, lambda n: n % 7]),
     )
@@ -186,6 +187,60 @@ async def test_each_call_runs_at_most_once_and_gets_its_own_result(seed):
         assert result == -number or tasks[number].cancelled()
     assert len(ran) == len(set(ran)) > 250
     assert max(most) <= concurrency
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@on_a_real_loop
+async def test_without_overlap_it_may_reuse_its_rows(streams, fixed_size):
+    rows = [[None] for _ in range(4)]
+
+    def fill(items):
+        for row, item in zip(rows, items, strict=False):
+            row[0] = item
+        return rows[: len(items)]
+
+    def twice(items):
+        yield fill(items)
+        yield fill([-item for item in items])
+
+    function = serve_ext.batch(max_batch_size=4)(twice if streams else fill)
+
+    def read(row):
+        # A thread that had been let go would write meanwhile.
+        threading.Event().wait(0.002)
+        return row[0]
+
+    async def call(item):
+        return (
+            [read(row) async for row in function(item)] if streams else read(await function(item))
+        )
+
+    due = [[item, -item] if streams else item for item in range(1, 25)]
+    assert await asyncio.gather(*map(call, range(1, 25))) == due
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "device"])
+@on_a_real_loop
+async def test_it_has_the_torch_modes_of_its_loops_thread(either_queue, mode):
+    torch = pytest.importorskip("torch")
+
+    def modes():
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.ones(1).device
+
+    @serve_ext.batch
+    def unary(items):
+        return [modes()]
+
+    @serve_ext.batch()
+    def stream(items):
+        yield [modes()]
+        yield [modes()]
+
+    usual = modes()
+    with torch.device("meta") if mode == "device" else getattr(torch, mode)():
+        assert [await unary(0), *[chunk async for chunk in stream(0)]] == [modes()] * 3
+        assert modes() != usual
+    assert await unary(0) == usual
 
 
 @on_a_real_loop

@@ -83,8 +83,8 @@ async def test_a_cancelled_oversized_item(batch):
 @pytest.mark.parametrize("used", [False, True])
 @pytest.mark.parametrize(
     ("setting", "value"),
-    [("max_batch_size", bad) for bad in (0, "16", -1, 2.5, None, math.nan, math.inf)]
-    + [("batch_wait_timeout_s", bad) for bad in ("0.1", -1, None, math.nan)],
+    [("max_batch_size", bad) for bad in (0, "16", None)]
+    + [("batch_wait_timeout_s", bad) for bad in ("0.1", None, math.nan)],
 )
 @virtual
 async def test_setters_refuse_bad_values(batch, used, setting, value):
@@ -95,6 +95,12 @@ async def test_setters_refuse_bad_values(batch, used, setting, value):
         getattr(f, f"set_{setting}")(value)
     assert (f._get_max_batch_size(), f._get_batch_wait_timeout_s()) == (3, 0.5)
     assert await f(1) == 1
+
+
+@pytest.mark.parametrize("value", [-1, 2.5, math.nan, math.inf])
+def test_our_own_decorator_also_refuses_sizes_that_only_happen_to_work(value):
+    with pytest.raises(ValueError, match="a whole number"):
+        echo(serve_ext.batch).set_max_batch_size(value)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +139,9 @@ def test_loops_on_several_threads_keep_to_one_concurrency(batch):
 
 
 @pytest.mark.parametrize(
-    "through", [lambda call: call, asyncio.ensure_future], ids=["await", "task"]
+    "through",
+    [lambda call: call, asyncio.ensure_future, asyncio.gather],
+    ids=["await", "task", "gather"],
 )
 @virtual
 async def test_a_handler_that_awaits_itself(batch, through):
@@ -144,6 +152,20 @@ async def test_a_handler_that_awaits_itself(batch, through):
     with pytest.raises(RuntimeError, match="its own handler"):
         await f(1)
     assert await f(0) == 0
+
+
+@virtual
+async def test_a_wait_for_itself_that_may_yet_end_is_only_logged(batch, said):
+    @batch
+    async def f(items):
+        if items == [1]:
+            later.append(asyncio.ensure_future(f(2)))
+            await asyncio.wait(later, timeout=60)
+        return items
+
+    later = []
+    assert (await f(1), await later[0]) == (1, 2)
+    assert ["its own handler" in line for line in said] == [True]
 
 
 @virtual
@@ -173,7 +195,7 @@ async def test_calls_from_a_handler_that_can_run_are_left_alone(batch):
     async def spawning(items):
         if items == [1]:
             later.append(asyncio.ensure_future(spawning(2)))
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(20)
         return items
 
     assert (await recursive(1), await spawning(1), await later[0]) == (1, 1, 2)
@@ -258,7 +280,7 @@ async def test_each_instance_gets_its_own_calls(batch):
 
 
 @virtual
-async def test_no_context_leaks_into_later_batches(batch):
+async def test_a_handler_has_its_oldest_calls_context_and_nothing_leaks(batch):
     user = contextvars.ContextVar("user", default=None)
 
     @batch
@@ -271,7 +293,8 @@ async def test_no_context_leaks_into_later_batches(batch):
         user.set("the first caller")
         return await f(1)
 
-    assert (await asyncio.ensure_future(first()), await f(2)) == (None, None)
+    assert await outcomes(first(), f(2)) == ["the first caller"] * 2
+    assert (await f(3), user.get()) == (None, None)
 
 
 @virtual
@@ -290,8 +313,8 @@ async def test_the_model_id_carries_into_an_inner_batch(batch):
 
 @pytest.mark.parametrize("result", [{"a": 1, "b": 2}, "ab", b"ab", {1, 2}, None, iter([1, 2])])
 @virtual
-async def test_a_result_that_is_no_list(batch, result):
-    @batch
+async def test_our_own_decorator_refuses_a_result_that_is_no_list(result):
+    @serve_ext.batch
     async def f(items):
         return result
 
@@ -357,8 +380,8 @@ async def test_a_stream_of_arrays(batch):
 
 @pytest.mark.parametrize("how", ["cancel", "aclose", "drop"])
 @virtual
-async def test_a_stream_is_closed_once_every_consumer_has_gone(batch, how):
-    f = ticking(batch, batch_wait_timeout_s=0)
+async def test_our_own_stream_is_closed_once_every_consumer_has_gone(how):
+    f = ticking(serve_ext.batch, batch_wait_timeout_s=0)
     streams = [f(1), f(2)]
     assert [await anext(stream) for stream in streams] == [1, 2]
     for leave_at in (2.5, 4.5):
@@ -376,8 +399,8 @@ async def test_a_stream_is_closed_once_every_consumer_has_gone(batch, how):
 
 
 @virtual
-async def test_a_stream_dropped_unread_takes_no_place(batch):
-    f = ticking(batch, max_batch_size=2)
+async def test_our_own_stream_takes_no_place_if_dropped_unread():
+    f = ticking(serve_ext.batch, max_batch_size=2)
     f(1)
     assert await outcomes(anext(f(2)), anext(f(3))) == [2, 3]
     assert f.batches == [[2, 3]]

@@ -1,8 +1,11 @@
 """Handlers that are right under Ray's queue are right under ours, and no slower."""
 
 import asyncio
+import contextvars
 import copy
+import functools
 import itertools
+import math
 import random
 from collections import defaultdict
 
@@ -199,15 +202,132 @@ async def test_a_retry_leaves_callers_time_to_read_too():
     assert (await outcomes(*map(call, [1, 2, 3, 0])))[:3] == [12, 6, 4]
 
 
-def test_a_stream_may_yield_its_results_by_index():
+class Rows(list):
+    columns = ("a",)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    "results",
+    [
+        "ab",
+        b"ab",
+        {0: "a", 1: "b"},
+        {"a": 1, "b": 2},
+        {"a": 1, "b": 2}.keys(),
+        {1, 2},
+        Rows("ab"),
+        None,
+        iter("ab"),
+        "abc",
+        range(2),
+    ],
+    ids=lambda results: type(results).__name__,
+)
+def test_results_are_read_as_ray_reads_them(results, streams):
     async def scenario():
+        @serve.batch
+        async def unary(items):
+            return results
+
         @serve.batch()
+        async def stream(items):
+            yield results
+
+        got = await outcomes(*(anext(stream(n)) if streams else unary(n) for n in range(2)))
+        return [type(each) if isinstance(each, Exception) else each for each in got]
+
+    stock, ours = on_both_queues(scenario)
+    assert ours == stock
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [("max_batch_size", odd) for odd in (-1, 0.5, 2.5, 4.0, True, math.inf)]
+    + [("batch_wait_timeout_s", -1)],
+)
+def test_odd_values_for_a_setter_that_work_on_stock(setting, value):
+    async def scenario():
+        @serve.batch(max_batch_size=2)
         async def function(items):
-            yield dict(enumerate(items))
+            return [len(items)] * len(items)
 
-        return await asyncio.gather(anext(function("a")), anext(function("b")))
+        getattr(function, f"set_{setting}")(value)
+        return (await outcomes(*map(function, range(12))))[0]
 
-    assert on_both_queues(scenario) == (["a", "b"], ["a", "b"])
+    stock, ours = on_both_queues(scenario)
+    assert ours == stock
+
+
+def test_a_first_parameter_is_an_instance_only_if_the_handler_expects_one():
+    def logged(function):
+        @functools.wraps(function)
+        async def wrapper(*args):
+            return await function(*args)
+
+        return wrapper
+
+    async def scenario():
+        @serve.batch
+        async def tag(cls, texts):
+            return [f"{label}:{texts[row]}" for row, label in enumerate(list(cls))]
+
+        class Model:
+            factor = 3
+
+            @logged
+            @serve.batch
+            async def first(self, numbers):
+                factor = self[0].factor
+                return [factor * number for number in numbers]
+
+            @logged
+            @serve.batch
+            async def each(self, numbers):
+                return [own.factor * number for own, number in zip(self, numbers, strict=True)]
+
+        return await outcomes(tag("spam", "hello"), Model().first(1), Model().each(2))
+
+    assert on_both_queues(scenario) == (["spam:hello", 3, 6],) * 2
+
+
+def test_the_handler_and_its_size_function_see_their_callers_variables():
+    scale = contextvars.ContextVar("scale")
+
+    async def scenario():
+        @serve.batch(batch_size_fn=lambda items: scale.get() * len(items))
+        async def function(items):
+            return [scale.get() * item for item in items]
+
+        scale.set(3)
+        return await outcomes(function(1), function(2))
+
+    assert on_both_queues(scenario) == ([3, 6], [3, 6])
+
+
+@pytest.mark.parametrize("chunks_read", [0, 1])
+def test_a_stream_runs_to_its_end_in_its_slot_when_nobody_reads_it(chunks_read):
+    async def scenario():
+        events = []
+
+        @serve.batch(max_batch_size=1)
+        async def function(items):
+            yield items
+            events.append(("sent", *items))
+            await asyncio.sleep(1)
+            events.append(("billed", *items))
+
+        for item in range(3):
+            stream = function(item)
+            for _ in range(chunks_read):
+                events.append(("read", await anext(stream)))
+        del stream
+        await asyncio.sleep(10)
+        return events
+
+    stock, ours = on_both_queues(scenario)
+    assert ours == stock
+    assert ("billed", 2) in ours
 
 
 @pytest.mark.parametrize(("size", "wait_s"), [(2, 1), (8, 1), (4, 0.2), (4, 5)])
@@ -240,11 +360,11 @@ async def many_models(models, clients, cost, wait_s=0.01, size=16, seed=0, secon
     @serve.batch(max_batch_size=size, batch_wait_timeout_s=wait_s, **settings)
     async def function(items):
         nonlocal most
-        running.append(model := serve.get_multiplexed_model_id())
+        running.append(len(items))
         most = max(most, len(running))
-        assert running.count(model) <= settings.get("max_concurrent_batches", 1)
+        assert sum(running) <= size * settings.get("max_concurrent_batches", 1)
         await cost(len(items))
-        running.remove(model)
+        running.remove(len(items))
         sizes.append(len(items))
         return items
 

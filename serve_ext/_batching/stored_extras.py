@@ -20,8 +20,19 @@ def store(holder: Any, extras: Extras) -> None:
     vars(holder)[_LATER] = {key: value for key, value in values.items() if value != defaults[key]}
 
 
-def load(holder: Any, function_name: str) -> Extras:
-    stored = {**vars(holder).get(_FORMAT_1, {}), **vars(holder).get(_LATER, {})}
+def is_stock(holder: Any) -> bool:
+    """Whether the function is under `@serve.batch`."""
+    return _FORMAT_1 not in vars(holder)
+
+
+def overlaps(holder: Any) -> bool:
+    return bool(vars(holder).get(_LATER, {}).get("overlap"))
+
+
+def load(holder: Any, function_name: str) -> Extras | None:
+    if is_stock(holder):
+        return None
+    stored = {**vars(holder)[_FORMAT_1], **vars(holder).get(_LATER, {})}
     if unknown := sorted(stored.keys() - Extras._fields):
         _log.warn_once(
             f"{function_name}: this release does not know the batch settings {', '.join(unknown)}. "

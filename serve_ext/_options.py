@@ -179,6 +179,19 @@ def salvage(
     return _build(sections, defaults), found
 
 
+def merged(earlier: Any, later: Any) -> Any:
+    """Key by key. What is not shaped like options stands as it is, to be reported."""
+    if not (isinstance(earlier, Mapping) and isinstance(later, Mapping)):
+        return earlier if later is None else later
+    result = dict(earlier)
+    for name, section in later.items():
+        if isinstance(section, Mapping) and isinstance(result.get(name), Mapping):
+            result[name] = {**result[name], **section}
+        elif section is not None or name not in result:
+            result[name] = section
+    return result
+
+
 def refuse(found: Iterable[Finding]) -> None:
     if messages := [problem.message for problem in found]:
         raise OptionsError(" ".join(messages))

@@ -6,11 +6,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import ray
+import requests
 from ray import serve
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -32,6 +33,15 @@ def program(name: str) -> str:
     return str(Path(sys.executable).with_name(name))
 
 
+def metrics() -> str:
+    head = ray.get_runtime_context().get_node_id()
+    port = next(node["MetricsExportPort"] for node in ray.nodes() if node["NodeID"] == head)
+    token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+    response = requests.get(f"http://127.0.0.1:{port}/metrics", headers=token, timeout=30)
+    response.raise_for_status()
+    return response.text
+
+
 def wait_until(condition: Callable[[], Any], timeout_s: float = 60) -> Any:
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
@@ -46,11 +56,17 @@ class Cluster:
         self.address = context.address_info["gcs_address"]
         self.dashboard = f"http://{context.dashboard_url}"
         self.logs = Path(context.address_info["session_dir"], "logs")
-        self.port = free_port()
+        self.port, self.grpc_port = free_port(), free_port()
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start_serve(self, **options: Any) -> None:
         serve.start(http_options={"host": "127.0.0.1", "port": self.port}, **options)
+
+    def start_serve_with_grpc(self) -> None:
+        functions = ["ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server"]
+        self.start_serve(
+            grpc_options={"port": self.grpc_port, "grpc_servicer_functions": functions}
+        )
 
     @contextmanager
     def serving(self, app: Callable[[], Any], plugin: bool) -> Iterator[Any]:
@@ -127,6 +143,13 @@ def local_cluster(dashboard: bool = False, **options: Any) -> Iterator[Cluster]:
         undo()
         serve.shutdown()
         ray.shutdown()
+
+
+def observed_cluster() -> AbstractContextManager[Cluster]:
+    """A cluster whose logs and metrics can be read at once."""
+    # Replicas under HAProxy would otherwise hold their log lines back.
+    os.environ["RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE"] = "1"
+    return local_cluster(dashboard=True, _system_config={"metrics_report_interval_ms": 1000})
 
 
 @contextmanager

@@ -65,10 +65,10 @@ class Ordering:
         ]
         sizes = self._function.tuner.sizes
         # A call that was refused stays in its bucket for one more turn of the loop.
+        firsts = {at: line[0] for at, line in enumerate(lines) if line}
+        ranked = zip(firsts.items(), backlog.ranks([*firsts.values()], outlook), strict=True)
         ranks = {
-            at: (backlog.rank(line[0], outlook), (rotation or Rotation()).place(line[0].item))
-            for at, line in enumerate(lines)
-            if line
+            at: (rank, (rotation or Rotation()).place(first.item)) for (at, first), rank in ranked
         }
 
         def line_of(index: int) -> tuple[int, list[Call], Rules]:

@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from typing import Any
 
 _PREFIX = "serve_ext:1:"
-_NOTE = _PREFIX + "note:"
 
 # Source text, not a function: it names no module that could be missing, and any Python runs it.
 # Only Ray workers import, so that a driver is activated by its own import alone.
@@ -31,7 +30,7 @@ except Exception:
 _EVALUATE = "(exec(load, scope), scope['value'])[1]"
 
 
-class _Call:
+class Call:
     """An object that unpickles as the result of a call."""
 
     def __init__(self, function: Any, *args: Any) -> None:
@@ -41,8 +40,8 @@ class _Call:
         return self._reduced
 
 
-def _loader(value: str | None) -> _Call:
-    return _Call(eval, _EVALUATE, {"load": _LOAD, "scope": {"value": value}})
+def _loader(value: str | None) -> Call:
+    return Call(eval, _EVALUATE, {"load": _LOAD, "scope": {"value": value}})
 
 
 class Marker(str):
@@ -57,8 +56,8 @@ class Marker(str):
 
 def with_loader(pickled: bytes) -> bytes:
     """A pickle of the same value that tries to import the plugin first."""
-    in_order = (_loader(None), _Call(pickle.loads, pickled))
-    return pickle.dumps(_Call(operator.getitem, in_order, 1), protocol=4)
+    in_order = (_loader(None), Call(pickle.loads, pickled))
+    return pickle.dumps(Call(operator.getitem, in_order, 1), protocol=4)
 
 
 def mark(config: Any, extensions: Iterable[str]) -> None:
@@ -77,15 +76,16 @@ def arm(config: Any) -> None:
     config.user_configured_option_names.add(Marker(text))
 
 
-def write_note(config: Any, note: dict[str, Any]) -> None:
-    """Keep what the build found out, for the controller and the doctor."""
-    names = config.user_configured_option_names
-    names.difference_update([name for name in names if name.startswith(_NOTE)])
-    names.add(_NOTE + json.dumps(note, sort_keys=True))
+def write_note(config: Any, note: dict[str, Any], kind: str = "note") -> None:
+    """Keep what the code says and YAML would not: by default, what the build found out."""
+    names, prefix = config.user_configured_option_names, f"{_PREFIX}{kind}:"
+    names.difference_update([name for name in names if name.startswith(prefix)])
+    names.add(prefix + json.dumps(note, sort_keys=True))
 
 
-def read_note(config: Any) -> dict[str, Any]:
+def read_note(config: Any, kind: str = "note") -> dict[str, Any]:
+    prefix = f"{_PREFIX}{kind}:"
     for name in config.user_configured_option_names:
-        if name.startswith(_NOTE):
-            return dict(json.loads(name.removeprefix(_NOTE)))
+        if name.startswith(prefix):
+            return dict(json.loads(name.removeprefix(prefix)))
     return {}

@@ -1,4 +1,7 @@
-"""Our options, where Serve keeps them: under a deployment's `request_router_kwargs`."""
+"""Our options, where Serve keeps them: under a deployment's `request_router_kwargs`.
+
+Ray replaces a `request_router_config` whole. So those set in code are also kept among the marks.
+"""
 
 import copy
 import inspect
@@ -6,26 +9,36 @@ from typing import Any
 
 from serve_ext import _log, _options
 from serve_ext._options import KEY, DeadlineOptions, Options, OptionsError
+from serve_ext._ray import marker
 
 
 def raw(config: Any) -> Any:
-    return config.request_router_config.request_router_kwargs.get(KEY)
+    latest = config.request_router_config.request_router_kwargs.get(KEY)
+    return _options.merged(_from_code(config), latest)
+
+
+def _from_code(config: Any) -> dict[str, Any] | None:
+    return marker.read_note(config, "options") or None
+
+
+def _keep(config: Any) -> None:
+    sections = {name: dict(values) for name, values in (raw(config) or {}).items() if values}
+    marker.write_note(config, sections, "options")
 
 
 def stored_on(deployment: Any, sections: dict[str, dict[str, Any]]) -> Any:
     """A copy of the deployment with these options merged into the ones it has."""
     earlier = raw(deployment._deployment_config) or {}
-    _options.refuse(each for each in _options.problems_of_a_part(earlier) if len(each.keys) < 2)
-    merged = dict(earlier)
-    for name, values in sections.items():
-        merged[name] = {**(earlier.get(name) or {}), **values}
-    if not merged:
+    if not (merged := _options.merged(earlier, sections)):
         return deployment
+    _options.refuse(each for each in _options.problems_of_a_part(earlier) if len(each.keys) < 2)
+    _options.refuse(_options.problems_of_a_part(merged))
     router_config = copy.deepcopy(deployment._deployment_config.request_router_config)
     router_config.request_router_kwargs = {**router_config.request_router_kwargs, KEY: merged}
     result = deployment.options(request_router_config=router_config)
     # The values are judged together when the app is built, as more may be stacked on top.
     _check_router_class(result)
+    _keep(result._deployment_config)
     return result
 
 
@@ -34,6 +47,7 @@ def validate(deployment: Any) -> None:
     if KEY in deployment._deployment_config.request_router_config.request_router_kwargs:
         _options.parse(raw(deployment._deployment_config))
         _check_router_class(deployment)
+        _keep(deployment._deployment_config)
 
 
 def _check_router_class(deployment: Any) -> None:
@@ -58,8 +72,12 @@ class LastGood:
     def __init__(self, fallback: DeadlineOptions | None = None) -> None:
         self._fallback = fallback
         self.value: Options = _options.parse(None, fallback)
+        self._is_first = True
 
     def update(self, name: str, config: Any) -> Options:
+        if self._is_first:
+            self.value = _options.salvage(_from_code(config), self.value, self._fallback)[0]
+            self._is_first = False
         self.value, problems = _options.salvage(raw(config), self.value, self._fallback)
         if problems:
             messages = " ".join(problem.message for problem in problems)

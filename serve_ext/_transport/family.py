@@ -1,4 +1,4 @@
-"""Cancels the calls that a request made, when that request is cancelled.
+"""Cancels the calls that a bundled request made, when its caller cancels that request.
 
 Ray does this by cancelling an actor task's children. A bundle is one task for many requests, so
 each request keeps its own list.
@@ -7,38 +7,31 @@ each request keeps its own list.
 from collections.abc import Callable
 from contextvars import ContextVar
 
-# Nothing tells us when a plain Ray task ends, and a stream may go on making them for days.
-_MOST_CHILDREN = 10_000
+from serve_ext._context import of_a_request
 
 
 class Family:
-    """The ways to cancel one request's unfinished calls."""
+    """The ways to cancel one request's unfinished calls. Any thread may use it."""
 
-    def __init__(self, is_bundled: bool) -> None:
-        # Otherwise Ray still cancels all its calls but the bundled ones.
-        self.is_bundled = is_bundled
+    def __init__(self) -> None:
         self.is_cancelled = False
-        self._children: dict[Callable[[], object], None] | None = {}
+        # Tasks that outlive the request still have its context, and must not pile calls up.
+        self.adopts = True
+        self.children: dict[Callable[[], object], None] = {}
 
     def adopt(self, cancel: Callable[[], object]) -> None:
-        if (children := self._children) is not None:
-            children[cancel] = None
-            if len(children) > _MOST_CHILDREN:
-                self.release(next(iter(children)))
+        if self.adopts:
+            self.children[cancel] = None
 
     def release(self, cancel: Callable[[], object]) -> None:
-        if children := self._children:
-            children.pop(cancel, None)
+        self.children.pop(cancel, None)
 
     def cancel(self) -> None:
-        self.is_cancelled = True
-        for cancel in list(self._children or ()):
+        """Calls that it makes from now on, as in a `finally`, run to their end."""
+        self.is_cancelled, self.adopts = True, False
+        for cancel in list(self.children):
             self.release(cancel)
             cancel()
 
-    def close(self) -> None:
-        """Tasks that outlive the request still have its context, and must not pile calls up."""
-        self._children = None
 
-
-current: ContextVar[Family | None] = ContextVar("family", default=None)
+current: ContextVar[Family | None] = of_a_request(ContextVar("family", default=None))

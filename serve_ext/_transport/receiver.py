@@ -1,14 +1,21 @@
 """The replica's end: runs each request of a bundle in its own task, and groups what is ready."""
 
 import asyncio
+import itertools
 import pickle
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
+from contextvars import Context
 from typing import Any, Protocol
 
 from serve_ext._transport import family, wire
 from serve_ext._transport.family import Family
+
+# A cancellation may cross a request's end on the way. Ray then still cancels that request's calls.
+_CROSSING_S = 10.0
+# A router fetches a value at once. One that has not done so by then has died.
+_HELD_S = 600.0
 
 
 class Host(Protocol):
@@ -17,10 +24,16 @@ class Host(Protocol):
     def handle(self, request: Any) -> AsyncGenerator[Any, None]:
         """Yields the acknowledgement, and then the request's values."""
 
-    def pack(self, value: Any) -> tuple[Any, int] | None:
+    def seal(self, value: Any) -> Any:
+        """Serialises the value, so that nothing can change it or fail to send it."""
+
+    def pack(self, sealed: Any) -> tuple[Any, int] | None:
         """The packed value and its size. None if it has to be an object of its own."""
 
-    def failure(self, error: BaseException) -> Any:
+    def pack_error(self, error: BaseException) -> bytes:
+        """Raises only if the error is to end the actor."""
+
+    def failure(self, packed_error: bytes) -> Any:
         """The value that makes a caller raise this error."""
 
 
@@ -28,30 +41,42 @@ class _Outbox:
     """The events of one bundle that have yet to be sent."""
 
     def __init__(self) -> None:
-        self.events: deque[tuple[int, int, Any, int]] = deque()
         self.changed = asyncio.Event()
         self.acknowledged = asyncio.Event()
-        self.fault: BaseException | None = None
+        self.exit: BaseException | None = None
+        self._events: deque[tuple[int, int, Any, int]] = deque()
 
     def add(self, number: int, event: int, detail: Any = None, size: int = 0) -> None:
-        self.events.append((number, event, detail, size))
+        self._events.append((number, event, detail, size))
         self.changed.set()
+
+    def next_group(self) -> list[tuple[int, int, Any]]:
+        group: list[tuple[int, int, Any]] = []
+        room, events = wire.MOST_BYTES, self._events
+        while events and (not group or events[0][3] <= room):
+            number, event, detail, size = events.popleft()
+            group.append((number, event, detail))
+            room -= size
+        if not events:
+            self.changed.clear()
+        return group
 
 
 class _Running:
-    """One request of a bundle, until its end."""
+    """One request of a bundle, for as long as it can be cancelled."""
 
     task: asyncio.Task[None]
 
     def __init__(self, number: int, outbox: _Outbox) -> None:
         self.number, self.outbox = number, outbox
-        self.family = Family(is_bundled=True)
+        self.family = Family()
         self.has_answered = False
         self.collector: asyncio.Future[Any] | None = None
 
     def cancel(self) -> None:
-        self.family.cancel()
-        self.task.cancel()
+        if not self.family.is_cancelled:
+            self.family.cancel()
+            self.task.cancel()
 
 
 class Receiver:
@@ -60,38 +85,42 @@ class Receiver:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._running: dict[tuple[str, int], _Running] = {}
-        self.open_bundles = 0
+        self._open_bundles = 0
+        self._held: dict[int, tuple[Any, asyncio.TimerHandle]] = {}
+        self._held_keys = itertools.count()
 
-    async def serve(self, router: str, bundle: list[tuple[int, Any]]) -> AsyncIterator[Any]:
+    def owes_answers(self) -> bool:
+        return bool(self._open_bundles or self._held)
+
+    async def serve(self, router: str, bundle: list[tuple[int, Any]]) -> AsyncIterator[bytes]:
         outbox, numbers = _Outbox(), {number for number, _ in bundle}
         for number, request in bundle:
             running = self._running[router, number] = _Running(number, outbox)
             running.task = asyncio.create_task(self._run(router, running, request))
         del running, request
         bundle.clear()
-        self.open_bundles += 1
+        self._open_bundles += 1
         try:
             while numbers:
                 await outbox.changed.wait()
-                if outbox.fault:
-                    raise outbox.fault
-                group, apart = self._next_group(outbox)
+                if outbox.exit:
+                    raise outbox.exit
+                group = outbox.next_group()
                 numbers -= {number for number, event, _ in group if event >= wire.ENDED}
                 yield pickle.dumps(group)
                 outbox.acknowledged.set()
-                while apart:
-                    yield apart.pop()
         finally:
-            self.open_bundles -= 1
-            self.cancel(router, numbers)
+            self._open_bundles -= 1
+            # A task that is cancelled before its first step could not tidy up.
+            asyncio.get_running_loop().call_soon(self.cancel, router, numbers)
 
-    def cancel(self, router: str, numbers: Any) -> None:
+    def cancel(self, router: str, numbers: Iterable[int]) -> None:
         for number in numbers:
             if running := self._running.get((router, number)):
                 running.cancel()
 
     async def collect(self, router: str, number: int) -> Any:
-        """The request's result, unless that is on its way in a group already."""
+        """The request's result, unless that is on its way already."""
         running = self._running.get((router, number))
         if running is None or running.has_answered:
             return None
@@ -100,63 +129,69 @@ class Receiver:
         try:
             return await running.collector
         except asyncio.CancelledError:
-            running.cancel()
+            # Otherwise the request has cancelled itself, and its calls run on.
+            if not running.has_answered:
+                running.cancel()
             raise
 
-    @staticmethod
-    def _next_group(outbox: _Outbox) -> tuple[list[tuple[int, int, Any]], list[Any]]:
-        group: list[tuple[int, int, Any]] = []
-        apart: list[Any] = []
-        room, events = wire.MOST_BYTES, outbox.events
-        while events and not apart and (not group or events[0][3] <= room):
-            number, event, detail, size = events.popleft()
-            if event == wire.VALUE_APART:
-                apart, detail = [detail], None
-            group.append((number, event, detail))
-            room -= size
-        if not events:
-            outbox.changed.clear()
-        return group, apart
+    def fetch(self, key: int) -> Any:
+        sealed, expiry = self._held.pop(key)
+        expiry.cancel()
+        return sealed
 
     async def _run(self, router: str, running: _Running, request: Any) -> None:
         number, outbox = running.number, running.outbox
         family.current.set(running.family)
         try:
-            try:
-                async with aclosing(self._host.handle(request)) as outputs:
-                    outbox.add(number, wire.ACKNOWLEDGED, acknowledgement := await anext(outputs))
-                    if acknowledgement[0]:
-                        # A router retries what was not acknowledged, so that must not have run.
-                        await outbox.acknowledged.wait()
-                    async for value in outputs:
-                        self._answer(running, value)
-            except asyncio.CancelledError:
-                outbox.add(number, wire.CANCELLED)
-            except BaseException as error:
-                self._fail(running, self._host.failure(error))
-            else:
-                outbox.add(number, wire.ENDED)
-        except BaseException as fault:
-            outbox.fault = fault
-            outbox.changed.set()
+            async with aclosing(self._host.handle(request)) as outputs:
+                outbox.add(number, wire.ACKNOWLEDGED, acknowledgement := await anext(outputs))
+                if acknowledgement[0]:
+                    # A router retries what was not acknowledged, so that must not have run.
+                    await outbox.acknowledged.wait()
+                async for value in outputs:
+                    self._answer(running, self._host.seal(value))
+        except asyncio.CancelledError:
+            outbox.add(number, wire.CANCELLED)
+        except BaseException as error:
+            self._fail(running, error)
+        else:
+            outbox.add(number, wire.ENDED)
         finally:
-            del self._running[router, number]
-            running.family.close()
-            if running.collector:
-                running.collector.cancel()
+            self._end(router, running)
 
-    def _answer(self, running: _Running, value: Any) -> None:
+    def _answer(self, running: _Running, sealed: Any) -> None:
         running.has_answered = True
         if running.collector:
             if not running.collector.done():
-                running.collector.set_result(value)
-        elif packed := self._host.pack(value):
+                running.collector.set_result(sealed)
+        elif packed := self._host.pack(sealed):
             running.outbox.add(running.number, wire.VALUE, *packed)
         else:
-            running.outbox.add(running.number, wire.VALUE_APART, value)
+            key, loop = next(self._held_keys), asyncio.get_running_loop()
+            self._held[key] = sealed, loop.call_later(_HELD_S, self.fetch, key, context=Context())
+            running.outbox.add(running.number, wire.HELD, key)
 
-    def _fail(self, running: _Running, failure: Any) -> None:
+    def _fail(self, running: _Running, error: BaseException) -> None:
+        try:
+            packed = self._host.pack_error(error)
+        except BaseException as exit:
+            running.outbox.exit = exit
+            running.outbox.changed.set()
+            return
         if running.collector and not running.collector.done():
-            running.collector.set_result(failure)
-        packed = failure.to_bytes()
+            running.collector.set_result(self._host.failure(packed))
         running.outbox.add(running.number, wire.ENDED, packed, len(packed))
+
+    def _end(self, router: str, running: _Running) -> None:
+        running.has_answered, running.family.adopts = True, False
+        if running.collector:
+            running.collector.cancel()
+            running.collector = None
+        if running.family.children:
+            loop, key = asyncio.get_running_loop(), (router, running.number)
+            loop.call_later(_CROSSING_S, self._forget, key, context=Context())
+        else:
+            del self._running[router, running.number]
+
+    def _forget(self, key: tuple[str, int]) -> None:
+        self._running.pop(key).family.children.clear()

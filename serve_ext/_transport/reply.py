@@ -24,6 +24,7 @@ class Reply:
         self.values: deque[Any] = deque()
         self.has_ended = False
         self.error: BaseException | None = None
+        self.packed_error: bytes | None = None
         self.is_cancelled = False
         # Stands for the result, once the replica has agreed to put it there.
         self.collector: Any = None

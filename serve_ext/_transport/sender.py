@@ -7,10 +7,11 @@ be acknowledged, so bundles grow with the load and a lone request never waits.
 import asyncio
 import itertools
 import pickle
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Hashable
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from serve_ext._log import contained
 from serve_ext._transport import wire
 from serve_ext._transport.reply import Reply, wake
 
@@ -34,16 +35,28 @@ class Link(Protocol):
     async def greet(self) -> bool | None:
         """Whether the replica takes bundles. None if it could not be asked."""
 
-    def send(self, bundle: list[tuple[int, Any]]) -> AsyncIterator[Any]:
-        """Yields an awaitable for each object in the reply."""
+    def send(self, bundle: list[tuple[int, Any]], parent: Hashable) -> AsyncIterator[Any]:
+        """Yields an awaitable for each group in the reply."""
 
     def cancel(self, numbers: list[int]) -> None: ...
 
     def collect(self, number: int) -> Any: ...
 
+    def fetch(self, key: int) -> Any: ...
+
     def error_of(self, packed: Any) -> BaseException: ...
 
     def cancellation(self) -> BaseException: ...
+
+
+class Outgoing(NamedTuple):
+    """A request that is ready for a bundle."""
+
+    # Gives it and its size in bytes as it leaves, as more of an HTTP body may have come by then.
+    build: Callable[[], tuple[Any, int]]
+    catch_up: CatchUp | None = None
+    # The Ray task whose cancellation must reach it. Only that task's requests share its bundle.
+    parent: Hashable = None
 
 
 class Sender:
@@ -53,8 +66,7 @@ class Sender:
         self.link = link
         self.loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
-        # Each request is built as it leaves, as more of an HTTP body may have arrived by then.
-        self._outbox: dict[Reply, Callable[[], tuple[Any, int]]] = {}
+        self._outbox: dict[Reply, Outgoing] = {}
         self._catch_up: CatchUp | None = None
         self._is_catching_up = False
         self._to_cancel: list[int] = []
@@ -74,17 +86,19 @@ class Sender:
     def pause(self) -> None:
         self._paused_until = self.loop.time() + _PAUSE_S
 
-    def send(self, build: Callable[[], tuple[Any, int]], catch_up: CatchUp | None = None) -> Reply:
-        """`build` gives the request and its size in bytes."""
-        self._outbox[reply := Reply(next(self._numbers))] = build
-        self._catch_up = catch_up or self._catch_up
+    def new_reply(self) -> Reply:
+        return Reply(next(self._numbers))
+
+    def send(self, reply: Reply, request: Outgoing) -> None:
+        """From here on, whatever goes wrong ends up in the reply."""
+        self._outbox[reply] = request
+        self._catch_up = request.catch_up or self._catch_up
         if len(self._outbox) >= wire.MOST_REQUESTS:
             self._flush()
         elif self._due is None and not self._is_catching_up:
             # After this turn of the loop at the soonest, which may bring more requests.
             wait_s = _LONGEST_WAIT_S if self._unacknowledged else 0
             self._due = self.loop.call_later(wait_s, self._depart)
-        return reply
 
     def cancel(self, reply: Reply) -> None:
         if reply.has_ended or reply.is_cancelled:
@@ -125,9 +139,10 @@ class Sender:
         if self._is_catching_up:
             return
         if self._catch_up:
-            self._is_catching_up = True
-            self._catch_up(self._caught_up)
-        else:
+            with contained("waiting for a request's body"):
+                self._catch_up(self._caught_up)
+                self._is_catching_up = True
+        if not self._is_catching_up:
             self._flush()
 
     def _caught_up(self) -> None:
@@ -138,27 +153,31 @@ class Sender:
         if self._due:
             self._due.cancel()
         outbox, self._outbox, self._due, self._catch_up = self._outbox, {}, None, None
-        bundles: list[dict[Reply, Any]] = []
-        room = 0
-        for reply, build in outbox.items():
-            request, size = build()
+        filling: dict[Hashable, tuple[dict[Reply, Any], int]] = {}
+        for reply, (build, _, parent) in outbox.items():
+            try:
+                request, size = build()
+            except Exception as error:
+                reply.end(error)
+                wake([reply])
+                continue
+            bundle, room = filling.get(parent, ({}, 0))
             if size > room:
-                bundles.append({})
-                room = wire.MOST_BYTES
-            bundles[-1][reply], room = request, room - size
-        for bundle in bundles:
-            self._unacknowledged += 1
-            self._start(self._deliver(bundle))
+                bundle, room = {}, wire.MOST_BYTES
+                self._unacknowledged += 1
+                # It starts on the next turn of the loop, by when the bundle is whole.
+                self._start(self._deliver(bundle, parent))
+            bundle[reply], filling[parent] = request, (bundle, room - size)
 
-    async def _deliver(self, bundle: dict[Reply, Any]) -> None:
+    async def _deliver(self, bundle: dict[Reply, Any], parent: Hashable) -> None:
         replies, is_acknowledged = {reply.number: reply for reply in bundle}, False
         error: BaseException | None = None
         group = None
         try:
-            objects = self.link.send([(reply.number, each) for reply, each in bundle.items()])
+            groups = self.link.send([(each.number, bundle[each]) for each in bundle], parent)
             bundle.clear()
-            async for group in objects:
-                await self._sort(pickle.loads(await group), replies, objects)
+            async for group in groups:
+                self._sort(pickle.loads(await group), replies)
                 if not is_acknowledged:
                     is_acknowledged = True
                     self._acknowledged()
@@ -186,9 +205,7 @@ class Sender:
         if not self._unacknowledged:
             self._depart()
 
-    async def _sort(
-        self, events: list[tuple[int, int, Any]], replies: dict[int, Reply], objects: Any
-    ) -> None:
+    def _sort(self, events: list[tuple[int, int, Any]], replies: dict[int, Reply]) -> None:
         changed: list[Reply] = []
         try:
             for number, event, detail in events:
@@ -199,13 +216,13 @@ class Sender:
                         self._cancel_soon(number)
                 elif event == wire.VALUE:
                     reply.values.append(detail)
-                elif event == wire.VALUE_APART:
-                    wake(changed)
+                elif event == wire.HELD:
                     self.pause()
-                    reply.values.append(await anext(objects))
+                    reply.values.append(self.link.fetch(detail))
                 elif event == wire.COLLECTED:
                     reply.values.append(reply.collector)
                 elif event == wire.ENDED:
+                    reply.packed_error = detail
                     reply.end(detail and self.link.error_of(detail))
                     del replies[number]
                 else:

@@ -7,15 +7,16 @@ A bundle is a list of (number, request). Its reply is a stream of groups, and a 
 list of (number, event, detail).
 """
 
-TOKEN = "serve_ext:bundle:1"
+TOKEN = "serve_ext:bundle:2"
 
 # The events of one request, in their order.
 # Its detail is (accepted, the replica's load).
 ACKNOWLEDGED = 0
 # A result, or a chunk of a stream. Its detail is the packed value.
 VALUE = 1
-# A value that is an object of its own, and follows the group in the stream.
-VALUE_APART = 2
+# A value that is too large for a group. The router gets it with a FETCH of the detail. An object of
+# the bundle's own stream would share the bundle's fate, and `ray.cancel` on it would end them all.
+HELD = 2
 # The result is the reply to the router's COLLECT.
 COLLECTED = 3
 # Its detail is None, or the packed error.
@@ -23,7 +24,7 @@ ENDED = 4
 CANCELLED = 5
 
 # A router's other messages, each as (verb, the router's name, numbers).
-GREET, CANCEL, COLLECT = "greet", "cancel", "collect"
+GREET, CANCEL, COLLECT, FETCH = "greet", "cancel", "collect", "fetch"
 
 # Ray sends up to 100 KiB within a message, and more by way of its object store.
 MOST_BYTES = 96 * 1024

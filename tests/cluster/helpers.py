@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-import ray
 import requests
 import yaml
 from ray import serve
@@ -81,12 +80,3 @@ def wait_for_apps(names, state="RUNNING"):
 def doctor(*flags, **variables):
     command, environment = [program("serve-ext"), "doctor", *flags], {**os.environ, **variables}
     return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
-
-
-def metrics():
-    head = ray.get_runtime_context().get_node_id()
-    port = next(node["MetricsExportPort"] for node in ray.nodes() if node["NodeID"] == head)
-    token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
-    response = requests.get(f"http://127.0.0.1:{port}/metrics", headers=token, timeout=30)
-    response.raise_for_status()
-    return response.text

@@ -20,8 +20,8 @@ from ray.serve.request_router import RequestRouter
 import serve_ext
 from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT, payload
-from testkit.cluster import plugin_active, wait_until
-from tests.cluster.helpers import HAPROXY, doctor, metrics, proxies
+from testkit.cluster import metrics, plugin_active, wait_until
+from tests.cluster.helpers import HAPROXY, doctor, proxies
 
 both_ways = pytest.mark.parametrize("bundle", [False] if HAPROXY else [True, False])
 TIMEOUT, PRIORITY = "x-request-timeout-seconds", "x-request-priority"

@@ -17,8 +17,8 @@ import serve_ext
 from testkit import apps
 from testkit.actors import replicas
 from testkit.apps import QUICK_EXIT, payload
-from testkit.cluster import wait_until
-from tests.cluster.helpers import metrics, post
+from testkit.cluster import metrics, wait_until
+from tests.cluster.helpers import post
 
 FOREVER_S = 3600
 

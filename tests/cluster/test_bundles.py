@@ -23,8 +23,8 @@ from starlette.responses import StreamingResponse
 import serve_ext
 from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT
-from testkit.cluster import wait_until
-from tests.cluster.helpers import HAPROXY, doctor, metrics
+from testkit.cluster import metrics, wait_until
+from tests.cluster.helpers import HAPROXY, doctor
 
 pytestmark = pytest.mark.skipif(HAPROXY, reason="Throughput mode keeps Ray's gRPC transport")
 both_ways = pytest.mark.parametrize("bundle", [True, False], ids=["bundled", "alone"])

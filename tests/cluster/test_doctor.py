@@ -8,8 +8,8 @@ from ray import serve
 
 from testkit import apps, faults
 from testkit.actors import inside, replicas
-from testkit.cluster import plugin_active, wait_until
-from tests.cluster.helpers import config, deploy, doctor, metrics, post
+from testkit.cluster import metrics, plugin_active, wait_until
+from tests.cluster.helpers import config, deploy, doctor, post
 from tests.cluster.stock_app import build
 
 

@@ -19,14 +19,8 @@ from serve_ext._hooks import wrap
 from serve_ext._routing.policy.replay import KEPT_BYTES
 from testkit import apps, faults, load
 from testkit.actors import inside, replicas
-from testkit.cluster import wait_until
-from tests.cluster.helpers import (
-    HAPROXY,
-    metrics,
-    needs_proxy_router,
-    post,
-    proxies,
-)
+from testkit.cluster import metrics, wait_until
+from tests.cluster.helpers import HAPROXY, needs_proxy_router, post, proxies
 
 NO_SLEEP = {"request_router_config": {"initial_backoff_s": 3600, "max_backoff_s": 3600}}
 

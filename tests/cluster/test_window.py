@@ -15,8 +15,8 @@ import serve_ext
 from testkit import apps, load
 from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT
-from testkit.cluster import wait_until
-from tests.cluster.helpers import metrics, post
+from testkit.cluster import metrics, wait_until
+from tests.cluster.helpers import post
 
 
 def window(deployment="Model", replica=0):

@@ -1,9 +1,10 @@
 """Budgets and priorities, from a client's headers to the last queue on a request's way."""
 
-from serve_ext._admission.adapter import ingress, metadata, replica, router
+from serve_ext._admission.adapter import ingress, local, metadata, replica, router
 from serve_ext._ray.targets import REQUEST_OFFERED, REQUEST_ROUTED, having
 from serve_ext.extension import Extension, Hook, Target
 
+_LOCAL = "ray.serve._private.local_testing_mode"
 _PROXY = "ray.serve._private.proxy"
 _REPLICA = "ray.serve._private.replica"
 _REQUEST_ROUTER = "ray.serve._private.request_router.request_router"
@@ -22,6 +23,13 @@ EXTENSION = Extension(
         Hook(Target("ray.serve._private.default_impl", "get_request_metadata"), metadata.stamp),
         Hook(REQUEST_OFFERED, router.admit),
         Hook(REQUEST_ROUTED, router.route),
+        Hook(Target(_ROUTER, "AsyncioRouter._pick_and_reserve_replica", ("pr",)), router.reserve),
+        Hook(
+            Target(_ROUTER, "AsyncioRouter._dispatch_to_marked_selection", ("request_meta",)),
+            router.dispatch,
+        ),
+        Hook(Target(_ROUTER, "AsyncioRouter.broadcast", ("request_meta",)), router.broadcast),
+        Hook(Target(_LOCAL, "LocalRouter.assign_request", ("request_meta",)), local.assign),
         Hook(
             Target(_REPLICA, "Replica._parse_request_timeout", ("headers",)),
             ingress.http_in_replica,
@@ -50,6 +58,8 @@ EXTENSION = Extension(
         having(
             _ROUTER, "RouterMetricsManager", "_deployment_config _deployment_id num_queued_requests"
         ),
+        having(_LOCAL, "LocalRouter", "_deployment_id _user_callable_wrapper"),
+        having(_REPLICA, "UserCallableWrapper", "_deployment_config _user_code_event_loop"),
         having(_PROXY, "GenericProxy", "request_timeout_s"),
         having(_REPLICA, "Replica", "_deployment_id _grpc_options _http_options _semaphore"),
         having("ray.serve._private.utils", "Semaphore", "_waiters"),

@@ -1,5 +1,6 @@
 """Gives each call its deployment's terms, and enforces the budgets that this process set."""
 
+import asyncio
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -57,20 +58,47 @@ def route(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
             # First, so that a fault is not met again for each request.
             _attached.add(manager)
             vars(manager)[_QUEUE] = RouterQueue(owner)
-        queue, cutoff = vars(manager).get(_QUEUE), metadata.read(request.metadata).cutoff
-        if queue or cutoff < math.inf:
-            return _routed(partial(wrapped, *args, **kwargs), request, queue, cutoff)
+        queue = vars(manager).get(_QUEUE)
+        if queue or metadata.read(request.metadata).cutoff < math.inf:
+            return _routed(partial(wrapped, *args, **kwargs), request, queue)
     return wrapped(*args, **kwargs)
 
 
-async def _routed(send: Any, request: Any, queue: RouterQueue | None, cutoff: float) -> Any:
-    result = await (send() if cutoff == math.inf else within(cutoff, send))
+async def _routed(send: Any, request: Any, queue: RouterQueue | None) -> Any:
+    result = await _in_time(request.metadata, send)
     with contained("following a request"):
         if queue:
             queue.accepted(request, result)
-        if cutoff < math.inf:
-            return TimedResult(result, cutoff)
+        return _timed(request.metadata, result)
     return result
+
+
+async def reserve(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    return await _in_time(args[0].metadata, partial(wrapped, *args, **kwargs))
+
+
+async def dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    return _timed(args[1], await wrapped(*args, **kwargs))
+
+
+async def broadcast(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
+    """Ray does not admit these, and sends them as soon as it knows the deployment."""
+    meta, called_at = args[0], scope.clock()
+    results = await _in_time(meta, partial(wrapped, *args, **kwargs))
+    with contained("giving a broadcast its budget"):
+        if options := options_of(owner._metrics_manager):
+            metadata.write(meta, on_arrival(metadata.read(meta), options, False, called_at))
+    return [_timed(meta, result) for result in results]
+
+
+async def _in_time(meta: Any, work: Any) -> Any:
+    cutoff = metadata.read(meta).cutoff
+    return await (work() if cutoff == math.inf else within(cutoff, work))
+
+
+def _timed(meta: Any, result: Any) -> Any:
+    cutoff = metadata.read(meta).cutoff
+    return result if cutoff == math.inf else TimedResult(result, cutoff, asyncio.get_running_loop())
 
 
 def _detach(manager: Any) -> None:

@@ -8,6 +8,7 @@ from contextvars import Context
 from typing import Any
 
 import wrapt
+from async_timeout import timeout
 from ray.exceptions import GetTimeoutError, RayError
 from ray.serve.exceptions import RequestCancelledError
 
@@ -16,50 +17,49 @@ from serve_ext._admission.policy.terms import OUT_OF_TIME
 
 
 async def within(cutoff: float, work: Callable[[], Awaitable[Any]]) -> Any:
-    """As `asyncio.timeout`, which Python 3.10 lacks, for a task that ends with this work."""
-    task, has_expired = asyncio.current_task(), False
-    assert task is not None
-
-    def expire() -> None:
-        nonlocal has_expired
-        has_expired = True
-        task.cancel()
-
     if (left_s := cutoff - scope.clock()) <= 0:
         raise TimeoutError(OUT_OF_TIME)
-    timer = task.get_loop().call_later(left_s, expire, context=Context())
+    limit = timeout(left_s)
     try:
-        return await work()
-    except asyncio.CancelledError:
-        if has_expired:
+        async with limit:
+            return await work()
+    except asyncio.TimeoutError:
+        if limit.expired:
             raise TimeoutError(OUT_OF_TIME) from None
         raise
-    finally:
-        timer.cancel()
 
 
 class TimedResult(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
     """A `ReplicaResult` that is cancelled at the cutoff. One that ended in time stays readable."""
 
-    def __init__(self, result: Any, cutoff: float) -> None:
+    def __init__(self, result: Any, cutoff: float, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(result)
         self._self_cutoff = cutoff
         self._self_has_expired = False
         # Set once the request has ended or expired.
         self._self_settled = settled = threading.Event()
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(cutoff - scope.clock(), self._expire, context=Context())
+        timers: list[asyncio.TimerHandle] = []
+
+        def arm() -> None:
+            if not settled.is_set():
+                timers.append(loop.call_later(cutoff - scope.clock(), self._expire))
 
         def ended(_: object) -> None:
             settled.set()
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(timer.cancel)
+                loop.call_soon_threadsafe(lambda: timers.pop().cancel() if timers else None)
 
+        loop.call_soon_threadsafe(arm, context=Context())
         result.add_done_callback(ended)
 
     def get(self, timeout_s: float | None) -> Any:
-        if not self._self_settled.wait(timeout_s):
-            raise GetTimeoutError("Get timed out: some object(s) not ready.")
+        # Not left to the timer, as a handler may be blocking its loop.
+        left_s = max(0.0, self._self_cutoff - scope.clock())
+        if timeout_s is not None and timeout_s < left_s:
+            if not self._self_settled.wait(timeout_s):
+                raise GetTimeoutError("Get timed out: some object(s) not ready.")
+        elif not self._self_settled.wait(left_s):
+            self._expire()
         self._raise_if_expired()
         return self.__wrapped__.get(None)
 

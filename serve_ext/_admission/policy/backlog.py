@@ -1,13 +1,14 @@
 """The order in which waiting requests are served. Each step costs the same however many wait.
 
 Priorities are strict, except that each is owed a small share (deficit round robin: Shreedhar and
-Varghese, 1995). Within one, the oldest goes first, and one that is too late is passed over. Nothing
-is dropped here: those passed over go when nobody else waits, newest first, and so correct a wrong
+Varghese, 1995). That share only protects its place: it never overtakes an older, higher request.
+Within one priority, the oldest goes first, and one that is too late is passed over. Nothing is
+dropped here: those passed over go when nobody else waits, newest first, and so correct a wrong
 estimate.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, islice, takewhile
 from typing import Generic
 
@@ -75,7 +76,9 @@ class Backlog(Generic[T]):
                 # A whole batch may go on one request's credit, and is then paid off. No more is
                 # held against a priority, as it may have been served because nobody else waited.
                 owed = self._owed[priority] + SHARE * sum(served) - count
-                self._owed[priority] = max(owed, -count) if count else owed
+                owed = max(owed, -count) if count else owed
+                # Credit that could not be used must not pile up, or it would be spent in one burst.
+                self._owed[priority] = min(owed, 1 + SHARE * sum(served))
         return sum(served)
 
     def upcoming(self, count: int, outlook: Outlook, group: Hashable = None) -> list[Ticket[T]]:
@@ -92,10 +95,20 @@ class Backlog(Generic[T]):
         plausible = chosen + [ticket for ticket in spare if not outlook.is_hopeless(ticket)]
         return (plausible or spare)[:count]
 
-    def rank(self, first: Ticket[T], outlook: Outlook) -> tuple[bool, bool, int]:
+    def ranks(self, firsts: Sequence[Ticket[T]], outlook: Outlook) -> list[tuple[bool, bool, int]]:
         """Of several groups, the oldest of those whose first request has the least rank goes."""
-        priority = first.terms.priority
-        return outlook.is_late(first), self._owed[priority] < 1, priority
+        oldest: dict[int, Ticket[T]] = {}
+        for first in sorted(firsts, key=lambda each: each.since):
+            if not outlook.is_late(first):
+                oldest.setdefault(first.terms.priority, first)
+        return [
+            (
+                outlook.is_late(each),
+                not _is_due(each, self._owed, oldest.values()),
+                each.terms.priority,
+            )
+            for each in firsts
+        ]
 
     def least_urgent(self) -> Iterator[Ticket[T]]:
         """For each group, the newest request of its lowest priority."""
@@ -119,7 +132,15 @@ class Backlog(Generic[T]):
     def _by_priority(self, lines: dict[int, deque[Ticket[T]]]) -> Iterator[Ticket[T]]:
         owed = self._owed[:]
         while len(ready := [priority for priority, line in lines.items() if line]) > 1:
-            priority = next((each for each in ready if owed[each] >= 1), ready[0])
+            firsts = [lines[each][0] for each in ready]
+            due = (first for first in firsts if _is_due(first, owed, firsts))
+            priority = next(due, firsts[0]).terms.priority
             owed[priority] -= 1
             yield lines[priority].popleft()
         yield from chain(*lines.values())
+
+
+def _is_due(ticket: Ticket[T], owed: Sequence[float], rivals: Iterable[Ticket[T]]) -> bool:
+    priority = ticket.terms.priority
+    higher = (rival for rival in rivals if rival.terms.priority < priority)
+    return owed[priority] >= 1 and all(ticket.since < rival.since for rival in higher)

@@ -55,15 +55,14 @@ class LoadGauge:
         most_calls = self._replica.max_ongoing_requests * self._calls_of_a_request
         seconds = now - meter.sampled_at
         functions = (work for source in load.work_sources for work in source(most_calls))
-        if (sample := meter.sample(functions, now)) is not None:
-            self._recent.append((seconds, sample))
-            if self.is_reported:
-                self._unreported_s += seconds
-                self._unreported = total([self._unreported, sample])
-            if sample.begun:
-                seconds, summed = self._lately()
-                self._calls_of_a_request = max(1.0, summed.items / summed.begun)
-                self._capacity = load_of(summed, seconds).capacity or self._capacity
+        self._recent.append((seconds, sample := meter.sample(functions, now)))
+        if self.is_reported:
+            self._unreported_s += seconds
+            self._unreported = total([self._unreported, sample])
+        if sample.begun:
+            seconds, summed = self._lately()
+            self._calls_of_a_request = max(1.0, summed.items / summed.begun)
+            self._capacity = load_of(summed, seconds).capacity or self._capacity
         meter.limit = self._replica._semaphore.get_max_value()
 
     def _lately(self) -> tuple[float, Sample]:

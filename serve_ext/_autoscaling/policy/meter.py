@@ -45,14 +45,15 @@ class Meter:
         self._advance(now)
         self.ongoing = max(0, self.ongoing - 1)
 
-    def sample(self, functions: Iterable[Work], now: float) -> Sample | None:
-        """All since the last sample. None, with nothing lost, while some cost is unknown."""
+    def sample(self, functions: Iterable[Work], now: float) -> Sample:
+        """All since the last sample."""
         self._advance(now)
         seen, parts = {}, []
         for work in functions:
-            if work.call_s is None:
-                return None
             seen[work.function] = work.calls, work.calls - work.waiting, work.inside_s
+            if work.call_s is None:
+                # It has never succeeded. Its calls count as any other time that requests are held.
+                continue
             pairs = zip(seen[work.function], self._seen.get(work.function, (0, 0, 0)), strict=True)
             items, served, inside_s = (count - before for count, before in pairs)
             part = Sample(

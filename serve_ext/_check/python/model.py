@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from serve_ext._check.python.names import UNKNOWN
 from serve_ext._check.source import Source
 from serve_ext._finding import Finding
-from serve_ext._options import KEY
+from serve_ext._options import KEY, merged
 from serve_ext._sizing.policy.limits import BatchShape
 
 
@@ -27,20 +27,29 @@ class Deployment:
     spots: dict[str, Spot] = field(default_factory=dict)
     batches: tuple[tuple[BatchShape, Spot], ...] = ()
 
-    def with_settings(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
-        """Each replaces the earlier one whole."""
+    def _replaced(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
         earlier = (
             dict.fromkeys(self.settings, UNKNOWN) if UNKNOWN in settings else {**self.settings}
         )
-        if "request_router_config" in settings:
-            earlier.pop(KEY, None)
         return replace(self, settings={**earlier, **settings}, spots={**self.spots, **spots})
 
+    def with_settings(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
+        """Each replaces the earlier one whole, but what `serve_ext.options` set is merged."""
+        result = self._replaced(settings, spots)
+        if "request_router_config" in settings and KEY in self.settings:
+            earlier, later = self.settings[KEY], result._written_options()
+            result.settings[KEY] = UNKNOWN if earlier is UNKNOWN else merged(earlier, later)
+        return result
+
     def our_options(self) -> Any:
+        written = UNKNOWN if UNKNOWN in self.settings else self._written_options()
+        return self.settings.get(KEY, written)
+
+    def _written_options(self) -> Any:
         ours = self.settings.get("request_router_config", {})
         for key in ("request_router_kwargs", KEY):
             ours = ours.get(key, ours.get(UNKNOWN, {})) if isinstance(ours, dict) else UNKNOWN
-        return self.settings.get(KEY, UNKNOWN if UNKNOWN in self.settings else ours)
+        return ours
 
 
 @dataclass(frozen=True, eq=False)

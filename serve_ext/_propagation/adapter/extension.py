@@ -10,6 +10,7 @@ EXTENSION = Extension(
         after(targets.DEPLOYMENT_MADE, loaders.reach_replicas),
         Hook(targets.CONFIG_TO_PROTO, loaders.reach_controller),
         after(targets.INFO_MADE, loaders.reach_routers),
+        Hook(targets.METADATA_COPIED, loaders.copy_metadata),
     ),
     needs=targets.MARK_INTERNALS,
 )

@@ -42,3 +42,14 @@ def reach_controller(wrapped: Any, config: Any, args: Any, kwargs: Any) -> Any:
 def reach_routers(info: Any) -> None:
     if marker.is_marked(info.deployment_config):
         marker.arm(info.deployment_config)
+
+
+def copy_metadata(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """`dispatch` and `broadcast` copy metadata field by field, which would drop our attributes."""
+    copied = wrapped(*args, **kwargs)
+    with contained("copying a request's metadata"):
+        ours = {
+            name: value for name, value in vars(args[0]).items() if name.startswith("_serve_ext")
+        }
+        vars(copied).update(ours)
+    return copied

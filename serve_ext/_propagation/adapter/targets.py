@@ -12,6 +12,7 @@ CONFIG_TO_PROTO = Target(_CONFIG, "DeploymentConfig.to_proto")
 INFO_MADE = Target(
     "ray.serve._private.deployment_info", "DeploymentInfo.__init__", ("deployment_config",)
 )
+METADATA_COPIED = Target("ray.serve._private.router", "replace")
 MARK_INTERNALS = (
     Target(_CONFIG, "DeploymentConfig", ("user_configured_option_names", "request_router_config")),
     Target(_CONFIG, "ReplicaConfig.__init__", ("serialized_deployment_def",)),

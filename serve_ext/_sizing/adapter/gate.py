@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 from typing import Any
 
+import wrapt
 from ray.exceptions import RayError
 
 from serve_ext._hooks import wrap
@@ -119,12 +120,10 @@ class Gate:
         closed = 0 if self._replica._shutting_down else self._window.ceiling - self.limit()
         return ongoing + closed
 
-    def weigh(self, metadata: Any, args: Any, kwargs: Any) -> None:
-        if metadata.is_http_request:
-            length = dict(args[0].get("headers", ())).get(b"content-length", b"")
-            size = float(length) if length.isdigit() else 0
-        else:
-            size = sum(map(payload.bytes_of, (*args, *kwargs.values())))
+    def weigh_arguments(self, args: Any, kwargs: Any) -> None:
+        self.weigh(sum(map(payload.bytes_of, (*args, *kwargs.values()))))
+
+    def weigh(self, size: float) -> None:
         if self._window.note_payload(size):
             self._refresh()
 
@@ -182,6 +181,23 @@ class Gate:
     def _snapshot(self) -> dict[str, Any]:
         bound = self._current()
         return {"value": bound.requests, "bounded_by": bound.reason}
+
+
+class WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
+    """ASGI's `receive`. It weighs the bytes that arrive, as a header can claim anything."""
+
+    def __init__(self, receive: Any, gate: Gate) -> None:
+        super().__init__(receive)
+        self._self_gate, self._self_bytes = gate, 0
+
+    async def __call__(self) -> Any:
+        message = await self.__wrapped__()
+        if message["type"] == "http.request":
+            self._self_bytes += len(message.get("body", b""))
+            if not message.get("more_body"):
+                with contained("weighing a body"):
+                    self._self_gate.weigh(self._self_bytes)
+        return message
 
 
 @asynccontextmanager

@@ -12,6 +12,7 @@ from serve_ext._ray.targets import (
     having,
 )
 from serve_ext._sizing.adapter import app_limits
+from serve_ext._sizing.adapter.gate import WeighedReceive
 from serve_ext._sizing.adapter.replica import replica
 from serve_ext.extension import APP_BUILT, Hook, Target, contained
 
@@ -41,10 +42,16 @@ def _count(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def _weigh(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     unpacked = wrapped(*args, **kwargs)
-    if gate := replica.gate:
+    if (gate := replica.gate) and not args[0].is_http_request:
         with contained("weighing a request"):
-            gate.weigh(args[0], *unpacked[:2])
+            gate.weigh_arguments(*unpacked[:2])
     return unpacked
+
+
+def _weigh_body(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if (gate := replica.gate) and len(args) > 3:
+        args = (*args[:3], WeighedReceive(args[3], gate), *args[4:])
+    return wrapped(*args, **kwargs)
 
 
 def _run(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -59,6 +66,7 @@ HOOKS = (
     Hook(REPLICA_ADMITS, _admit),
     Hook(REPLICA_COUNTS, _count),
     Hook(REPLICA_UNPACKS, _weigh),
+    Hook(Target(_REPLICA, "UserCallableWrapper.call_http_entrypoint", ("receive",)), _weigh_body),
     Hook(Target(_REPLICA, "Replica._start_request", ("request_metadata",)), _run),
     Hook(APP_BUILT, app_limits.size_app),
     Hook(YAML_APPLIED, app_limits.size_under_yaml),

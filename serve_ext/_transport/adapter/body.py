@@ -72,6 +72,9 @@ class Receive:
         self._listening: asyncio.Task[None] | None = None
 
     async def __call__(self) -> dict[str, Any]:
+        if self._body is not None and not self._request.is_cancelled:
+            # Starlette's `is_disconnected` throws away what it can get without waiting.
+            await asyncio.sleep(0)
         if self._body is not None:
             body, self._body = self._body, None
             return {"type": "http.request", "body": body, "more_body": False}

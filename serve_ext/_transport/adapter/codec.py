@@ -1,68 +1,118 @@
-"""Packs one value in Ray's two layers, so that it arrives as it would on Ray's path.
+"""Serialises a value as Ray would, so that it arrives as it would on Ray's path.
 
 Ray's own format can be read only from memory that Ray owns. So this takes the same steps: msgpack
 for plain data, and cloudpickle, with read-only buffers, for whatever that cannot hold.
 """
 
+import operator
 import pickle
-from typing import Any
+import traceback
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import ray
 from ray import cloudpickle
 from ray._raylet import MessagePackSerializer  # type: ignore[attr-defined]
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError, RaySystemError
 
+from serve_ext._ray.marker import Call
 from serve_ext._transport import wire
+from serve_ext.extension import Target
 
-# Ray gives these back as they were. Anything else travels as (msgpack, pickle, buffers).
-_PLAIN = (type(None), bool, float)
+NEEDS = tuple(
+    Target("ray._private.serialization", f"SerializationContext.{name}")
+    for name in (
+        "set_in_band_serialization",
+        "set_out_of_band_serialization",
+        "get_and_clear_contained_object_refs",
+    )
+)
+
+
+class Sealed(NamedTuple):
+    """A serialised value. Ray can carry it unopened, and its reader needs no plugin."""
+
+    plain: bytes
+    pickled: bytes
+    buffers: Sequence[Any]
+    # Ray counts an object reference only if it meets it while it pickles.
+    references: Collection[Any] = ()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        plain, pickled, *buffers = map(pickle.PickleBuffer, (*self[:2], *self.buffers))
+        objects: Any = Call(partial(pickle.loads, buffers=buffers), pickled) if self.pickled else []
+        loads = operator.methodcaller("loads", plain, Call(getattr, objects, "__getitem__"))
+        value = Call(loads, MessagePackSerializer)
+        return operator.getitem, ((list(self.references), value), 1)
+
+    def size(self) -> int:
+        return len(self.plain) + len(self.pickled) + sum(map(len, self.buffers))
+
+    def copied(self) -> "Sealed":
+        return self._replace(buffers=[bytes(each) for each in self.buffers])
+
+
+def seal(value: Any) -> Any:
+    """What Ray delivers as this value, whatever becomes of the value itself from now on."""
+    if type(value) is Sealed or _size_if_plain(value) is not None:
+        return value
+    return bytes(value) if isinstance(value, bytes) else _serialised(value).copied()
 
 
 def pack(value: Any) -> tuple[Any, int] | None:
-    """The packed value and its size. None if it is large, or needs Ray's own care."""
-    if type(value) in _PLAIN or (type(value) is int and value.bit_length() < 64):
-        return value, 8
-    if type(value) is bytes or (type(value) is str and value.isascii()):
-        return (value, len(value)) if len(value) <= wire.LARGEST_PAYLOAD else None
+    """The value as a bundle carries it, and its size. None if it needs an actor call of its own."""
+    if (size := _size_if_plain(value)) is not None:
+        return (value, size) if size <= wire.LARGEST_PAYLOAD else None
     if isinstance(value, bytes | RayError):
         return None
-    objects: list[Any] = []
-
-    def set_aside(each: Any) -> int:
-        objects.append(each)
-        return len(objects) - 1
-
-    plain = MessagePackSerializer.dumps(value, set_aside)
-    buffers: list[pickle.PickleBuffer] = []
-    pickled = _pickled(objects, buffers) if objects else b""
-    if pickled is None:
+    sealed = value if type(value) is Sealed else _serialised(value)
+    if (size := sealed.size()) > wire.LARGEST_PAYLOAD or sealed.references:
         return None
-    size = len(plain) + len(pickled) + sum(each.raw().nbytes for each in buffers)
-    if size > wire.LARGEST_PAYLOAD:
-        return None
-    return (plain, pickled, [each.raw().tobytes() for each in buffers]), size
+    return sealed.copied()[:3], size
+
+
+def unopened(packed: Any) -> Any:
+    return Sealed(*packed) if type(packed) is tuple else packed
 
 
 def unpack(packed: Any) -> Any:
     if type(packed) is not tuple:
         return packed
     plain, pickled, buffers = packed
-    objects = pickle.loads(pickled, buffers=buffers) if pickled else []
-    return MessagePackSerializer.loads(plain, objects.__getitem__)
+    try:
+        objects = pickle.loads(pickled, buffers=buffers) if pickled else []
+        return MessagePackSerializer.loads(plain, objects.__getitem__)
+    except Exception as error:
+        raise RaySystemError(error, traceback.format_exc()) from None
 
 
-def raisable(error: BaseException) -> BaseException:
-    return error.as_instanceof_cause() if isinstance(error, RayTaskError) else error
+def _size_if_plain(value: Any) -> int | None:
+    """These cannot change, and Ray gives them back as they were."""
+    kind = type(value)
+    if value is None or kind in (bool, float) or (kind is int and value.bit_length() < 64):
+        return 8
+    return len(value) if kind is bytes or (kind is str and value.isascii()) else None
 
 
-def _pickled(objects: list[Any], buffers: list[pickle.PickleBuffer]) -> bytes | None:
-    """None if they hold references, which Ray can count only in its own messages."""
+def _serialised(value: Any) -> Sealed:
+    """Its buffers are still views of the value's."""
+    objects: list[Any] = []
+    buffers: list[pickle.PickleBuffer] = []
+
+    def set_aside(each: Any) -> int:
+        objects.append(each)
+        return len(objects) - 1
+
+    plain = MessagePackSerializer.dumps(value, set_aside)
+    if not objects:
+        return Sealed(plain, b"", ())
     context = ray._private.worker.global_worker.get_serialization_context()
     # Out of band, Ray would pin each reference for ever.
     context.set_in_band_serialization()
     try:
-        pickled: bytes = cloudpickle.dumps(objects, protocol=5, buffer_callback=buffers.append)
+        pickled = cloudpickle.dumps(objects, protocol=5, buffer_callback=buffers.append)
     finally:
         context.set_out_of_band_serialization()
         references = context.get_and_clear_contained_object_refs()
-    return None if references else pickled
+    return Sealed(plain, pickled, [each.raw() for each in buffers], references)

@@ -1,8 +1,8 @@
 """Bundles: many requests in one actor call."""
 
 from serve_ext._ray.targets import REPLICA_RESERVES, REPLICA_UNPACKS, REQUEST_ROUTED, having
-from serve_ext._transport.adapter import replica, router
-from serve_ext.extension import Extension, Hook, Target, after
+from serve_ext._transport.adapter import codec, errors, replica, router
+from serve_ext.extension import Extension, Hook, Target
 
 _COMMON = "ray.serve._private.common"
 _CONTEXT = "ray.serve.context"
@@ -12,7 +12,6 @@ _REPLICA = "ray.serve._private.replica"
 _REQUEST_ROUTER = "ray.serve._private.request_router.request_router"
 _ROUTER = "ray.serve._private.router"
 _RUNNING_REPLICA = "ray.serve._private.request_router.replica_wrapper"
-_SERIALIZATION = "ray._private.serialization"
 
 EXTENSION = Extension(
     hooks=(
@@ -20,8 +19,8 @@ EXTENSION = Extension(
         Hook(Target(_REPLICA, "Replica.handle_request_streaming"), replica.serve_bundle),
         Hook(REPLICA_RESERVES, replica.hear),
         Hook(REPLICA_UNPACKS, replica.begin_request),
-        after(Target(_REPLICA, "Replica._on_request_cancelled"), replica.cancel_children),
         Hook(Target(_REPLICA, "Replica._drain_ongoing_requests"), replica.drain),
+        Hook(Target("ray.exceptions", "RayTaskError.__init__"), errors.keep_encodable),
         Hook(Target("ray.remote_function", "RemoteFunction._remote"), replica.adopt_task),
         Hook(Target("ray.actor", "ActorHandle._actor_method_call"), replica.adopt_task),
     ),
@@ -34,9 +33,9 @@ EXTENSION = Extension(
         Target(_CONTEXT, "_remove_in_flight_request"),
         Target(_CONTEXT, "_get_serve_request_context"),
         Target(_HTTP, "ASGIReceiveProxy.fetch_until_disconnect"),
-        Target(_SERIALIZATION, "SerializationContext.set_in_band_serialization"),
-        Target(_SERIALIZATION, "SerializationContext.set_out_of_band_serialization"),
-        Target(_SERIALIZATION, "SerializationContext.get_and_clear_contained_object_refs"),
+        *codec.NEEDS,
+        Target("ray._raylet", "async_task_id"),
+        having(_REPLICA, "UserCallableWrapper", "_run_user_code_in_separate_thread"),
         Target("ray.util.tracing.tracing_helper", "_is_tracing_enabled"),
         having(_COMMON, "RequestMetadata", "_by_reference call_method grpc_context is_streaming"),
         having(_CONTEXT, "_RequestContext", "_internal_request_id cancel_on_parent_request_cancel"),

@@ -7,13 +7,15 @@ expects request metadata. A replica without the plugin raises on either before i
 
 import pickle
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from typing import Any
 
+from ray._raylet import async_task_id  # type: ignore[attr-defined]
 from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve._private.common import RequestMetadata
 
 from serve_ext._transport import wire
+from serve_ext._transport.adapter import errors
 from serve_ext._transport.sender import NotUnderstood
 
 
@@ -34,14 +36,17 @@ class ActorLink:
         except RayError:
             return None
 
-    async def send(self, bundle: list[tuple[int, Any]]) -> AsyncIterator[Any]:
+    async def send(self, bundle: list[tuple[int, Any]], parent: Hashable) -> AsyncIterator[Any]:
+        async_task_id.set(parent)
         objects = self._method.remote(self._metadata, pickle.dumps((self._name, bundle)))
+        async_task_id.set(None)
         bundle.clear()
         first = await anext(objects)
         try:
             await first
         except RayTaskError as error:
-            raise NotUnderstood from error
+            if not errors.is_cancellation(error):
+                raise NotUnderstood from error
         yield first
         async for each in objects:
             yield each
@@ -53,12 +58,10 @@ class ActorLink:
     def collect(self, number: int) -> Any:
         return self._say(wire.COLLECT, [number])
 
-    def error_of(self, packed: bytes) -> BaseException:
-        try:
-            error: BaseException = RayError.from_bytes(packed)
-        except Exception as unreadable:
-            return unreadable
-        return error
+    def fetch(self, key: int) -> Any:
+        return self._say(wire.FETCH, [key])
+
+    error_of = staticmethod(errors.unpack)
 
     def cancellation(self) -> BaseException:
         error: BaseException = TaskCancelledError()

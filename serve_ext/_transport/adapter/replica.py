@@ -2,21 +2,18 @@
 
 import asyncio
 import pickle
-import traceback
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
-import ray
-from ray.exceptions import AsyncioActorExit, RayTaskError
+from ray.exceptions import AsyncioActorExit
 from ray.serve._private.common import StreamingHTTPRequest
 
 from serve_ext._transport import family, wire
-from serve_ext._transport.adapter import body, codec
+from serve_ext._transport.adapter import body, codec, errors
 from serve_ext._transport.adapter.metrics import BundleMetric
-from serve_ext._transport.family import Family
+from serve_ext._transport.adapter.tasks import Tasks
 from serve_ext._transport.receiver import Receiver
 from serve_ext.extension import contained, is_marked
 
@@ -24,6 +21,8 @@ from serve_ext.extension import contained, is_marked
 _HOST = "_serve_ext_bundles"
 _DRAIN_POLL_S = 0.01
 _body: ContextVar[bytes | None] = ContextVar("body", default=None)
+# There is one replica in a process.
+_tasks: list[Tasks] = []
 
 
 class _Host:
@@ -33,8 +32,11 @@ class _Host:
         self._replica = replica
         self.receiver = Receiver(self)
         self.metric = BundleMetric()
+        _tasks[:] = [Tasks()]
 
+    seal = staticmethod(codec.seal)
     pack = staticmethod(codec.pack)
+    failure = errors.Unopened
 
     async def handle(self, request: Any) -> AsyncGenerator[Any, None]:
         pickled_metadata, packed_args, packed_kwargs, content = request
@@ -55,15 +57,10 @@ class _Host:
                     value = metadata.grpc_context, value.SerializeToString()
                 yield value
 
-    def failure(self, error: BaseException) -> Any:
+    def pack_error(self, error: BaseException) -> bytes:
         if isinstance(error, AsyncioActorExit):
             raise error  # Ray must see it end an actor task.
-        cause = error.cause if isinstance(error, RayTaskError) else error
-        trace = "".join(traceback.format_exception(error))
-        worker = ray._private.worker.global_worker
-        actor = repr(worker.actors[worker.actor_id])
-        method = "handle_request_with_rejection"
-        return RayTaskError(method, trace, cause, actor_repr=actor, actor_id=worker.actor_id.hex())
+        return errors.pack(error)
 
 
 def _asking_late(request: Any) -> Any:
@@ -85,56 +82,45 @@ async def hear(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
     if args[1:] != (wire.TOKEN,):
         return await wrapped(*args, **kwargs)
     verb, router, numbers = args[0]
-    if verb == wire.GREET and _HOST not in vars(replica) and is_marked(replica, "transport"):
+    if verb == wire.GREET and _HOST not in vars(replica) and _can_take_bundles(replica):
         vars(replica)[_HOST] = _Host(replica)
     if _HOST not in vars(replica):
         return False
     receiver = vars(replica)[_HOST].receiver
     if verb == wire.COLLECT:
         return await receiver.collect(router, *numbers)
+    if verb == wire.FETCH:
+        return receiver.fetch(*numbers)
     receiver.cancel(router, numbers)
     return True
+
+
+def _can_take_bundles(replica: Any) -> bool:
+    """Groups leave from the replica's loop, so a handler that blocked it would hold them up."""
+    has_own_loop = replica._user_callable_wrapper._run_user_code_in_separate_thread
+    return bool(has_own_loop) and is_marked(replica, "transport")
 
 
 def begin_request(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
     unpacked = wrapped(*args, **kwargs)
     with contained("beginning a request"):
-        if not (parent := family.current.get()):
-            if args[0]._by_reference and is_marked(replica, "transport"):
-                family.current.set(Family(is_bundled=False))
-        elif (content := _body.get()) is not None:
+        if (content := _body.get()) is not None and (parent := family.current.get()):
             _body.set(None)
             (scope, from_proxy), *rest = unpacked
             return (scope, body.Receive(content, from_proxy, parent)), *rest
     return unpacked
 
 
-def cancel_children(_: Any) -> None:
-    if parent := family.current.get():
-        parent.cancel()
-
-
 def adopt_task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     submitted = wrapped(*args, **kwargs)
-    if (parent := family.current.get()) and parent.is_bundled:
+    if (parent := family.current.get()) and parent.adopts:
         with contained("noting a request's task"):
-            first = submitted[0] if isinstance(submitted, list) and submitted else submitted
-            if isinstance(first, ray.ObjectRefGenerator):
-                first = first.completed()
-            if isinstance(first, ray.ObjectRef):
-                # By its id, as the reference would keep the task's result in memory.
-                parent.adopt(partial(_cancel_task, first.binary()))
+            _tasks[0].adopt(parent, submitted)
     return submitted
-
-
-def _cancel_task(object_id: bytes) -> None:
-    # Ray raises TypeError once the task's last reference is gone.
-    with contained("cancelling a request's task"), suppress(TypeError):
-        ray.cancel(ray.ObjectRef(object_id))
 
 
 async def drain(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> None:
     """A request stops counting when it ends, which is before its answer has left in a group."""
     await wrapped(*args, **kwargs)
-    while (host := vars(replica).get(_HOST)) and host.receiver.open_bundles:
+    while (host := vars(replica).get(_HOST)) and host.receiver.owes_answers():
         await asyncio.sleep(_DRAIN_POLL_S)

@@ -7,14 +7,14 @@ from contextvars import Context
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayTaskError, TaskCancelledError
+from ray.exceptions import GetTimeoutError, RayError, TaskCancelledError
 from ray.serve import context
 from ray.serve._private.common import ReplicaQueueLengthInfo
 from ray.serve._private.replica_result import ReplicaResult
 from ray.serve.exceptions import RequestCancelledError
 
 from serve_ext._transport import family
-from serve_ext._transport.adapter import codec
+from serve_ext._transport.adapter import codec, errors
 from serve_ext._transport.reply import Reply
 from serve_ext._transport.sender import Sender
 
@@ -50,7 +50,7 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
         value = self._reply.values[0]
         try:
             is_apart = isinstance(value, ray.ObjectRef)
-            return ray.get(value, timeout=timeout_s) if is_apart else codec.unpack(value)
+            return ray.get(value, timeout=timeout_s) if is_apart else _opened(value)
         except TaskCancelledError:
             raise RequestCancelledError(self._request_id) from None
 
@@ -109,24 +109,27 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
         return self._reference
 
     def _storable(self) -> Any:
-        """The result, or the value that makes `ray.get` raise the error."""
-        try:
-            if self._reply.values:
-                return codec.unpack(self._reply.values[0])
-            error = self._reply.error
-        except Exception as raised:
-            error = raised
-        if isinstance(error, RayTaskError):
-            return RayTaskError(error.function_name, error.traceback_str, error.cause)
-        return error
+        """The result or the error, unopened: this process may be unable to import its class."""
+        reply = self._reply
+        if reply.values:
+            return codec.unopened(reply.values[0])
+        is_packed = reply.packed_error and not errors.is_cancellation(reply.error)
+        return errors.Unopened(reply.packed_error or b"") if is_packed else reply.error
 
     def _raise(self, if_cancelled: BaseException) -> None:
         error = self._reply.error or RuntimeError("A bundle ended without this request's answer.")
-        raise if_cancelled if isinstance(error, TaskCancelledError) else codec.raisable(error)
+        raise if_cancelled if errors.is_cancellation(error) else errors.raisable(error)
+
+
+def _opened(packed: Any) -> Any:
+    # Ray raises its own errors even if they were returned.
+    if isinstance(value := codec.unpack(packed), RayError):
+        raise errors.raisable(value)
+    return value
 
 
 async def _value_of(value: Any) -> Any:
     try:
-        return await value if isinstance(value, ray.ObjectRef) else codec.unpack(value)
+        return await value if isinstance(value, ray.ObjectRef) else _opened(value)
     except TaskCancelledError:
         raise asyncio.CancelledError from None

@@ -1,11 +1,13 @@
 """Decides which of a router's requests go in bundles. All others take Ray's own path."""
 
 import pickle
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from typing import Any
 
 import ray
+from ray._raylet import async_task_id  # type: ignore[attr-defined]
 from ray.serve import context
 from ray.util.tracing import tracing_helper
 
@@ -15,7 +17,7 @@ from serve_ext._transport import family, wire
 from serve_ext._transport.adapter import body, codec
 from serve_ext._transport.adapter.link import ActorLink
 from serve_ext._transport.adapter.result import BundledResult
-from serve_ext._transport.sender import Sender
+from serve_ext._transport.sender import Outgoing, Sender
 from serve_ext.extension import contained, is_marked
 
 # On Ray's router.
@@ -34,7 +36,8 @@ class _Wish:
     def __init__(self, name: str, config: Any) -> None:
         self.config = config
         self.wants_bundles = self._is_forced = False
-        self._unacknowledged = 0
+        # By the parent, as only one parent's requests can share a bundle.
+        self._unacknowledged: Counter[Hashable] = Counter()
         if is_marked(config, "transport"):
             bundle = LastGood().update(name, config).transport.bundle
             note = marker.read_note(config)
@@ -42,16 +45,27 @@ class _Wish:
             self._is_forced = bundle is True
             self.wants_bundles = bool(batches if bundle == "auto" else bundle)
 
-    async def routing(self, route: Callable[[], Awaitable[Any]]) -> Any:
-        self._unacknowledged += 1
+    async def routing(self, metadata: Any, route: Callable[[], Awaitable[Any]]) -> Any:
+        counts, parent = self._unacknowledged, _parent_of(metadata)
+        counts[parent] += 1
         try:
             return await route()
         finally:
-            self._unacknowledged -= 1
+            counts[parent] -= 1
+            if not counts[parent]:
+                del counts[parent]
 
-    def pays_for(self, metadata: Any) -> bool:
+    def pays_for(self, metadata: Any, parent: Hashable) -> bool:
         """A bundle of one costs more than Ray's call, unless it saves the fetching of a body."""
-        return bool(self._is_forced or self._unacknowledged > 1 or metadata.is_http_request)
+        return bool(self._is_forced or self._unacknowledged[parent] > 1 or metadata.is_http_request)
+
+
+def _parent_of(metadata: Any) -> Hashable:
+    """The Ray task that makes this call, if only Ray can tell when that is cancelled."""
+    if metadata.is_http_request or metadata.is_grpc_request or family.current.get():
+        return None
+    parent: Hashable = async_task_id.get()
+    return parent
 
 
 def route(wrapped: Any, router: Any, args: Any, kwargs: Any) -> Any:
@@ -63,7 +77,7 @@ def route(wrapped: Any, router: Any, args: Any, kwargs: Any) -> Any:
                 _attach(router.request_router)
         if wish.wants_bundles:
             vars(args[0])[_MAY_BUNDLE] = wish
-            return wish.routing(partial(wrapped, *args, **kwargs))
+            return wish.routing(args[0].metadata, partial(wrapped, *args, **kwargs))
     return wrapped(*args, **kwargs)
 
 
@@ -85,21 +99,26 @@ def _attach(request_router: Any) -> None:
 
 def _send(rays_way: Any, replica: Any, pr: Any, with_rejection: bool) -> Any:
     if _MAY_BUNDLE in vars(pr) and with_rejection:
+        prepared = None
         with contained("bundling a request"):
-            if result := _bundled(replica, pr):
-                return result
+            prepared = _prepare(replica, pr)
+        # Outside the block: once it may have been sent, it must not take Ray's path too.
+        if prepared:
+            result, send = prepared
+            send()
+            return result
         vars(pr)[body.MAY_BE_FETCHED] = True
     return rays_way(pr, with_rejection=with_rejection)
 
 
-def _bundled(replica: Any, request: Any) -> BundledResult | None:
-    metadata = request.metadata
+def _prepare(replica: Any, request: Any) -> tuple[BundledResult, Callable[[], None]] | None:
+    metadata, parent = request.metadata, _parent_of(request.metadata)
     if not _can_carry(metadata) or (metadata.is_http_request and body.is_websocket(request)):
         return None
     if _SENDER not in vars(replica):
         vars(replica)[_SENDER] = Sender(ActorLink(replica._actor_handle))
     sender = vars(replica)[_SENDER]
-    if not (sender.is_open() and vars(request)[_MAY_BUNDLE].pays_for(metadata)):
+    if not (sender.is_open() and vars(request)[_MAY_BUNDLE].pays_for(metadata, parent)):
         return None
     if not (arguments := _packed(request)):
         sender.pause()
@@ -115,7 +134,9 @@ def _bundled(replica: Any, request: Any) -> BundledResult | None:
         return (pickled, *packed, content), len(pickled) + size + len(content or b"")
 
     catch_up = body.catch_up if metadata.is_http_request and body.is_awaited(request) else None
-    return BundledResult(sender, sender.send(build, catch_up), metadata.request_id)
+    reply = sender.new_reply()
+    send = partial(sender.send, reply, Outgoing(build, catch_up, parent))
+    return BundledResult(sender, reply, metadata.request_id), send
 
 
 def _can_carry(metadata: Any) -> bool:
@@ -127,12 +148,9 @@ def _can_carry(metadata: Any) -> bool:
     # A handle's stream can be turned into Ray's own generator, which only an actor call has.
     if metadata.is_streaming:
         return False
-    # Ray cancels a call along with the task that made it. We can where we know that task.
-    return (
-        family.current.get() is not None
-        or ray._private.worker.global_worker.mode == ray.SCRIPT_MODE
-        or context._get_serve_request_context().cancel_on_parent_request_cancel
-    )
+    # Ray cancels a call along with the task that made it. In a plain task we cannot know which.
+    is_driver = ray._private.worker.global_worker.mode == ray.SCRIPT_MODE
+    return is_driver or context._get_internal_replica_context() is not None
 
 
 def _packed(request: Any) -> tuple[tuple[list[Any], dict[str, Any]], int] | None:

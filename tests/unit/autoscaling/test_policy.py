@@ -118,11 +118,11 @@ def test_the_functions_of_a_replica_add_up():
     assert held(Meter(64, 0), 5, 30, first, second).offered == pytest.approx(0.3)
 
 
-def test_nothing_is_said_or_lost_until_the_cost_is_known():
-    meter = Meter(64, 0)
-    meter.begin(0)
-    assert meter.sample([Work("a", 100, 0, 0, None)], 5) is None
-    assert meter.sample([Work("a", 100, 0, 0, 0.01)], 10).batches_s == pytest.approx(1)
+def test_a_function_that_has_never_succeeded_silences_nothing():
+    broken, working = Work("a", 100, 0, 0, None), Work("b", 100, 0, 100, 0.06)
+    assert held(meter := Meter(64, 0), 5, 30, broken, working).offered == pytest.approx(0.2)
+    # Its failed calls are not charged later.
+    assert meter.sample([Work("a", 110, 0, 0, 0.01)], 40).batches_s == pytest.approx(0.1)
 
 
 def test_lists_count_by_their_items_but_one_list_needs_one_replica():

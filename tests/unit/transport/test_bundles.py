@@ -2,13 +2,12 @@
 
 import asyncio
 import random
-from types import SimpleNamespace
 
 import pytest
 
 from serve_ext._transport import wire
 from serve_ext._transport.receiver import Receiver
-from serve_ext._transport.sender import Sender
+from serve_ext._transport.sender import Outgoing, Sender
 from testkit.simulation import now, on_virtual_clock
 
 ONE_WAY_S = 0.002
@@ -20,7 +19,7 @@ class Replica:
     def __init__(self):
         self.receiver, self.bundles = Receiver(self), []
 
-    async def send(self, bundle):
+    async def send(self, bundle, parent):
         self.bundles.append(len(bundle))
         await asyncio.sleep(ONE_WAY_S)
         async for each in self.receiver.serve("router", bundle):
@@ -38,11 +37,17 @@ class Replica:
         if outcome == "error":
             raise KeyError
 
-    def pack(self, value):
-        return value, 1
+    def seal(self, value):
+        return value
 
-    def failure(self, error):
-        return SimpleNamespace(to_bytes=lambda: b"KeyError")
+    def pack(self, value):
+        return None if value == 2 else (value, 1)
+
+    def fetch(self, key):
+        return self.receiver.fetch(key)
+
+    def pack_error(self, error):
+        return b"KeyError"
 
     def error_of(self, packed):
         return KeyError()
@@ -51,8 +56,9 @@ class Replica:
         return InterruptedError()
 
 
-async def call(sender, request, size=1, cancel_after_s=None):
-    start, reply = now(), sender.send(lambda: (request, size))
+async def call(sender, request, size=1, cancel_after_s=None, parent=None):
+    start, reply = now(), sender.new_reply()
+    sender.send(reply, Outgoing(lambda: (request, size + 0), parent=parent))
     if cancel_after_s is not None:
         sender.loop.call_later(cancel_after_s, sender.cancel, reply)
     await reply.until(lambda: reply.has_ended)
@@ -81,7 +87,7 @@ def test_each_request_gets_its_own_outcome_in_its_own_time(seed):
         await asyncio.gather(*(one(sender) for _ in range(300)))
         await asyncio.sleep(1)
         assert max(replica.bundles) > 1
-        assert (replica.receiver._running, replica.receiver.open_bundles) == ({}, 0)
+        assert (replica.receiver._running, replica.receiver.owes_answers()) == ({}, False)
 
     on_virtual_clock(scenario())
 
@@ -95,3 +101,13 @@ def test_a_lone_request_goes_at_once_and_bundles_are_bounded():
         return replica.bundles
 
     assert on_virtual_clock(scenario()) == [1, 128, 72, 2, 2, 1]
+
+
+def test_only_one_parents_requests_share_a_bundle_and_one_that_cannot_be_built_fails_alone():
+    async def scenario():
+        sender, request = Sender(replica := Replica()), (0, 1, "fine")
+        calls = [call(sender, request, None if n == 4 else 1, parent=n % 2) for n in range(7)]
+        return [error for _, error, _ in await asyncio.gather(*calls)], replica.bundles
+
+    fine = type(None)
+    assert on_virtual_clock(scenario()) == ([*[fine] * 4, TypeError, fine, fine], [3, 3])

@@ -1,0 +1,206 @@
+"""Runs one seed's app twice on one cluster, and lists what only the copy with the import did."""
+
+import asyncio
+import itertools
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import grpc
+import ray
+from ray import serve
+
+import serve_ext
+from serve_ext._transport import sender
+from testkit import actors
+from testkit.cluster import Cluster, metrics, plugin_active
+from testkit.differential import app, records
+from testkit.differential.callers import Caller
+from testkit.differential.cases import Case, Shape, draw
+from testkit.differential.journal import PATIENCE_S, Journal, until
+from testkit.differential.values import write_private_module
+
+# Stock has races of its own. What it does in any of this many runs is not a difference.
+_STOCK_RUNS = 6
+_QUIET_S = 0.6
+# After a large value, a router would keep off bundles for most of a run.
+_PAUSE_S = 0.1
+
+
+@dataclass
+class Run:
+    """One request, once."""
+
+    case: Case
+    seen: list[Any] = field(default_factory=list)
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.case.journal)
+
+    def observed(self, lines: dict[str, list[list[str]]]) -> dict[str, Any]:
+        logged = sorted(lines.get(self.journal.path.name, ()))
+        if self.case.fate == "caller leaves a fast stream":
+            # Ray logs nothing if the cancellation finds the stream between two chunks.
+            logged = []
+        return {"the caller saw": self.seen, "side effects": self.journal.events(), "logs": logged}
+
+
+class Report(NamedTuple):
+    requests: int
+    # How many of them reached a replica in a bundle, with the calls that they made.
+    bundled: int
+    differences: list[str]
+
+
+class _Copy:
+    """One of the two apps."""
+
+    def __init__(self, name: str, cluster: Cluster, folder: Path, channel: Any) -> None:
+        self.name, self.caller = name, Caller(name, cluster.url, channel)
+        self._logs, self._folder, self._numbers = cluster.logs / "serve", folder, itertools.count()
+
+    def lines(self) -> dict[str, list[list[str]]]:
+        return records.access_lines(self._logs, self.name)
+
+    def counts(self, metrics: str) -> dict[str, float]:
+        return records.unlogged_counts(metrics, self._logs, self.name)
+
+    async def run(self, wave: list[Case], like: list[Run] = ()) -> list[Run]:
+        """It waits longer for whatever the runs that it should be `like` have seen."""
+        paths = (str(self._folder / f"{self.name}-{number}") for number in self._numbers)
+        runs = [Run(replace(case, journal=path)) for case, path in zip(wave, paths, strict=False)]
+        calls = [asyncio.ensure_future(self.caller.call(run.case, run.seen)) for run in runs]
+
+        def has_come_to_rest(run: Run, call: asyncio.Future) -> bool:
+            return call.done() or (
+                run.case.fate == "goes on" and run.journal.has("handler", "ready")
+            )
+
+        def has_caught_up(run: Run, other: Run) -> bool:
+            events = other.journal.events()
+            return all(
+                run.journal.has(*each) for each in events if each[1] in ("cancelled", "began")
+            )
+
+        await until(lambda: all(map(has_come_to_rest, runs, calls)))
+        await until(lambda: all(map(has_caught_up, runs, like)), PATIENCE_S / 2)
+        if any(case.fate for case in wave):
+            await _quiet(runs)
+            for run in runs:
+                run.journal.open()
+            await until(lambda: all(call.done() for call in calls), PATIENCE_S / 2)
+            await _quiet(runs)
+        await until(lambda: all(run.journal.is_settled() for run in runs), PATIENCE_S / 2)
+        for run, call in zip(runs, calls, strict=True):
+            if call.cancel():
+                run.seen = [*run.seen, "no answer"]
+        return runs
+
+
+async def _quiet(runs: list[Run]) -> None:
+    before = None
+    while before != (before := [run.journal.events() for run in runs]):
+        await asyncio.sleep(_QUIET_S)
+
+
+async def _compare(cluster: Cluster, names: list[str], folder: Path, waves: list) -> list[str]:
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
+        stock, ours = copies = [_Copy(name, cluster, folder, channel) for name in names]
+        assert [await each.caller.model.has_plugin.remote() for each in copies] == [False, True]
+        # A router bundles only once it has greeted the replica.
+        greetings = [Case(protocol, "relayed") for protocol in ("handle", "http", "grpc")]
+        for wave in [[*greetings, Case()] * 3] * 2:
+            await asyncio.gather(stock.run(wave), ours.run(wave))
+        expected, got = [await stock.run(waves[0])], []
+        for wave, following in itertools.zip_longest(waves, waves[1:], fillvalue=[]):
+            pair = await asyncio.gather(ours.run(wave, expected[-1]), stock.run(following))
+            got.append(pair[0]), expected.append(pair[1])
+        differences = []
+        for runs, stock_runs in zip(got, expected, strict=False):
+            differences += await _unexplained(stock, stock_runs, ours, runs)
+        return differences + await _miscounted(stock, ours)
+
+
+async def _unexplained(stock: _Copy, first: list[Run], ours: _Copy, runs: list[Run]) -> list[str]:
+    on_stock = {id(run): [other] for run, other in zip(runs, first, strict=True)}
+    for attempt in range(1, _STOCK_RUNS + 1):
+        lines, stock_lines, odd = ours.lines(), stock.lines(), {}
+        for run in runs:
+            possible = [other.observed(stock_lines) for other in on_stock[id(run)]]
+            if (observed := run.observed(lines)) not in possible and run.seen != [run.case.due]:
+                odd[id(run)] = "".join(
+                    f"\n    {key}, on stock: {possible[0][key]}\n    {key}, with it:  {value}"
+                    for key, value in observed.items()
+                    if value != possible[0][key]
+                )
+        runs = [run for run in runs if id(run) in odd]
+        if not runs or attempt == _STOCK_RUNS:
+            break
+        for run, other in zip(runs, await stock.run([run.case for run in runs]), strict=True):
+            on_stock[id(run)].append(other)
+        await asyncio.sleep(_QUIET_S)
+    return [f"{replace(run.case, journal='')}{odd[id(run)]}" for run in runs]
+
+
+async def _miscounted(stock: _Copy, ours: _Copy) -> list[str]:
+    end = time.monotonic() + 3 * PATIENCE_S
+    while time.monotonic() < end:
+        scraped = await asyncio.to_thread(metrics)
+        if (counts := ours.counts(scraped)) == (stock_counts := stock.counts(scraped)):
+            return []
+        await asyncio.sleep(0.5)
+    return [f"Counted but not logged, on stock: {stock_counts}; with it: {counts}"]
+
+
+def _pause_briefly() -> None:
+    sender._PAUSE_S = _PAUSE_S
+
+
+def _bundled() -> int:
+    seen = sys.modules["serve_ext._ray.bundles"].snapshot()
+    return round(seen["count"] * seen["mean_size"]) if seen else 0
+
+
+@contextmanager
+def _deployed(shape: Shape, names: list[str], folder: Path) -> Iterator[None]:
+    def run(name: str, *how: Any) -> None:
+        built = app.build(shape, folder, *how)
+        serve._run(built, name=name, route_prefix=f"/{name}", _blocking=False)
+
+    def are_running() -> bool:
+        return all(serve.status().applications[name].status == "RUNNING" for name in names)
+
+    helper = ray.remote(app.Helper).options(name="helper", namespace="differential").remote()
+    bundle = serve_ext.options(transport={} if shape.bundle == "auto" else {"bundle": shape.bundle})
+    try:
+        with plugin_active(False):
+            run(names[0], None, lambda deployment: deployment)
+        run(names[1], serve_ext.batch if shape.is_plain_def else None, bundle)
+        assert asyncio.run(until(are_running, 120)), serve.status()
+        yield
+    finally:
+        for name in names:
+            serve.delete(name, _blocking=False)
+        ray.kill(helper)
+        asyncio.run(until(lambda: not serve.status().applications.keys() & names, 120))
+
+
+def compare(cluster: Cluster, seed: int, waves: int) -> Report:
+    shape, drawn = draw(seed, waves)
+    names = [f"stock{seed}", f"ours{seed}"]
+    with tempfile.TemporaryDirectory() as path, mock.patch.object(sender, "_PAUSE_S", _PAUSE_S):
+        write_private_module(folder := Path(path))
+        with _deployed(shape, names, folder):
+            replicas = [*actors.replicas("Front", names[1]), *actors.replicas("Model", names[1])]
+            for actor in (*replicas, *actors.proxies().values()):
+                actors.inside(actor, _pause_briefly)
+            differences = asyncio.run(_compare(cluster, names, folder, drawn))
+            bundled = sum(actors.inside(replica, _bundled) for replica in replicas)
+    return Report(sum(map(len, drawn)), bundled, [f"{shape}: {each}" for each in differences])

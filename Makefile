@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 THROUGHPUT_MODE := RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1
 # Which tests the smoke targets run.
 SMOKE ?= smoke
+# The first and the last seed.
+DIFFERENTIAL ?= 0 19
 MATRIX_RAYS ?= 2.58 2.59 2.60 2.61
 MATRIX_PYTHONS ?= python3.10 python3.13
 # Ray publishes no wheel for these.
@@ -13,7 +15,7 @@ NO_WHEEL := python3.10-2.61
 MATRIX := $(filter-out $(NO_WHEEL),$(foreach python,$(MATRIX_PYTHONS),$(MATRIX_RAYS:%=$(python)-%)))
 
 .PHONY: test test-all lint unit smoke smoke-haproxy test-haproxy smoke-oldest installed matrix
-.PHONY: demo bench compare soak
+.PHONY: differential demo bench compare soak
 
 # One stamp for each extra of setup.cfg. Compiling now saves each of Ray's processes seconds.
 .PRECIOUS: $(VENV)/%.installed
@@ -22,11 +24,16 @@ $(VENV)/%.installed: setup.cfg pyproject.toml
 	$(BIN)/uv pip install -q --compile-bytecode --python $(BIN)/python -e '.[$*]' '$(RAY)'
 	touch $@
 
-test: lint $(VENV)/test.installed
+# With pip, which takes a CPU build where one is on offer.
+$(VENV)/torch.installed: $(VENV)/test.installed
+	$(BIN)/pip install -q 'torch==2.13.0'
+	touch $@
+
+test: lint $(VENV)/torch.installed
 	$(BIN)/pytest -q -n auto tests/unit -m 'not slow'
 	$(BIN)/pytest -q --ignore tests/unit -m 'not slow'
 
-test-all: lint unit
+test-all: lint $(VENV)/torch.installed unit
 	$(BIN)/pytest -q --ignore tests/unit
 
 lint: $(VENV)/lint.installed
@@ -64,6 +71,11 @@ matrix:
 		$(MAKE) unit smoke PYTHON=$${pair%-*} VENV=.venv-$$pair RAY="ray==$${pair##*-}.*" \
 			|| failed="$$failed $$pair"; \
 	done; echo "Ran: $(MATRIX). Failed:$${failed:- none}."; test -z "$$failed"
+
+# In Ray's default mode, and then in throughput mode.
+differential: $(VENV)/test.installed
+	$(BIN)/python -m testkit.differential $(DIFFERENTIAL)
+	$(THROUGHPUT_MODE) $(BIN)/python -m testkit.differential $(DIFFERENTIAL)
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo

@@ -193,7 +193,8 @@ class Router:
                 self.inner, asyncio.get_running_loop(), "", _NO_QUEUE_BOUND
             )
             section = SimpleNamespace(request_router_kwargs={KEY: {"deadline": deadline}})
-            self.adapter.configure(SimpleNamespace(request_router_config=section))
+            config = SimpleNamespace(request_router_config=section, user_configured_option_names=())
+            self.adapter.configure(config)
         self.update(replicas)
 
     def with_admission(self) -> "Router":

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from serve_ext._transport import family, wire
 from serve_ext._transport.family import Family
 
-# A cancellation may cross a request's end on the way. Ray then still cancels that request's calls.
+# A message may cross a request's end on the way. Ray then still cancels that request's calls.
 _CROSSING_S = 10.0
 # A router fetches a value at once. One that has not done so by then has died.
 _HELD_S = 600.0
@@ -30,11 +30,9 @@ class Host(Protocol):
     def pack(self, sealed: Any) -> tuple[Any, int] | None:
         """The packed value and its size. None if it has to be an object of its own."""
 
-    def pack_error(self, error: BaseException) -> bytes:
-        """Raises only if the error is to end the actor."""
+    def pack_error(self, error: BaseException) -> bytes: ...
 
-    def failure(self, packed_error: bytes) -> Any:
-        """The value that makes a caller raise this error."""
+    def ends_the_actor(self, error: BaseException) -> bool: ...
 
 
 class _Outbox:
@@ -71,7 +69,8 @@ class _Running:
         self.number, self.outbox = number, outbox
         self.family = Family()
         self.has_answered = False
-        self.collector: asyncio.Future[Any] | None = None
+        # For an actor call that has taken the request over, or yet may: (the result, the error).
+        self.outcome: asyncio.Future[tuple[Any, BaseException | None]] | None = None
 
     def cancel(self) -> None:
         if not self.family.is_cancelled:
@@ -119,20 +118,25 @@ class Receiver:
             if running := self._running.get((router, number)):
                 running.cancel()
 
-    async def collect(self, router: str, number: int) -> Any:
-        """The request's result, unless that is on its way already."""
+    async def hand_over(self, router: str, number: int) -> AsyncIterator[Any]:
+        """Ends one unary request in an actor call of its own, as if it had come that way.
+
+        First yields whether it can. If not, the result is on its way already.
+        """
         running = self._running.get((router, number))
         if running is None or running.has_answered:
-            return None
-        running.collector = asyncio.get_running_loop().create_future()
-        running.outbox.add(number, wire.COLLECTED)
+            yield False
+            return
+        outcome = running.outcome = running.outcome or asyncio.get_running_loop().create_future()
         try:
-            return await running.collector
-        except asyncio.CancelledError:
-            # Otherwise the request has cancelled itself, and its calls run on.
-            if not running.has_answered:
+            yield True
+            result, error = await asyncio.shield(outcome)
+        finally:
+            if not outcome.done():
                 running.cancel()
-            raise
+        if error:
+            raise error
+        yield result
 
     def fetch(self, key: int) -> Any:
         sealed, expiry = self._held.pop(key)
@@ -150,8 +154,6 @@ class Receiver:
                     await outbox.acknowledged.wait()
                 async for value in outputs:
                     self._answer(running, self._host.seal(value))
-        except asyncio.CancelledError:
-            outbox.add(number, wire.CANCELLED)
         except BaseException as error:
             self._fail(running, error)
         else:
@@ -161,9 +163,8 @@ class Receiver:
 
     def _answer(self, running: _Running, sealed: Any) -> None:
         running.has_answered = True
-        if running.collector:
-            if not running.collector.done():
-                running.collector.set_result(sealed)
+        if running.outcome:
+            running.outcome.set_result((sealed, None))
         elif packed := self._host.pack(sealed):
             running.outbox.add(running.number, wire.VALUE, *packed)
         else:
@@ -172,26 +173,34 @@ class Receiver:
             running.outbox.add(running.number, wire.HELD, key)
 
     def _fail(self, running: _Running, error: BaseException) -> None:
-        try:
-            packed = self._host.pack_error(error)
-        except BaseException as exit:
-            running.outbox.exit = exit
+        if self._host.ends_the_actor(error):
+            running.outbox.exit = error
             running.outbox.changed.set()
             return
-        if running.collector and not running.collector.done():
-            running.collector.set_result(self._host.failure(packed))
-        running.outbox.add(running.number, wire.ENDED, packed, len(packed))
+        event, packed = wire.ENDED, None
+        if isinstance(error, asyncio.CancelledError):
+            event = wire.CANCELLED if running.family.is_cancelled else wire.ABORTED
+        else:
+            try:
+                packed = self._host.pack_error(error)
+            except Exception as obstacle:
+                event, packed = wire.ABORTED, self._host.pack_error(obstacle)
+        if event == wire.ABORTED and not running.outcome:
+            running.outcome = asyncio.get_running_loop().create_future()
+        if not running.outcome:
+            running.has_answered = True
+        elif not running.outcome.done():
+            running.outcome.set_result((None, error))
+        running.outbox.add(running.number, event, packed, len(packed or b""))
 
     def _end(self, router: str, running: _Running) -> None:
-        running.has_answered, running.family.adopts = True, False
-        if running.collector:
-            running.collector.cancel()
-            running.collector = None
-        if running.family.children:
-            loop, key = asyncio.get_running_loop(), (router, running.number)
-            loop.call_later(_CROSSING_S, self._forget, key, context=Context())
+        running.family.adopts, key = False, (router, running.number)
+        is_uncollected = running.outcome and not running.has_answered
+        if running.family.children or is_uncollected:
+            running.outcome = running.outcome if is_uncollected else None
+            asyncio.get_running_loop().call_later(_CROSSING_S, self._forget, key, context=Context())
         else:
-            del self._running[router, running.number]
+            del self._running[key]
 
     def _forget(self, key: tuple[str, int]) -> None:
         self._running.pop(key).family.children.clear()

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -26,8 +26,10 @@ class Reply:
         self.error: BaseException | None = None
         self.packed_error: bytes | None = None
         self.is_cancelled = False
-        # Stands for the result, once the replica has agreed to put it there.
-        self.collector: Any = None
+        # For a unary request: makes the actor call that takes it over, and gives Ray's result.
+        self.take_over: Callable[[], Awaitable[Any]] | None = None
+        self.is_moving = False
+        self.successor: Any = None
         # The object of the bundle's stream that raised, if the whole bundle failed.
         self.failed_object: Any = None
         self._waiters: deque[_Waiter] = deque()
@@ -37,7 +39,7 @@ class Reply:
         return self.acknowledgement is not None or self.has_ended
 
     def is_readable(self) -> bool:
-        return self.has_ended or bool(self.values)
+        return bool(self.values or self.successor or (self.has_ended and not self.is_moving))
 
     def end(self, error: BaseException | None) -> None:
         self.error, self.has_ended = error, True

@@ -7,7 +7,8 @@ be acknowledged, so bundles grow with the load and a lone request never waits.
 import asyncio
 import itertools
 import pickle
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import suppress
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
@@ -40,9 +41,9 @@ class Link(Protocol):
 
     def cancel(self, numbers: list[int]) -> None: ...
 
-    def collect(self, number: int) -> Any: ...
-
     def fetch(self, key: int) -> Any: ...
+
+    async def take_over(self, number: int, metadata: Any) -> Any: ...
 
     def error_of(self, packed: Any) -> BaseException: ...
 
@@ -111,10 +112,20 @@ class Sender:
             # Any sooner, the message might overtake the bundle.
             self._cancel_soon(reply.number)
 
-    def collect(self, reply: Reply) -> None:
-        """Ask for the result as an object of its own."""
-        if not reply.is_readable() and reply.collector is None:
-            reply.collector = self.link.collect(reply.number)
+    def hand_over(self, reply: Reply) -> None:
+        """Have the rest of the request served by an actor call of its own."""
+        if reply.take_over and not (reply.is_moving or reply.is_readable()):
+            reply.is_moving = True
+            self._start(self._move(reply, reply.take_over))
+
+    async def _move(self, reply: Reply, find_successor: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            # If the replica has gone, the bundle's own stream says so.
+            with suppress(Exception):
+                reply.successor = await find_successor()
+        finally:
+            reply.is_moving = False
+            wake([reply])
 
     def _cancel_soon(self, number: int) -> None:
         if not self._to_cancel:
@@ -219,13 +230,12 @@ class Sender:
                 elif event == wire.HELD:
                     self.pause()
                     reply.values.append(self.link.fetch(detail))
-                elif event == wire.COLLECTED:
-                    reply.values.append(reply.collector)
-                elif event == wire.ENDED:
-                    reply.packed_error = detail
-                    reply.end(detail and self.link.error_of(detail))
-                    del replies[number]
                 else:
-                    replies.pop(number).end(self.link.cancellation())
+                    if event == wire.ABORTED:
+                        # What its caller then sees depends on Ray's release, so Ray decides.
+                        self.hand_over(reply)
+                    reply.packed_error = detail
+                    error = None if event == wire.ENDED else self.link.cancellation()
+                    replies.pop(number).end(self.link.error_of(detail) if detail else error)
         finally:
             wake(changed)

@@ -17,14 +17,15 @@ VALUE = 1
 # A value that is too large for a group. The router gets it with a FETCH of the detail. An object of
 # the bundle's own stream would share the bundle's fate, and `ray.cancel` on it would end them all.
 HELD = 2
-# The result is the reply to the router's COLLECT.
-COLLECTED = 3
 # Its detail is None, or the packed error.
-ENDED = 4
-CANCELLED = 5
+ENDED = 3
+CANCELLED = 4
+# It cancelled itself, or raised what cannot be serialised. On Ray's path, its actor call would have
+# failed without an answer. The detail is None, or the packed obstacle.
+ABORTED = 5
 
 # A router's other messages, each as (verb, the router's name, numbers).
-GREET, CANCEL, COLLECT, FETCH = "greet", "cancel", "collect", "fetch"
+GREET, CANCEL, FETCH = "greet", "cancel", "fetch"
 
 # Ray sends up to 100 KiB within a message, and more by way of its object store.
 MOST_BYTES = 96 * 1024

@@ -1,6 +1,7 @@
 """python -m testkit.differential [--waves N] FIRST_SEED LAST_SEED"""
 
 import argparse
+import logging
 import sys
 import time
 
@@ -15,6 +16,8 @@ def main() -> int:
     parser.add_argument("--waves", type=int, default=8)
     given, differences = parser.parse_args(), 0
     with observed_cluster() as cluster:
+        # Some results are unreadable on purpose.
+        logging.getLogger("ray._private.serialization").disabled = True
         cluster.start_serve_with_grpc()
         for seed in range(given.first, given.last + 1):
             start, report = time.monotonic(), compare(cluster, seed, given.waves)

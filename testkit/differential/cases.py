@@ -65,7 +65,7 @@ def draw(seed: int, waves: int) -> tuple[Shape, list[list[Case]]]:
         # In turn, so that a few seeds meet them all.
         threading=[*THREADING][seed % len(THREADING)],
         limit=chance.choice([None, 32]),
-        bundle=chance.choice(["auto", "auto", True, True, False]),
+        bundle=chance.choice(["auto", "auto", "auto", True, True, True, True, False]),
         is_fastapi=chance.random() < 0.5,
         is_plain_def=chance.random() < 0.3,
     )
@@ -107,7 +107,10 @@ def _quick(chance: random.Random) -> Case:
         )
     parts = RESULTS if part == "result" else ERRORS
     is_private = case.way == "chained" and chance.random() < 0.4
-    return replace(case, **{part: "private" if is_private else chance.choice([*parts])})
+    name = "private" if is_private else chance.choice([*parts])
+    # On these two ways, that error ends a stock replica.
+    is_fatal = name == "holds a pointer" and case.way in ("dispatch", "broadcast")
+    return replace(case, way="model" if is_fatal else case.way, **{part: name})
 
 
 def _waiting(chance: random.Random) -> Case:

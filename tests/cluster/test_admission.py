@@ -372,3 +372,33 @@ def test_once_callers_keep_hanging_up_the_newest_is_served_first(cluster, gates)
     gates.open()
     assert all(map(got, queued))
     assert gates.log()[3] == "newest"
+
+
+@pytest.mark.parametrize("way", ["dispatch", "broadcast"])
+def test_dispatch_and_broadcast_keep_the_budget_and_count_once(cluster, gates, way):
+    class Both(Gated):
+        async def terms(self, _):
+            return terms_here()
+
+    async def call(method, argument):
+        if way == "broadcast":
+            return (await handle.broadcast(method, argument).results_async())[0]
+        chosen = handle.options(method_name=method)
+        async with chosen.choose_replica(argument) as selection:
+            return await chosen.dispatch(selection, argument)
+
+    def counted():
+        from serve_ext._ray import load
+
+        sample = load.snapshot()["sample"]
+        return sample["offered"], sample["begun"]
+
+    handle = serve.run(deployment(Both).bind(gates.folder))
+    with serve_ext.request(timeout_s=50, priority="low"):
+        left_s, priority = asyncio.run(call("terms", None))
+    assert (30 < left_s < 50, priority) == (True, "low")
+    wait_until(lambda: inside(replicas("Both")[0], counted)[1])
+    assert inside(replicas("Both")[0], counted) == (1, 1)
+    with serve_ext.request(timeout_s=1), pytest.raises(TimeoutError):
+        asyncio.run(call("__call__", "slow"))
+    gates.wait_for("cancelled-slow")

@@ -21,9 +21,11 @@ from ray.serve.generated import serve_pb2, serve_pb2_grpc
 from starlette.responses import StreamingResponse
 
 import serve_ext
+from serve_ext._transport.adapter import result
 from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
+from testkit.differential.journal import until
 from tests.cluster.helpers import HAPROXY, doctor
 
 pytestmark = pytest.mark.skipif(HAPROXY, reason="Throughput mode keeps Ray's gRPC transport")
@@ -403,3 +405,58 @@ def test_a_replica_that_stops_taking_bundles_gets_its_requests_by_rays_path(clus
     warm(lambda: got(handle.echo.remote()), True, "Worker")
     inside(replicas("Worker")[0], serve_ext.deactivate)
     assert list(map(got, [handle.echo.remote(n) for n in range(20)])) == list(range(20))
+
+
+@both_ways
+def test_an_error_that_cannot_be_encoded_fails_alone_and_spares_the_replica(cluster, bundle):
+    class Picky(Worker):
+        async def __call__(self, request):
+            if (text := await request.json()) != "good":
+                raise ValueError(f"unknown text {text}")
+            return await self.wait(text)
+
+        def refuse(self, text):
+            raise ValueError(text)
+
+    def post(text):
+        return requests.post(cluster.url, json=text, timeout=60).status_code
+
+    handle = serve.run(deployment(bundle)(Picky).bind())
+    warm(lambda: [post("warm"), got(handle.echo.remote())], bundle, "Picky")
+    with ThreadPoolExecutor(10) as threads:
+        statuses = threads.map(post, ["good"] * 4 + ["\ud800"] + ["good"] * 4)
+        wait_until(lambda: len(got(handle.seen.remote())) == 8)
+        handle.open.remote("good")
+        assert list(statuses) == [200] * 4 + [500] + [200] * 4
+    with pytest.raises(UnicodeEncodeError):
+        got(handle.refuse.remote("\ud800"))
+    assert len(got(handle.seen.remote())) == 8
+
+
+def test_a_fault_of_ours_while_sending_never_runs_a_request_twice(cluster, mocker, faults):
+    handle = serve.run(deployment(True)(Worker).bind())
+    got(handle.open.remote("once"))
+    warm(lambda: got(handle.echo.remote()), True, "Worker")
+    mocker.patch.object(result.BundledResult, "__init__", side_effect=KeyError)
+    assert got(handle.wait.remote("once")) == "once"
+    mocker.stopall()
+    assert got(handle.seen.remote()) == ["began once"]
+    faults.remove("bundling a request")
+
+
+def test_the_results_of_a_requests_finished_tasks_are_not_kept(cluster):
+    class Maker(Worker):
+        async def __call__(self):
+            actor = ray.get_actor("maker", "tests")
+            made = [actor.make.remote("large") for _ in range(3)]
+            ids = {each.hex() for each in made}
+            await asyncio.gather(*made)
+            del made
+            counts = ray._private.worker.global_worker.core_worker.get_all_reference_counts
+            return await until(lambda: not ids & counts().keys())
+
+    actor = ray.remote(Worker).options(name="maker", namespace="tests").remote()
+    handle = serve.run(deployment(True)(Maker).bind())
+    warm(lambda: got(handle.echo.remote()), True, "Maker")
+    assert got(handle.remote())
+    ray.kill(actor)

@@ -122,6 +122,14 @@ def test_yaml_decides_the_limit(cluster, tmp_path):
     assert "Set max_ongoing_requests=16" in apps["default"].message
 
 
+def test_options_in_yaml_are_merged_into_those_from_the_code(cluster, tmp_path):
+    unrelated, shorter = {"max_backoff_s": 1}, our_options(admission={"timeout_s": 20})
+    for router, budget in ((unrelated, 50), (shorter, 20)):
+        app = application(module="options_app", request_router_config=router)
+        deploy(cluster, tmp_path, config(cluster, app))
+        wait_until(lambda: post(cluster) == {"limit": 5, "budget": budget})  # noqa: B023
+
+
 @pytest.mark.slow
 def test_serve_run_on_the_output_of_serve_build(fresh_cluster, tmp_path):
     path = tmp_path / "built.yaml"

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -222,3 +223,13 @@ def test_large_bodies_wait_outside(cluster):
     body = b"x" * 20_000_000
     with ThreadPoolExecutor(20) as threads:
         assert max(held for *_, held in threads.map(upload, range(20))) <= 10
+
+
+def test_a_false_content_length_leaves_the_window_alone(cluster):
+    handle = serve.run(Model.bind(0, 0.01))
+    outcomes(handle, 200)
+    for _ in range(10):
+        with socket.create_connection(("127.0.0.1", cluster.port), timeout=60) as client:
+            client.sendall(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 999999999999\r\n\r\nx")
+            assert b" 200 " in client.recv(100)
+    assert window()[1] != "payload bytes"

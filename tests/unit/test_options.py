@@ -68,6 +68,18 @@ def test_options_merge_and_keep_the_users_router_config():
     assert router_config(original).request_router_kwargs == {"a": 1}
 
 
+@pytest.mark.parametrize(
+    ("later", "max_s", "multiplier"),
+    [(None, 5, 3), ({"deadline": {"max_s": 7}}, 7, 3), ({"deadline": {"max_s": "x"}}, 5, 3)],
+)
+def test_a_later_router_config_keeps_the_options_that_it_does_not_name(later, max_s, multiplier):
+    original = serve_ext.options(deadline={"max_s": 5, "multiplier": 3})(deployment())
+    kwargs = {"serve_ext": later} if later else {}
+    changed = original.options(request_router_config={"request_router_kwargs": kwargs})
+    deadline = LastGood().update("name", changed._deployment_config).deadline
+    assert (deadline.max_s, deadline.multiplier) == (max_s, multiplier)
+
+
 def test_options_in_the_wrong_place():
     with pytest.raises(TypeError, match=r"above @serve\.deployment"):
         serve_ext.options()(type("Model", (), {}))

@@ -143,4 +143,4 @@ class Backlog(Generic[T]):
 def _is_due(ticket: Ticket[T], owed: Sequence[float], rivals: Iterable[Ticket[T]]) -> bool:
     priority = ticket.terms.priority
     higher = (rival for rival in rivals if rival.terms.priority < priority)
-    return owed[priority] >= 1 and all(ticket.since < rival.since for rival in higher)
+    return owed[priority] >= 1 and all(ticket.since <= rival.since for rival in higher)

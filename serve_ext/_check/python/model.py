@@ -37,15 +37,15 @@ class Deployment:
         """Each replaces the earlier one whole, but what `serve_ext.options` set is merged."""
         result = self._replaced(settings, spots)
         if "request_router_config" in settings and KEY in self.settings:
-            earlier, later = self.settings[KEY], result._written_options()
+            earlier, later = self.settings[KEY], result.written_options()
             result.settings[KEY] = UNKNOWN if earlier is UNKNOWN else merged(earlier, later)
         return result
 
     def our_options(self) -> Any:
-        written = UNKNOWN if UNKNOWN in self.settings else self._written_options()
+        written = UNKNOWN if UNKNOWN in self.settings else self.written_options()
         return self.settings.get(KEY, written)
 
-    def _written_options(self) -> Any:
+    def written_options(self) -> Any:
         ours = self.settings.get("request_router_config", {})
         for key in ("request_router_kwargs", KEY):
             ours = ours.get(key, ours.get(UNKNOWN, {})) if isinstance(ours, dict) else UNKNOWN

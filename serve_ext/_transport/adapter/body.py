@@ -62,13 +62,34 @@ def _messages(request: Any) -> list[dict[str, Any]]:
     return list(queue._message_queue) if queue else []
 
 
-class Receive:
-    """ASGI's `receive` for a body that came along. It calls the proxy only if asked for more."""
+class _Receive:
+    """ASGI's `receive` for a bundled request."""
 
-    def __init__(self, body: bytes, from_proxy: Any, request: Family) -> None:
-        self._body: bytes | None = body
+    def __init__(self, from_proxy: Any, request: Family) -> None:
         self._from_proxy = from_proxy
         self._request = request
+
+    async def __call__(self) -> dict[str, Any]:
+        message: dict[str, Any] = await self._from_proxy()
+        if message["type"] == "http.disconnect":
+            # On Ray's path the cancellation comes first, and so spares the calls made from now on.
+            self._request.adopts = False
+        return message
+
+
+class Fetched(_Receive):
+    """For a body that is still with the proxy. Ray starts the fetching."""
+
+    async def fetch_until_disconnect(self) -> None:
+        await self._from_proxy.fetch_until_disconnect()
+
+
+class Carried(_Receive):
+    """For a body that came along. It calls the proxy only if asked for more."""
+
+    def __init__(self, body: bytes, from_proxy: Any, request: Family) -> None:
+        super().__init__(from_proxy, request)
+        self._body: bytes | None = body
         self._listening: asyncio.Task[None] | None = None
 
     async def __call__(self) -> dict[str, Any]:
@@ -85,6 +106,6 @@ class Receive:
             self._from_proxy.fetch_until_disconnect()
         )
         while True:
-            message: dict[str, Any] = await self._from_proxy()
+            message = await super().__call__()
             if message["type"] != "http.request":
                 return message

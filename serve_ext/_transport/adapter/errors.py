@@ -4,7 +4,11 @@ import traceback
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError, TaskCancelledError
+from ray.exceptions import (
+    RayError,
+    RayTaskError,
+    TaskCancelledError,
+)
 from ray.serve import context
 
 from serve_ext.extension import is_marked
@@ -20,14 +24,6 @@ class Unopened(RayTaskError):  # type: ignore[misc]
 
     def to_bytes(self) -> bytes:
         return self._packed
-
-
-def pack(error: BaseException) -> bytes:
-    """If the error cannot be serialised, the caller hears why, as on Ray's path."""
-    try:
-        return _packed(error)
-    except Exception as obstacle:
-        return _packed(obstacle)
 
 
 def keep_encodable(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
@@ -54,7 +50,7 @@ def raisable(error: BaseException) -> BaseException:
     return error.as_instanceof_cause() if isinstance(error, RayTaskError) else error
 
 
-def _packed(error: BaseException) -> bytes:
+def pack(error: BaseException) -> bytes:
     cause = error.cause if isinstance(error, RayTaskError) else error
     trace = "".join(traceback.format_exception(error))
     worker = ray._private.worker.global_worker

@@ -17,6 +17,7 @@ EXTENSION = Extension(
     hooks=(
         Hook(REQUEST_ROUTED, router.route),
         Hook(Target(_REPLICA, "Replica.handle_request_streaming"), replica.serve_bundle),
+        Hook(Target(_REPLICA, "Replica.handle_request_with_rejection"), replica.hand_over),
         Hook(REPLICA_RESERVES, replica.hear),
         Hook(REPLICA_UNPACKS, replica.begin_request),
         Hook(Target(_REPLICA, "Replica._drain_ongoing_requests"), replica.drain),
@@ -33,6 +34,7 @@ EXTENSION = Extension(
         Target(_CONTEXT, "_remove_in_flight_request"),
         Target(_CONTEXT, "_get_serve_request_context"),
         Target(_HTTP, "ASGIReceiveProxy.fetch_until_disconnect"),
+        Target("ray.serve._private.replica_result", "ActorReplicaResult", ("with_rejection",)),
         *codec.NEEDS,
         Target("ray._raylet", "async_task_id"),
         having(_REPLICA, "UserCallableWrapper", "_run_user_code_in_separate_thread"),

@@ -13,6 +13,7 @@ from typing import Any
 from ray._raylet import async_task_id  # type: ignore[attr-defined]
 from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve._private.common import RequestMetadata
+from ray.serve._private.replica_result import ActorReplicaResult
 
 from serve_ext._transport import wire
 from serve_ext._transport.adapter import errors
@@ -55,8 +56,12 @@ class ActorLink:
         # Its outcome is read, or Ray would print it as unhandled if the replica has died.
         self._say(wire.CANCEL, numbers).future()
 
-    def collect(self, number: int) -> Any:
-        return self._say(wire.COLLECT, [number])
+    async def take_over(self, number: int, metadata: Any) -> Any:
+        """Ray's own result for the request, or None if that is on its way in a group."""
+        method = self._actor.handle_request_with_rejection.options(num_returns="streaming")
+        objects = method.remote(self._metadata, self._name, number)
+        result = ActorReplicaResult(objects, metadata, with_rejection=True)
+        return result if (await result.get_rejection_response()).accepted else None
 
     def fetch(self, key: int) -> Any:
         return self._say(wire.FETCH, [key])

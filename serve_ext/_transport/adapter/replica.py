@@ -5,10 +5,11 @@ import pickle
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from ray.exceptions import AsyncioActorExit
-from ray.serve._private.common import StreamingHTTPRequest
+from ray.serve._private.common import ReplicaQueueLengthInfo, StreamingHTTPRequest
 
 from serve_ext._transport import family, wire
 from serve_ext._transport.adapter import body, codec, errors
@@ -36,7 +37,7 @@ class _Host:
 
     seal = staticmethod(codec.seal)
     pack = staticmethod(codec.pack)
-    failure = errors.Unopened
+    pack_error = staticmethod(errors.pack)
 
     async def handle(self, request: Any) -> AsyncGenerator[Any, None]:
         pickled_metadata, packed_args, packed_kwargs, content = request
@@ -57,10 +58,8 @@ class _Host:
                     value = metadata.grpc_context, value.SerializeToString()
                 yield value
 
-    def pack_error(self, error: BaseException) -> bytes:
-        if isinstance(error, AsyncioActorExit):
-            raise error  # Ray must see it end an actor task.
-        return errors.pack(error)
+    def ends_the_actor(self, error: BaseException) -> bool:
+        return isinstance(error, AsyncioActorExit)
 
 
 def _asking_late(request: Any) -> Any:
@@ -78,6 +77,17 @@ def serve_bundle(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
     return host.receiver.serve(router, bundle)
 
 
+def hand_over(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
+    async def outputs() -> AsyncGenerator[Any, None]:
+        async with aclosing(vars(replica)[_HOST].receiver.hand_over(*args[1:])) as steps:
+            yield ReplicaQueueLengthInfo(await anext(steps), 0)
+            async for result in steps:
+                yield result
+
+    is_ours = args and args[0].call_method == wire.TOKEN and _HOST in vars(replica)
+    return outputs() if is_ours else wrapped(*args, **kwargs)
+
+
 async def hear(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
     if args[1:] != (wire.TOKEN,):
         return await wrapped(*args, **kwargs)
@@ -87,8 +97,6 @@ async def hear(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
     if _HOST not in vars(replica):
         return False
     receiver = vars(replica)[_HOST].receiver
-    if verb == wire.COLLECT:
-        return await receiver.collect(router, *numbers)
     if verb == wire.FETCH:
         return receiver.fetch(*numbers)
     receiver.cancel(router, numbers)
@@ -104,10 +112,12 @@ def _can_take_bundles(replica: Any) -> bool:
 def begin_request(wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
     unpacked = wrapped(*args, **kwargs)
     with contained("beginning a request"):
-        if (content := _body.get()) is not None and (parent := family.current.get()):
-            _body.set(None)
+        if args[0].is_http_request and (parent := family.current.get()):
             (scope, from_proxy), *rest = unpacked
-            return (scope, body.Receive(content, from_proxy, parent)), *rest
+            content = _body.get()
+            _body.set(None)
+            kind = body.Fetched if content is None else partial(body.Carried, content)
+            return (scope, kind(from_proxy, parent)), *rest
     return unpacked
 
 

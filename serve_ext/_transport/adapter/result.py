@@ -22,9 +22,9 @@ from serve_ext._transport.sender import Sender
 class BundledResult(ReplicaResult):  # type: ignore[misc]
     """Streams are bundled only for proxies, which read them asynchronously and by value."""
 
-    def __init__(self, sender: Sender, reply: Reply, request_id: str) -> None:
+    def __init__(self, sender: Sender, reply: Reply, metadata: Any) -> None:
         self._sender, self._reply = sender, reply
-        self._request_id = request_id
+        self._request_id = metadata.request_id
         self._reference: Any = None
         self._has_raised = False
         if parent := family.current.get():
@@ -45,6 +45,8 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
     def get(self, timeout_s: float | None) -> Any:
         if not self._reply.block_until(self._reply.is_readable, timeout_s):
             raise GetTimeoutError("Get timed out: some object(s) not ready.")
+        if successor := self._reply.successor:
+            return successor.get(timeout_s)
         if not self._reply.values:
             self._raise(RequestCancelledError(self._request_id))
         value = self._reply.values[0]
@@ -56,6 +58,8 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
 
     async def get_async(self) -> Any:
         await self._reply.until(self._reply.is_readable)
+        if successor := self._reply.successor:
+            return await successor.get_async()
         if not self._reply.values:
             self._raise(asyncio.CancelledError())
         return await _value_of(self._reply.values[0])
@@ -79,25 +83,29 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
         self._reply.when_ended(callback)
 
     def cancel(self) -> None:
-        if not self._reply.has_ended:
+        if successor := self._reply.successor:
+            successor.cancel()
+        elif not self._reply.has_ended:
             with suppress(RuntimeError):  # The router's loop has closed.
                 self._sender.loop.call_soon_threadsafe(self._sender.cancel, self._reply)
 
     def to_object_ref(self) -> Any:
         self._ask_for_a_reference()
         self._reply.block_until(self._reply.is_readable, None)
-        return self._as_reference()
+        successor = self._reply.successor
+        return successor.to_object_ref() if successor else self._as_reference()
 
     async def to_object_ref_async(self) -> Any:
         self._ask_for_a_reference()
         await self._reply.until(self._reply.is_readable)
-        return self._as_reference()
+        successor = self._reply.successor
+        return await successor.to_object_ref_async() if successor else self._as_reference()
 
     def _ask_for_a_reference(self) -> None:
         """The replica answers at once: it agrees, or the result is already on its way."""
         if not self._reply.has_ended:
             self._sender.loop.call_soon_threadsafe(
-                self._sender.collect, self._reply, context=Context()
+                self._sender.hand_over, self._reply, context=Context()
             )
         self._sender.pause()
 

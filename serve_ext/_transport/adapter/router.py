@@ -135,8 +135,10 @@ def _prepare(replica: Any, request: Any) -> tuple[BundledResult, Callable[[], No
 
     catch_up = body.catch_up if metadata.is_http_request and body.is_awaited(request) else None
     reply = sender.new_reply()
+    if not metadata.is_streaming:
+        reply.take_over = partial(sender.link.take_over, reply.number, metadata)
     send = partial(sender.send, reply, Outgoing(build, catch_up, parent))
-    return BundledResult(sender, reply, metadata.request_id), send
+    return BundledResult(sender, reply, metadata), send
 
 
 def _can_carry(metadata: Any) -> bool:

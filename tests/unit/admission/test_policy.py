@@ -168,6 +168,22 @@ def test_clients_that_timed_out_in_a_stall_do_not_keep_timing_out():
     assert {each.outcome for each in requests if each.at > 20} == {"answered"}
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_lower_priority_never_waits_less_than_it_would_have(seed):
+    def starts(priority):
+        chance, requests = random.Random(seed), offered(2, seconds=10, seed=seed)
+        for each in (marked := chance.sample(requests, 8)):
+            each.priority = priority
+        served(requests)
+        return [each.started_at for each in marked]
+
+    # The others among them, which now wait, no longer stand in its way.
+    slack_s = 8 * 1.2 * RUN_S
+    assert all(
+        low > usual - slack_s for low, usual in zip(starts(LOW), starts(NORMAL), strict=True)
+    )
+
+
 def test_priorities_are_strict_but_for_a_small_share():
     requests = [Request(0, 0.01, priority=each) for each in (LOW, NORMAL, HIGH) * 1000]
     first = sorted(served(requests), key=lambda each: each.started_at)[:1000]

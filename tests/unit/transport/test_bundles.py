@@ -46,6 +46,9 @@ class Replica:
     def fetch(self, key):
         return self.receiver.fetch(key)
 
+    def ends_the_actor(self, error):
+        return False
+
     def pack_error(self, error):
         return b"KeyError"
 

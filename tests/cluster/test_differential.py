@@ -1,0 +1,20 @@
+"""A quick sample of the differential suite. `make differential` is the long run."""
+
+import pytest
+
+from testkit.differential.cases import draw
+from testkit.differential.compare import compare
+from tests.cluster.helpers import HAPROXY
+
+WAVES = 3
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(0, marks=[pytest.mark.smoke, pytest.mark.core]), 7, 8]
+)
+def test_generated_apps_mean_the_same_with_the_import(cluster, seed):
+    report = compare(cluster, seed, WAVES)
+    assert not report.differences, "\n".join(report.differences)
+    shape = draw(seed, WAVES)[0]
+    if shape.bundle and shape.threading != "shared loop" and not HAPROXY:
+        assert report.bundled > report.requests / 2

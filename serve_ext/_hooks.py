@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import wrapt
@@ -92,6 +93,26 @@ class Hook:
         is_property = isinstance(self.target.resolve(), property)
         factory = _WrappedProperty if is_property else wrapt.FunctionWrapper
         return wrap(self.target.module, self.target.path, self.wrapper, factory)
+
+
+@dataclass(frozen=True)
+class InnerHook(Hook):
+    """Wraps the function beneath a target's decorator, and so runs where that decorator runs it."""
+
+    def apply(self) -> Callable[[], object]:
+        decorated = inspect.unwrap(self.target.resolve(), stop=lambda each: bool(_inner_cell(each)))
+        if not (cell := _inner_cell(decorated)):
+            raise Mismatch(f"needs {self.target.path} to be decorated, found a plain function")
+        return wrap(cell, "cell_contents", self.wrapper)
+
+
+def _inner_cell(function: Any) -> Any:
+    """Where the innermost decorator keeps the function that it calls."""
+    if type(function) is not FunctionType or not hasattr(function, "__wrapped__"):
+        return None
+    inner = function.__wrapped__
+    cells = () if hasattr(inner, "__wrapped__") else function.__closure__ or ()
+    return next((cell for cell in cells if cell.cell_contents == inner), None)
 
 
 def wrap(

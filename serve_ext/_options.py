@@ -38,7 +38,7 @@ class BatchingOptions:
 
     auto_limit: bool = True
     on_conflict: str = "warn"
-    adaptive: bool = True
+    adaptive: bool | str = "auto"
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,7 @@ _SECONDS = _Rule(
     {"type": "number", "exclusiveMinimum": 0},
 )
 _FLAG = _one_of("true or false", True, False)
+_FLAG_OR_AUTO = _one_of("true, false or 'auto'", True, False, "auto")
 _RULES: dict[str, dict[str, _Rule]] = {
     "deadline": {
         "initial_s": _SECONDS,
@@ -123,9 +124,9 @@ _RULES: dict[str, dict[str, _Rule]] = {
     "batching": {
         "auto_limit": _FLAG,
         "on_conflict": _one_of("'warn' or 'error'", "warn", "error"),
-        "adaptive": _FLAG,
+        "adaptive": _FLAG_OR_AUTO,
     },
-    "transport": {"bundle": _one_of("true, false or 'auto'", True, False, "auto")},
+    "transport": {"bundle": _FLAG_OR_AUTO},
     "admission": {
         "timeout_s": _SECONDS.or_none(),
         "shed": _FLAG,

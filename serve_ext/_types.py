@@ -48,7 +48,7 @@ class BatchingSection(TypedDict, total=False):
 
     auto_limit: bool
     on_conflict: Literal["warn", "error"]
-    adaptive: bool
+    adaptive: bool | Literal["auto"]
 
 
 class TransportSection(TypedDict, total=False):

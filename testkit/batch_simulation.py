@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from serve_ext._batching.batcher import Batcher
 from serve_ext._batching.function import BatchedFunction
@@ -34,12 +35,31 @@ def _slowed(cost: Cost, factor: Callable[[float], float]) -> Cost:
     return lambda lengths, chance: cost(lengths, chance) * factor(now())
 
 
+def _compiled(shape_of: Callable[[int], int]) -> Cost:
+    """The first batch of each shape takes 2 s more."""
+    shapes: WeakKeyDictionary[random.Random, set[int]] = WeakKeyDictionary()
+
+    def cost(lengths: list[float], chance: random.Random) -> float:
+        seen, shape = shapes.setdefault(chance, set()), shape_of(len(lengths))
+        is_new = shape not in seen
+        seen.add(shape)
+        return 0.05 + 0.001 * shape + 2 * is_new
+
+    return cost
+
+
 COSTS: dict[str, Cost] = {
     "flat": lambda lengths, chance: 0.1 + 0.0005 * len(lengths),
     "linear": lambda lengths, chance: 0.002 + 0.005 * len(lengths),
     "stepped": lambda lengths, chance: 0.02 * math.ceil(len(lengths) / 8) ** 1.5,
     "padded": lambda lengths, chance: 0.008 + 0.001 * len(lengths) * max(lengths),
     "noisy": lambda lengths, chance: (0.03 + 0.002 * len(lengths)) * chance.lognormvariate(0, 0.4),
+    # A batch lasts as long as its longest output.
+    "heavy tail": lambda lengths, chance: (
+        0.01 * max(min(chance.paretovariate(1.3), 100) for _ in lengths)
+    ),
+    "compiled, padded": _compiled(lambda size: 1 << (size - 1).bit_length()),
+    "compiled, exact": _compiled(lambda size: size),
 }
 for _name in ("flat", "padded"):
     COSTS[f"{_name}, stalls"] = _stalling(COSTS[_name])
@@ -73,6 +93,8 @@ class Outcome(NamedTuple):
     batches: list[tuple[float, int, int]]
     # The calls a second that the replica believes, at the end, that it could serve.
     capacity: float
+    # Of the requests after the warm-up.
+    failed_share: float
 
     @property
     def sizes(self) -> list[int]:
@@ -89,10 +111,10 @@ class Replica:
         ceiling: int,
         requests: int,
         limit: float | None,
-        adaptive: bool,
+        adaptive: bool | str,
         timeouts: Mapping[str, float],
     ) -> None:
-        self.window = Window(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * requests), cold=requests)
+        self.window = Window(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * requests))
         self.ongoing = 0
         self._ceiling, self._limit, self._adaptive = ceiling, limit, adaptive
         self._timeouts = timeouts
@@ -107,10 +129,20 @@ class Replica:
         need = need_of(
             sizes, self._ceiling, concurrency, DEFAULT_LIMIT, self._timeouts, size_of_a_call
         )
-        self.window.needs[0] = need
+        self.window.learn(0, need)
+        asyncio.get_running_loop().call_later(0.002, self._admit)
         return need.largest_batch
 
-    def adaptive(self, loop) -> bool:
+    def is_full(self) -> bool:
+        return self.ongoing >= self.limit()
+
+    def stock_limit(self) -> float:
+        return self._limit or DEFAULT_LIMIT
+
+    def has_users_limit(self, loop) -> bool:
+        return bool(self._limit)
+
+    def adaptive(self, loop) -> bool | str:
         return self._adaptive
 
     def request_of(self, call) -> int:
@@ -124,7 +156,8 @@ class Replica:
 
     admission_report = None
     queue_length = batch_started = batch_ended = ran_out_of_memory = _ignore
-    blocked_its_loop = isolated = leave_request = _ignore
+    blocked_its_loop = isolated = leave_request = will_run = has_run = _ignore
+    are_callers_on_their_way = late_callers = _ignore
 
     async def serve(self, batcher: Batcher, length: float) -> None:
         loop = asyncio.get_running_loop()
@@ -158,7 +191,7 @@ def _length(chance: random.Random) -> float:
 def _schedule(cost: Cost, arrivals: Arrivals, seed: int, end_s: float) -> list[float]:
     chance = random.Random(seed)
     full = [cost([_length(chance) for _ in range(CEILING)], chance) for _ in range(200)]
-    rate = arrivals.load * CEILING / statistics.mean(full) / arrivals.burst
+    rate = arrivals.load * CEILING / statistics.mean(full[1:]) / arrivals.burst
     starts = itertools.accumulate(chance.expovariate(rate) for _ in itertools.count())
     starts = itertools.takewhile(lambda start: start < end_s, starts)
     return sorted(start + 0.0002 * n for start in starts for n in range(arrivals.burst))
@@ -168,7 +201,7 @@ def simulate(
     cost: Cost,
     arrivals: Arrivals,
     seed: int = 0,
-    adaptive: bool = True,
+    adaptive: bool | str = "auto",
     ceiling: int = CEILING,
     wait_s: float = WAIT_S,
     knows_lengths: bool = False,
@@ -185,7 +218,7 @@ def simulate(
     replica = Replica(
         ceiling, requests, limit or (None if adaptive else 2 * CEILING), adaptive, timeouts
     )
-    latencies, batches, span = [], [], [0.0, 0.0]
+    latencies, failures, batches, span = [], [], [], [0.0, 0.0]
 
     async def handler(items):
         if now() >= warm_up_s:
@@ -201,8 +234,11 @@ def simulate(
 
     async def request():
         start = now()
-        with contextlib.suppress(MemoryError):
+        try:
             await replica.serve(batcher, _length(lengths))
+        except (MemoryError, ValueError):
+            failures.extend([start] * (now() >= warm_up_s))
+        else:
             # The rate is taken from answer to answer, so it matters little where a batch ends.
             span[now() >= warm_up_s] = now()
             if now() >= warm_up_s:
@@ -224,4 +260,5 @@ def simulate(
     on_virtual_clock(load())
     rate = len(latencies) / (span[1] - span[0])
     p99_s = statistics.quantiles(latencies, n=100, method="inclusive")[98]
-    return Outcome(rate, p99_s, batches, 1 / batcher.function.tuner.best_call_s(math.inf))
+    capacity = 1 / batcher.function.tuner.best_call_s(math.inf)
+    return Outcome(rate, p99_s, batches, capacity, len(failures) / len(failures + latencies))

@@ -3,6 +3,7 @@
 import asyncio
 from contextvars import copy_context
 
+from serve_ext import _permits
 from serve_ext._admission import scope
 from serve_ext._batching import deadlock
 from serve_ext._batching.call import Call, current_batch, current_flow
@@ -36,6 +37,7 @@ class Batcher:
         if flow := current_flow.get():
             call.flow, queue.planner.has_lists = flow, True
         call.context = copy_context()
+        _permits.parking(call.future)
         queue.arrivals.append(call)
 
     def configure(self, settings: Settings) -> None:

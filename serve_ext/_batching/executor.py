@@ -30,7 +30,7 @@ class _PartlyStreamed(Exception):
 
 
 class Executor:
-    """Calls a batch handler, and retries parts of a failed batch if errors are isolated."""
+    """Calls a batch handler, and retries parts of a batch that was too large or has a bad item."""
 
     def __init__(
         self,
@@ -38,11 +38,11 @@ class Executor:
         host: Host,
         as_stock: bool,
         isolate_errors: bool,
-        on_failure: Callable[[Sequence[Call], BaseException], None],
+        is_too_large: Callable[[Sequence[Call], BaseException], bool],
         stopwatch: LoopStopwatch | None,
     ) -> None:
         self._timed = stopwatch.timed if stopwatch else lambda work: work
-        self._on_failure = on_failure
+        self._is_too_large = is_too_large
         self.streams = inspect.isasyncgenfunction(handler)
         self._as_stock = as_stock
         # On stock, a stream runs to its end whether or not it is read.
@@ -68,7 +68,7 @@ class Executor:
         while groups:
             group = groups.pop()
             if group is not calls:
-                await turns.reading()
+                await turns.reading(partial(self._host.late_callers, calls))
                 group = [call for call in group if not call.future.done()]
             if not group:
                 continue
@@ -123,7 +123,8 @@ class Executor:
         retriable = not isinstance(error, _PartlyStreamed)
         error = error if retriable else error.__cause__ or error
         with contained("learning from a failed batch"):
-            self._on_failure(group, error)
+            if self._is_too_large(group, error) and retriable and not stopped:
+                return [*untried, group[len(group) // 2 :], group[: len(group) // 2]]
         isolation = self._isolation
         withheld = RuntimeError(_WITHHELD.format(kind=type(error).__name__))
         if isolation and len(group) > 1 and retriable and not stopped:
@@ -161,7 +162,7 @@ class Executor:
         return self._one_each(await self._timed(_invoke(self._handler, bucket, calls)), len(calls))
 
     async def _stream(self, bucket: Bucket, calls: Sequence[Call]) -> Results | None:
-        started = False
+        started, late_callers = False, partial(self._host.late_callers, calls)
 
         async def relay() -> None:
             nonlocal started
@@ -177,7 +178,7 @@ class Executor:
 
         async def pump() -> BaseException | None:
             try:
-                await self._timed(relay())
+                await turns.behind(late_callers, self._timed(relay()))
             except BaseException as error:
                 # Returned, because a task that raises SystemExit stops its whole loop.
                 return error

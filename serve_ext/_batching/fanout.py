@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from serve_ext import _permits as permits
 from serve_ext._batching.call import Call, fail
 
 
@@ -57,7 +58,7 @@ class StreamFanout:
                 fail(call.future, result)
                 self._on_error()
             else:
-                chunk = _Chunk(result, self._loop.create_future())
+                chunk = _Chunk(result, permits.parking(self._loop.create_future()))
                 call.future.set_result(chunk)
                 call.future = chunk.next_future
                 if self._on_deserted:

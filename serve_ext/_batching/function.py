@@ -1,8 +1,8 @@
 """What a batched function's queues share: its settings, its handler and what has been learned."""
 
 import time
-from asyncio import get_running_loop
-from collections.abc import Callable, Hashable, Sequence
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from serve_ext._admission import scope
@@ -15,7 +15,7 @@ from serve_ext._batching.host import Host, Settings
 from serve_ext._batching.keys import key_of
 from serve_ext._batching.policy.measure import Measure, amount
 from serve_ext._batching.policy.memory import is_out_of_memory
-from serve_ext._batching.policy.settings import Extras
+from serve_ext._batching.policy.settings import Extras, Leeway, leeway
 from serve_ext._batching.policy.tuner import Tuner
 from serve_ext._batching.stopwatch import LoopStopwatch
 from serve_ext._batching.threads import threads_of
@@ -48,7 +48,7 @@ class BatchedFunction:
             handler = handler.__wrapped__  # type: ignore[attr-defined]
         watch = None if self.blocks else LoopStopwatch(clock, host.blocked_its_loop)
         self.executor = Executor(
-            handler, host, as_stock, extras.isolate_errors, self._failed, watch
+            handler, host, as_stock, extras.isolate_errors, self._is_too_large, watch
         )
         # A stream reaches its threads through its wrapper alone.
         self.threads = threads_of(settings) if self.blocks and not self.executor.streams else None
@@ -83,17 +83,40 @@ class BatchedFunction:
             terms = loosest(getattr(call, "terms", NO_TERMS) for call in batch.calls)
             scope.current.set(scope.Scope(terms))
 
+    def leeway(self, loop: AbstractEventLoop) -> Leeway:
+        host, has_lengths = self.host, self.tuner.knows_lengths
+        return leeway(host.adaptive(loop), host.has_users_limit(loop), self.wait_s, has_lengths)
+
+    def requests_in(self, calls: Iterable[Call]) -> int:
+        return len(set(map(self.host.request_of, calls)) - {None})
+
+    def are_within(self, limit: float, calls: Collection[Call]) -> bool:
+        """Whether the calls come from no more than so many requests."""
+        seen: set[Hashable] = set()
+        for call in calls if len(calls) > limit else ():
+            seen.add(self.host.request_of(call))
+            if len(seen) - (None in seen) > limit:
+                return False
+        return True
+
     def share_what_is_known(self) -> None:
         """Let the replica size its window by it, and learn the largest batch that fits in that."""
         tuner = self.tuner
-        tuner.largest = self.host.fit_window(tuner.sizes, self.concurrency, tuner.size_of_a_call())
+        if tuner.sizes.observations:
+            unit = tuner.size_of_a_request()
+            tuner.largest = self.host.fit_window(tuner.sizes, self.concurrency, unit)
 
-    def _failed(self, calls: Sequence[Call], error: BaseException) -> None:
+    def _is_too_large(self, calls: Sequence[Call], error: BaseException) -> bool:
+        """Whether it ran out of memory only because we made it larger than stock would have."""
         # A call that fails alone says nothing about batches.
-        if len(calls) > 1 and is_out_of_memory(error) and self.host.adaptive(get_running_loop()):
-            size, now = sum(getattr(call, "size", 1) for call in calls), self.clock()
-            if self.tuner.memory.failed(size, now):
-                self.host.ran_out_of_memory(error, size, self.tuner.memory.largest(now))
+        if len(calls) == 1 or not is_out_of_memory(error):
+            return False
+        tuner, leeway = self.tuner, self.tuner.situation.leeway
+        is_ours = tuner.is_beyond_stock(self.requests_in(calls))
+        size, now = sum(getattr(call, "size", 1) for call in calls), self.clock()
+        if ((leeway.size and is_ours) or leeway.any_gain) and tuner.memory.failed(size, now):
+            self.host.ran_out_of_memory(error, size, tuner.memory.largest(now))
+        return is_ours
 
     def prepare(self, call: Call, largest: float) -> tuple[Layout, Hashable]:
         """Bind and measure a call, and find its key."""

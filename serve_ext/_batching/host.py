@@ -1,7 +1,7 @@
 """What a batch queue needs from the server around it."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -33,8 +33,27 @@ class Host(Protocol):
     def limit(self) -> float:
         """How many requests the replica admits at once."""
 
-    def fit_window(self, sizes: SizeLearner, concurrency: int, size_of_a_call: float) -> float:
+    def is_full(self) -> bool:
+        """Whether it holds that many."""
+
+    def stock_limit(self) -> float:
+        """How many it would admit without the plugin."""
+
+    def has_users_limit(self, loop: asyncio.AbstractEventLoop) -> bool: ...
+
+    def fit_window(self, sizes: SizeLearner, concurrency: int, size_of_a_request: float) -> float:
         """Take in what has been learned. Return the largest batch that there is time for."""
+
+    def will_run(self, size: int) -> None:
+        """A batch that is larger than any of stock's is about to start."""
+
+    def has_run(self, size: int) -> None: ...
+
+    def are_callers_on_their_way(self) -> bool:
+        """Whether admitted requests are about to run, and so may join the next batch."""
+
+    def late_callers(self, calls: Sequence[Call]) -> Awaitable[object] | None:
+        """Waits for those that have their results but may not go on yet, if there are any."""
 
     def ran_out_of_memory(self, error: BaseException, size: float, largest: float) -> None: ...
 
@@ -44,7 +63,7 @@ class Host(Protocol):
     def blocked_its_loop(self, seconds: float | None) -> None:
         """How long the handler does so in a batch, or None if it does not."""
 
-    def adaptive(self, loop: asyncio.AbstractEventLoop) -> bool: ...
+    def adaptive(self, loop: asyncio.AbstractEventLoop) -> bool | str: ...
 
     def request_of(self, call: Call) -> Hashable | None:
         """The admitted request that made the call, if one did."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -27,6 +27,8 @@ class Feeder(Protocol):
     """What running batches need from the queue that they came from."""
 
     def stopped(self) -> bool: ...
+
+    def length(self) -> int: ...
 
     def slot_freed(self) -> None: ...
 
@@ -55,7 +57,7 @@ class InFlight:
         self._slots.holders.append(batch)
         self.batches[batch] = time.time()
         parts = by_model(plan.items) if function.tuner.mixing.has_models else [plan.items]
-        sample = function.tuner.started(plan, parts, function.wait_s, now)
+        sample = function.tuner.started(plan, parts, function.requests_in(plan.items), now)
         queued_at = batch.calls[0].queued_at
         filling_s = max(0.0, now - max(queued_at, self._slots.free_since))
         function.host.batch_started(sample, plan.reason, size_in_use, filling_s, now - queued_at)
@@ -83,19 +85,21 @@ class InFlight:
             results = () if all(await asyncio.gather(*tasks)) else None
         now = function.clock()
         run_s = run.run_s if run and run.run_s is not None else now - start
+        learn = partial(
+            self._learn, sample, None if results is None else run_s, self._has_backlog(len(calls))
+        )
         # Before the callers wake, so that their next calls do not seem to overlap this batch.
         self._finish(batch)
         try:
             function.inside_s += sum(now - call.queued_at for call in calls)
             function.service.observe(run_s, completed=results is not None)
             self._feeder.batch_ended(calls, start, now)
-            if results is not None:
-                with _log.contained("learning from a batch"):
-                    function.tuner.succeeded(
-                        sample, run_s, function.wait_s, now, function.concurrency
-                    )
-                    function.share_what_is_known()
+            with _log.contained("learning from a batch"):
+                function.host.has_run(function.tuner.sizes.rung_size(sample.size))
+                function.tuner.ended(sample, results is None, now)
+                function.tuner.answered(sample, run_s, function.concurrency, function.wait_s, now)
             if function.overlaps:
+                learn(0.0)
                 self._release(batch)
                 # In an empty context, as this one is the handler's.
                 with _log.contained("starting a batch early"):
@@ -113,7 +117,42 @@ class InFlight:
             if results:
                 function.executor.answer(calls, results)
             if batch in self._slots.holders:
-                turns.after(turns.READING, self._slots.loop, partial(self._release, batch))
+                self._release_once_read(batch, calls, learn, now)
+
+    def _has_backlog(self, running: int) -> bool:
+        host, waiting = self._function.host, self._feeder.length()
+        return (
+            host.is_full() or waiting + running >= host.limit() or waiting >= self._function.ceiling
+        )
+
+    def _release_once_read(
+        self, batch: RunningBatch, calls: list[Call], learn: Callable[[float], None], since: float
+    ) -> None:
+        function, was_held = self._function, False
+
+        def wait(*_: object) -> None:
+            turns.after(turns.READING, self._slots.loop, check)
+
+        def check() -> None:
+            nonlocal was_held
+            if late := function.host.late_callers(calls):
+                was_held = True
+                asyncio.ensure_future(late).add_done_callback(wait)
+            else:
+                # The model has waited for them, so that is part of what this size costs.
+                learn(function.clock() - since if was_held else 0.0)
+                self._release(batch)
+
+        wait()
+
+    def _learn(
+        self, sample: BatchSample, run_s: float | None, had_backlog: bool, held_s: float
+    ) -> None:
+        function = self._function
+        with _log.contained("learning from a batch"):
+            if run_s is not None:
+                function.tuner.succeeded(sample, run_s + held_s, had_backlog, function.wait_s)
+            function.share_what_is_known()
 
     async def _run_part(
         self, bucket: Bucket, batch: RunningBatch, calls: list[Call], run: ThreadRun | None = None

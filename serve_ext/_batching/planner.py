@@ -14,6 +14,7 @@ from serve_ext._batching.policy.plan import (
     next_batch,
     would_fill_a_batch,
 )
+from serve_ext._batching.policy.tuner import Situation
 from serve_ext._batching.policy.wait import brief_wait_s
 from serve_ext._batching.slots import Slots
 
@@ -44,8 +45,10 @@ class Planner:
         # Counting the admitted requests takes time, and a full batch goes whatever the count.
         is_full = not function.measure and len(first.calls) >= ceiling
         at_limit = not is_full and self._at_limit(waiting)
-        adaptive = function.host.adaptive(self._slots.loop)
-        return function.tuner.rules(ceiling, wait_s, at_limit, adaptive, now)
+        stock_limit, leeway = function.host.stock_limit(), function.leeway(self._slots.loop)
+        is_within_stock = leeway.size and function.are_within(stock_limit, first.calls.values())
+        situation = Situation(leeway, stock_limit, at_limit, is_within_stock)
+        return function.tuner.rules(ceiling, wait_s, situation, now)
 
     def plan(self, buckets: Sequence[Bucket], rules: Rules, now: float) -> Batch[Call] | float:
         """The batch to run now, or else the time at which to ask again."""

@@ -192,6 +192,11 @@ class BatchQueue:
                     return look_again_s or max(_SHORTEST_SLEEP_S, plan - now)
                 if (only_full or stands_by) and plan.reason not in ("full", "length"):
                     return None
+                if plan.reason in ("timeout", "quiet") and function.host.are_callers_on_their_way():
+                    self.loop.call_soon(self._wake)
+                    return None
+                if not function.are_within(function.host.stock_limit(), plan.items):
+                    function.host.will_run(function.tuner.sizes.rung_size(plan.size))
                 planned = Planned(buckets[plan.bucket], plan, rules.size)
                 if standby and stands_by:
                     standby.offer(planned)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # On a request's metadata: its router can unpack the reply.
-READS_WINDOW = "_serve_ext_reads_window"
+READS_WINDOW = "_serve_ext_reads_window_2"
 _BITS = 24
 
 
@@ -20,21 +20,22 @@ class Load(NamedTuple):
 
     ongoing: int
     window: int
-    # It does not yet know what its model costs.
-    is_cold: bool
+    # It is in slow start, so slots may open with no request ending.
+    is_growing: bool
 
     def pack(self) -> int:
-        return (2 * self.window + self.is_cold) << _BITS | self.ongoing
+        return (2 * self.window + self.is_growing) << _BITS | self.ongoing
 
 
 def unpack(number: int) -> Load | None:
     """None for a plain count."""
-    window, is_cold = divmod(number >> _BITS, 2)
-    return Load(number % (1 << _BITS), window, bool(is_cold)) if window else None
+    window, is_growing = divmod(number >> _BITS, 2)
+    return Load(number % (1 << _BITS), window, bool(is_growing)) if window else None
 
 
-# Each hears of the requests that a deployment's replicas admit in all: (app, deployment, total).
-followers: list[Callable[[str, str, int], None]] = []
+# Each hears of the requests that a deployment's replicas admit in all:
+# (app, deployment, total, whether that is about to grow).
+followers: list[Callable[[str, str, int, bool], None]] = []
 # This replica's window, if it has one.
 sources: list[Callable[[], dict[str, Any] | None]] = []
 

@@ -90,6 +90,13 @@ class Dispatcher:
         best.claim()
         return best.key
 
+    async def wait_for(self, key: Hashable) -> None:
+        """Until this one replica has room, or has gone."""
+        now = self._loop.time()
+        search = Search(now, now)
+        while key in self._pool.replicas and await self.select(search, [key]) is None:
+            await self._sleep(search, self._pool.version)
+
     async def pause(self, search: Search) -> None:
         if search.rounds and not self._worth_another_round(search):
             await self._sleep(search, search.seen)

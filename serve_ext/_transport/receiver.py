@@ -9,6 +9,7 @@ from contextlib import aclosing
 from contextvars import Context
 from typing import Any, Protocol
 
+from serve_ext._context import give_back
 from serve_ext._transport import family, wire
 from serve_ext._transport.family import Family
 
@@ -68,9 +69,17 @@ class _Running:
     def __init__(self, number: int, outbox: _Outbox) -> None:
         self.number, self.outbox = number, outbox
         self.family = Family()
-        self.has_answered = False
+        self.has_answered = self.is_returned = False
         # For an actor call that has taken the request over, or yet may: (the result, the error).
         self.outcome: asyncio.Future[tuple[Any, BaseException | None]] | None = None
+
+    def is_open(self) -> bool:
+        return not (self.outcome or self.family.is_cancelled)
+
+    def send(self) -> None:
+        """Back to its router."""
+        self.is_returned = self.has_answered = True
+        self.cancel()
 
     def cancel(self) -> None:
         if not self.family.is_cancelled:
@@ -146,6 +155,7 @@ class Receiver:
     async def _run(self, router: str, running: _Running, request: Any) -> None:
         number, outbox = running.number, running.outbox
         family.current.set(running.family)
+        give_back.set(running)
         try:
             async with aclosing(self._host.handle(request)) as outputs:
                 outbox.add(number, wire.ACKNOWLEDGED, acknowledgement := await anext(outputs))
@@ -178,7 +188,9 @@ class Receiver:
             running.outbox.changed.set()
             return
         event, packed = wire.ENDED, None
-        if isinstance(error, asyncio.CancelledError):
+        if running.is_returned:
+            event = wire.RETURNED
+        elif isinstance(error, asyncio.CancelledError):
             event = wire.CANCELLED if running.family.is_cancelled else wire.ABORTED
         else:
             try:

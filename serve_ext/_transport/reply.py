@@ -28,7 +28,9 @@ class Reply:
         self.is_cancelled = False
         # For a unary request: makes the actor call that takes it over, and gives Ray's result.
         self.take_over: Callable[[], Awaitable[Any]] | None = None
-        self.is_moving = False
+        # Routes the request again, and gives the result of that.
+        self.resend: Callable[[], Awaitable[Any]] | None = None
+        self.moves: set[asyncio.Task[None]] = set()
         self.successor: Any = None
         # The object of the bundle's stream that raised, if the whole bundle failed.
         self.failed_object: Any = None
@@ -39,7 +41,7 @@ class Reply:
         return self.acknowledgement is not None or self.has_ended
 
     def is_readable(self) -> bool:
-        return bool(self.values or self.successor or (self.has_ended and not self.is_moving))
+        return bool(self.values or self.successor or (self.has_ended and not self.moves))
 
     def end(self, error: BaseException | None) -> None:
         self.error, self.has_ended = error, True

@@ -8,7 +8,6 @@ import asyncio
 import itertools
 import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import suppress
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
@@ -102,6 +101,11 @@ class Sender:
             self._due = self.loop.call_later(wait_s, self._depart)
 
     def cancel(self, reply: Reply) -> None:
+        if reply.has_ended:
+            for move in reply.moves:
+                move.cancel()
+            if reply.successor:
+                reply.successor.cancel()
         if reply.has_ended or reply.is_cancelled:
             return
         reply.is_cancelled = True
@@ -114,18 +118,22 @@ class Sender:
 
     def hand_over(self, reply: Reply) -> None:
         """Have the rest of the request served by an actor call of its own."""
-        if reply.take_over and not (reply.is_moving or reply.is_readable()):
-            reply.is_moving = True
-            self._start(self._move(reply, reply.take_over))
+        if reply.take_over and not (reply.moves or reply.is_readable()):
+            self._move(reply, reply.take_over)
 
-    async def _move(self, reply: Reply, find_successor: Callable[[], Awaitable[Any]]) -> None:
-        try:
-            # If the replica has gone, the bundle's own stream says so.
-            with suppress(Exception):
-                reply.successor = await find_successor()
-        finally:
-            reply.is_moving = False
+    def _move(self, reply: Reply, find_successor: Callable[[], Awaitable[Any]]) -> None:
+        async def move() -> None:
+            try:
+                reply.successor = await find_successor() or reply.successor
+            except Exception as error:
+                reply.error = error
+
+        def moved(task: asyncio.Task[None]) -> None:
+            reply.moves.remove(task)
             wake([reply])
+
+        reply.moves.add(task := self._start(move()))
+        task.add_done_callback(moved)
 
     def _cancel_soon(self, number: int) -> None:
         if not self._to_cancel:
@@ -136,10 +144,11 @@ class Sender:
         numbers, self._to_cancel = self._to_cancel, []
         self.link.cancel(numbers)
 
-    def _start(self, work: Any) -> None:
+    def _start(self, work: Any) -> asyncio.Task[None]:
         # In an empty context, or Ray would cancel the whole bundle with the first one's parent.
         self._tasks.add(task := Context().run(self.loop.create_task, work))
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _greet(self) -> None:
         self._is_understood = await self.link.greet()
@@ -234,6 +243,8 @@ class Sender:
                     if event == wire.ABORTED:
                         # What its caller then sees depends on Ray's release, so Ray decides.
                         self.hand_over(reply)
+                    elif event == wire.RETURNED and reply.resend and not reply.is_cancelled:
+                        self._move(reply, reply.resend)
                     reply.packed_error = detail
                     error = None if event == wire.ENDED else self.link.cancellation()
                     replies.pop(number).end(self.link.error_of(detail) if detail else error)

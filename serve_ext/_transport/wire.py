@@ -23,6 +23,8 @@ CANCELLED = 4
 # It cancelled itself, or raised what cannot be serialised. On Ray's path, its actor call would have
 # failed without an answer. The detail is None, or the packed obstacle.
 ABORTED = 5
+# Its handler has not started, and the replica is shutting down. The router sends it to another.
+RETURNED = 6
 
 # A router's other messages, each as (verb, the router's name, numbers).
 GREET, CANCEL, FETCH = "greet", "cancel", "fetch"

@@ -46,9 +46,9 @@ class Run:
 
     def observed(self, lines: dict[str, list[list[str]]]) -> dict[str, Any]:
         logged = sorted(lines.get(self.journal.path.name, ()))
-        if self.case.fate == "caller leaves a fast stream":
-            # Ray logs nothing if the cancellation finds the stream between two chunks.
-            logged = []
+        if self.case.chunks and (self.case.fate or "").startswith("caller leaves"):
+            # A replica logs nothing if the cancellation happens to find it between two chunks.
+            logged = [line for line in logged if line[0] == "proxy"]
         return {"the caller saw": self.seen, "side effects": self.journal.events(), "logs": logged}
 
 

@@ -136,7 +136,14 @@ def test_every_private_name_of_rays_that_we_use_is_checked():
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 used.add(node.value)
     not_rays = {"_asdict", "_fields", "_replace", "_initializing", "_log_destroy_pending"}
-    not_rays |= {"_Rule", "_imported_by_loader", "_get_running_loop", "_fut_waiter", "_children"}
+    not_rays |= {
+        "_Rule",
+        "_imported_by_loader",
+        "_get_running_loop",
+        "_callbacks",
+        "_fut_waiter",
+        "_children",
+    }
     # Arguments of Ray's models, which the checker only offers.
     not_rays |= {"_serialized", "_serialized_policy_def", "_serialized_request_router_cls"}
     private = {name for name in used if re.fullmatch(r"_(?!serve_ext)[a-zA-Z]\w+", name)}

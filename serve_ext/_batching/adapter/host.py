@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,7 +12,7 @@ from ray.serve import context
 from ray.serve._private.tracing_utils import BatchTraceContextManager
 from ray.serve.exceptions import RayServeException
 
-from serve_ext import _log
+from serve_ext import _log, _permits
 from serve_ext._admission.adapter.batch_queue import report_if_on
 from serve_ext._admission.adapter.config import backpressure
 from serve_ext._batching.adapter.metrics import BatchMetrics
@@ -32,26 +32,42 @@ class ServeHost:
 
     def __init__(self, holder: Any) -> None:
         self._holder = holder
-        shape = shape_of(holder)
-        self._name = shape.name
+        self._name = shape_of(holder).name
         self._has_told_of_blocking = False
-        if replica.gate:
-            replica.gate.first_call(id(holder), shape)
         self.report = BatchMetrics(self._name)
         self.queue_length = self.report.queue_length
         self.batch_ended = self.report.ended
         self.isolated = self.report.isolated
         self.limit = replica.limit
         self.adaptive = replica.adaptive
+        self.stock_limit = replica.stock_limit
+        self.has_users_limit = replica.has_users_limit
         self.admission_report = report_if_on(replica.config())
 
     def refusal(self, waiting: int) -> Exception:
         return backpressure(replica.config(), waiting)
 
-    def fit_window(self, sizes: SizeLearner, concurrency: int, size_of_a_call: float) -> float:
+    def is_full(self) -> bool:
+        return bool(replica.gate and replica.gate.is_full())
+
+    def fit_window(self, sizes: SizeLearner, concurrency: int, size_of_a_request: float) -> float:
         if not (gate := replica.gate):
             return math.inf
-        return gate.learned(id(self._holder), sizes, sizes.ceiling, concurrency, size_of_a_call)
+        return gate.learned(id(self._holder), self._name, sizes, concurrency, size_of_a_request)
+
+    def will_run(self, size: int) -> None:
+        if gate := replica.gate:
+            gate.black_box.will_run(self._name, size)
+
+    def has_run(self, size: int) -> None:
+        if gate := replica.gate:
+            gate.black_box.has_run(self._name, size)
+
+    def are_callers_on_their_way(self) -> bool:
+        return bool((gate := replica.gate) and gate.permits and gate.permits.waking)
+
+    def late_callers(self, calls: Sequence[Call]) -> Awaitable[object] | None:
+        return _permits.late(call.context for call in calls) if replica.gate else None
 
     def blocked_its_loop(self, seconds: float | None) -> None:
         self.report.blocked_s = seconds

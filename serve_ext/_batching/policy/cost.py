@@ -1,19 +1,21 @@
 """Estimates what a batch of any size costs, from the batches that have run.
 
-The method is a Kalman filter (Kalman, 1960). Its state is the logarithm of the time for one item,
-at each rung of a ladder of sizes. Logarithms keep a rare long stall from outweighing other batches.
-The rungs are correlated, so a batch of one size tells of the others too, and a machine that slows
-down moves them all together and changes no comparison between them.
+The method is a Kalman filter with a log link (a dynamic generalised linear model: West, Harrison
+and Migon, 1985). Its state is the logarithm of the mean time for one item, at each rung of a ladder
+of sizes. It averages times and not their logarithms, as throughput is items over total time. The
+rungs are correlated, so a batch of one size tells of the others too, and a machine that slows down
+moves them all together and changes no comparison between them.
 """
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 
 from serve_ext._recent import Recent
 
 # Standard deviations, before any batch has run. For each doubling of the size, the time for an
 # item changes by a trend that holds for the whole ladder, and by a step of its own.
-_TREND, STEP = 0.35, 0.25
+_TREND, _STEP = 0.35, 0.25
 # A batch's time varies with its items, which average out in a large batch, and with the machine.
 _ITEM_NOISE, _MACHINE_NOISE = 0.5, 0.1
 # Seconds of work in which the machine's speed may move by a factor of e, and in which the shape of
@@ -28,12 +30,11 @@ _SLACK, _OUTLIER, _ALARM = 1.0, 3.0, 7.0
 class CostCurve:
     """The time for one item at each batch size, and how well that is known."""
 
-    def __init__(self, ceiling: int) -> None:
-        self.sizes = [ceiling]
-        while self.sizes[0] > 1:
-            self.sizes.insert(0, (self.sizes[0] + 1) // 2)
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = sizes
+        self.observations = 0
         self._heights = heights = [math.log2(size) for size in self.sizes]
-        self._shape = [[_TREND**2 * a * b + STEP**2 * min(a, b) for b in heights] for a in heights]
+        self._shape = [[_TREND**2 * a * b + _STEP**2 * min(a, b) for b in heights] for a in heights]
         # The level is unknown, which a large variance common to all rungs expresses.
         self._covariance = [[value + 1e4 for value in row] for row in self._shape]
         self._means = [0.0] * len(heights)
@@ -45,35 +46,41 @@ class CostCurve:
 
     def observe(self, size: float, item_s: float, seconds: float) -> None:
         """A batch of this size took `seconds`, which is `item_s` for each item."""
-        at, seen = self._between(size), math.log(item_s)
-        rung = at[1] if at[2] > 0.5 else at[0]
-        error = seen - _mix(self._means, *at)
-        # Stalls only add time, so a rung's first few batches prove little if they are slow. The
-        # very first has nothing to be slower than.
-        stall = max(0, error) / (1 + self._noise[rung].count) if self._last_seen else 1
-        noise = self._noise_at(rung)
+        if not self.observations:
+            self._means = [math.log(item_s)] * len(self._means)
+        self.observations += 1
+        at, rung = self._between(size), self.nearest(size)
+        mean_s, noise = math.exp(_mix(self._means, *at)), self._noise_at(rung)
+        error = item_s / mean_s - 1
         variance = _mix([_mix(row, *at) for row in self._covariance], *at)
         # One long batch is still only one chance for things to change.
         speed, shape = (min(seconds, 1) / each for each in (_SPEED_MEMORY_S, _SHAPE_MEMORY_S))
         if self._has_changed(error / math.sqrt(variance + speed + noise)):
-            speed, shape = speed + error**2, shape + min(error**2, 1)
-        self._learn_noise(rung, seen)
+            change = math.log(item_s / mean_s) ** 2
+            speed, shape = speed + change, shape + min(change, 1)
 
         covariance = self._covariance = [
             [value + speed + shape * prior for value, prior in zip(row, priors, strict=True)]
             for row, priors in zip(self._covariance, self._shape, strict=True)
         ]
         links = [_mix(row, *at) for row in covariance]
-        total = _mix(links, *at) + self._noise_at(rung) + stall**2
+        variance = _mix(links, *at)
+        total = variance + noise
+        # The mean at this size moves by the Kalman gain's share of the error, in seconds.
+        step = math.log1p(variance / total * error) / variance
         for index, link in enumerate(links):
-            gain = link / total
-            self._means[index] += gain * error
+            self._means[index] += link * step
             row = covariance[index]
-            covariance[index] = [a - gain * b for a, b in zip(row, links, strict=True)]
+            covariance[index] = [a - link / total * b for a, b in zip(row, links, strict=True)]
+        self._learn_noise(rung, item_s, math.exp(_mix(self._means, *at)))
+
+    def nearest(self, size: float) -> int:
+        low, high, weight = self._between(size)
+        return high if weight > 0.5 else low
 
     def log_costs(self) -> list[float]:
-        """Of the mean time for an item at each rung. Half the noise turns a median into a mean."""
-        return [mean + self._noise_at(rung) / 2 for rung, mean in enumerate(self._means)]
+        """Of the mean time for an item at each rung."""
+        return self._means
 
     def doubt(self, rung: int, other: int) -> float:
         """The standard error of the difference between two rungs' log costs."""
@@ -85,7 +92,7 @@ class CostCurve:
         return self._noise[rung].count + (rung in self._last_seen)
 
     def seconds(self, size: float) -> float:
-        return size * math.exp(_mix(self.log_costs(), *self._between(size)))
+        return size * math.exp(_mix(self._means, *self._between(size)))
 
     def _between(self, size: float) -> tuple[int, int, float]:
         """The rungs on either side of a size, and how near it is to the upper one."""
@@ -98,10 +105,10 @@ class CostCurve:
         expected = self._expected_noise[rung] * _shrunk(self._noise_over_expected, 1)
         return _shrunk(self._noise[rung], expected) + 1e-4
 
-    def _learn_noise(self, rung: int, seen: float) -> None:
+    def _learn_noise(self, rung: int, seen: float, mean: float) -> None:
         """From successive differences (von Neumann, 1941), which a drift or a step hardly moves."""
         if rung in self._last_seen:
-            self._noise[rung].add(noise := (seen - self._last_seen[rung]) ** 2 / 2)
+            self._noise[rung].add(noise := ((seen - self._last_seen[rung]) / mean) ** 2 / 2)
             self._noise_over_expected.add(noise / self._expected_noise[rung])
         self._last_seen[rung] = seen
 

@@ -4,13 +4,33 @@ import math
 
 # PyTorch, CuPy and Ray use the first name, and TensorFlow the second.
 _NAMES = ("OutOfMemoryError", "ResourceExhaustedError")
+# These raise a plain error, so only its text tells. In lower case.
+_MESSAGES = (
+    # PyTorch's CUDA and MPS allocators, and XLA under JAX.
+    "out of memory",
+    # PyTorch on a CPU.
+    "defaultcpuallocator: can't allocate memory",
+    "cublas_status_alloc_failed",
+    # ONNX Runtime's arena.
+    "failed to allocate memory for requested buffer",
+    "is smaller than requested bytes of",
+    # TensorFlow, where its own error has been wrapped in another.
+    "oom when allocating tensor",
+    "std::bad_alloc",
+)
 # One huge item, or a neighbour on the GPU, may have been the cause. So the bound does not last.
 _DOUBLES_EVERY_S = 3600.0
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    kinds = type(error).__mro__
-    return isinstance(error, MemoryError) or any(kind.__name__ in _NAMES for kind in kinds)
+    if isinstance(error, MemoryError) or any(
+        kind.__name__ in _NAMES for kind in type(error).__mro__
+    ):
+        return True
+    # Not `str(error)`, which may run the user's code. A `ValueError` may be quoting an input.
+    texts = [each.lower() for each in error.args if isinstance(each, str)]
+    is_about_input = isinstance(error, ValueError | LookupError | TypeError)
+    return not is_about_input and any(known in text for text in texts for known in _MESSAGES)
 
 
 class MemoryBound:

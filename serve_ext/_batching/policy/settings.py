@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 SETTINGS = ("max_batch_size", "batch_wait_timeout_s", "max_concurrent_batches")
+RAYS_WAIT_S = 0.01
 
 
 class Extras(NamedTuple):
@@ -17,6 +18,27 @@ class Extras(NamedTuple):
     key_fn: Callable[..., Any] | None = None
     # The handler is a plain function or generator.
     blocks: bool = False
+
+
+class Leeway(NamedTuple):
+    """What the queue may choose for itself. The rest is as the user set it, or as on stock."""
+
+    size: bool = False
+    # Whether a size below stock's needs no clear gain.
+    any_gain: bool = False
+    shorter_wait: bool = False
+    longer_wait: bool = False
+
+
+def leeway(adaptive: bool | str, has_users_limit: bool, wait_s: float, has_lengths: bool) -> Leeway:
+    if adaptive != "auto":
+        return Leeway(*[bool(adaptive)] * 4)
+    return Leeway(
+        size=has_lengths or not has_users_limit,
+        any_gain=has_lengths,
+        shorter_wait=not has_users_limit and wait_s <= RAYS_WAIT_S,
+        longer_wait=not has_users_limit and wait_s == RAYS_WAIT_S,
+    )
 
 
 def check(name: str, value: Any, as_stock: bool = False) -> None:

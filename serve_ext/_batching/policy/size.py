@@ -1,33 +1,31 @@
-"""Chooses the batch size: the smallest whose rate is within a few percent of the best.
+"""Chooses the batch size. Stock's is the incumbent, and any other has to earn its place.
 
-This is a bandit over the rungs of a `CostCurve`. Another size is tried while its confidence bound
-says that it may be the better choice (UCB: Auer, Cesa-Bianchi and Fischer, 2002). Only the next
-larger rung is ever tried, as a batch that is far too large takes long.
+It begins with TCP's slow start: the size doubles while there is a backlog and each step pays. From
+then on it is a bandit over the rungs of a `CostCurve`. Another size is tried while its confidence
+bound says that it may be the better choice (UCB: Auer, Cesa-Bianchi and Fischer, 2002).
 """
 
 import math
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
-from serve_ext._batching.policy.cost import STEP, CostCurve
+from serve_ext._batching.policy.cost import CostCurve
 
-_TOLERANCE = 0.03
-# A size is tried if it is within this many standard errors of being the choice.
-_OPTIMISM = 2.0
-# Until a size has run this often, it is chosen only if it is better beyond doubt.
-_ENOUGH_BATCHES = 3
-_COLD_BATCHES = 20
+# What each doubling beyond stock's size must save of an item's time, as all then wait longer.
+_WORTH_A_DOUBLING = 0.05
+# What a size below stock's must save, unless the user has let us choose.
+_CLEAR_GAIN = 0.1
+# In standard errors: to be tried, a size may be this far behind. To take over, it must be ahead.
+_OPTIMISM, _PROOF = 2.5, 1.0
+_ENOUGH_BATCHES, _COLD_BATCHES = 3, 20
 # Trials of smaller sizes may lose this share of the model's time, and so may those of larger ones.
 # Each counts as losing a tenth of its own time at least.
-_TRIAL_SHARE, _TRIAL_FEE = 0.02, 0.1
+_TRIAL_SHARE, _TRIAL_FEE = 0.01, 0.1
 _MOST_SAVED_S = 0.5
 # The queue's own time between two batches, which the handler's time leaves out.
 _BETWEEN_BATCHES_S = 0.001
-# Learning starts from the largest of three sizes: the first batch's, what a stock replica would
-# run, and what surely takes under this long.
-_STOCK_SIZE, _SURELY_QUICK_S = 5, 0.5
-# It starts again if a batch takes this many times as long as was expected.
-_SURPRISE = 4
+# A first run that takes this many times as long as later ones has loaded or compiled something.
+_STALL = 4
 
 
 class Observation(NamedTuple):
@@ -39,52 +37,107 @@ class Observation(NamedTuple):
     seconds: float
     # For a trial: the size that would have run otherwise.
     instead_of: float | None = None
+    # Whether more requests wanted to come in than the replica let in.
+    had_backlog: bool = True
+    calls: int = 0
+
+    @property
+    def item_s(self) -> float:
+        return self.seconds / self.work
 
 
 class SizeLearner:
     """Finds the batch size to use, at or below a ceiling, and what any size costs."""
 
-    def __init__(self, ceiling: int) -> None:
-        self.ceiling = ceiling
-        self.observations = 0
+    def __init__(self, ceiling: int, stock: float = math.inf, is_free: bool = False) -> None:
+        """`stock`: the largest batch that stock Ray would form. `is_free`: any gain will do."""
+        self.ceiling, self.stock = ceiling, int(max(1, min(stock, ceiling)))
         # No size above this is used or tried. The owner may change it at any time.
         self.largest = ceiling
         # What one call adds to a batch. A size below that would run the same batch as the next.
         self.unit = 1.0
-        self._curve = CostCurve(ceiling)
-        self._sizes = self._curve.sizes
-        self._rung = self._paying_rung = len(self._sizes) - 1
-        self._costs: list[float] = []
+        self._sizes = ladder(ceiling, self.stock)
+        self._curve = CostCurve(self._sizes)
+        self._rung = self._stock_rung = self._sizes.index(self.stock)
+        heights = [math.log2(size / self.stock) for size in self._sizes]
+        self._margins = [
+            _WORTH_A_DOUBLING * height if height >= 0 else _CLEAR_GAIN * (not is_free)
+            for height in heights
+        ]
+        self._is_free = is_free
+        self._is_in_slow_start = self.stock < ceiling
+        self._score_to_beat = math.inf
+        self._has_had_backlog = False
         # By whether the size is larger: a costly trial must not stop those that go the other way.
         self._saved_s = {False: 0.0, True: 0.0}
         self._largest_run = Observation(0, 0, 0)
+        # By the number of calls: how long its first run took, until a second has been seen.
+        self._first_runs: dict[int, float | None] = {}
+        self._early_runs: list[Observation] | None = []
+        self._stalls = 0
+
+    @property
+    def observations(self) -> int:
+        return self._curve.observations
+
+    @property
+    def is_growing(self) -> bool:
+        return self._is_in_slow_start and self.size() < min(self.ceiling, self.largest)
 
     def observe(self, batch: Observation) -> None:
         if batch.work <= 0:
             return
-        seconds = batch.seconds + _BETWEEN_BATCHES_S
-        if batch.instead_of and self.observations:
-            usual_s = batch.work * self.cost(batch.instead_of) / batch.instead_of
-            self._saved_s[batch.size > batch.instead_of] -= seconds - usual_s + _TRIAL_FEE * seconds
-        for way, saved_s in self._saved_s.items():
-            self._saved_s[way] = min(saved_s + _TRIAL_SHARE * seconds, _MOST_SAVED_S)
-        start = max(_STOCK_SIZE * self.unit, _SURELY_QUICK_S * batch.work / seconds)
-        is_largest = batch.size >= self._largest_run.size
-        # A small batch that is slower than expected only shows that batching pays.
-        may_mislead = is_largest and not self.has_run(self.size())
-        if not self.observations:
-            self._rung = bisect_right(self._sizes, max(batch.size, start)) - 1
-        elif may_mislead and seconds > _SURPRISE * self.cost(batch.size):
-            # The size in use was a guess. The curve would take this for a stall, and try it again.
-            self._rung = min(self._rung, bisect_right(self._sizes, start) - 1)
-        self._curve.observe(batch.size, seconds / batch.work, seconds)
-        self.observations += 1
-        if is_largest:
-            self._largest_run = batch._replace(seconds=seconds)
-        self._choose()
+        batch = batch._replace(seconds=batch.seconds + _BETWEEN_BATCHES_S)
+        self._has_had_backlog |= batch.had_backlog
+        if batch.size >= self._largest_run.size:
+            self._largest_run = batch
+        is_first_run = self._note_run(batch)
+        # A first run may be a compilation. It counts only until a second shows what is usual.
+        if self._early_runs is not None and is_first_run:
+            self._early_runs.append(batch)
+        elif self._early_runs is not None:
+            self._curve = CostCurve(self._sizes)
+            for each in self._early_runs:
+                if each.seconds < _STALL * batch.seconds * max(1, each.size / batch.size):
+                    self._curve.observe(each.size, each.item_s, each.seconds)
+            self._early_runs = None
+        if self._early_runs or not is_first_run:
+            self._curve.observe(batch.size, batch.item_s, batch.seconds)
+        if self._is_in_slow_start:
+            self._step_up(batch, is_first_run)
+        else:
+            self._charge(batch)
+        if not is_first_run:
+            self._choose()
 
     def size(self) -> int:
         return min(self._sizes[self._rung], self.largest)
+
+    def next_size(self, ahead: int = 1) -> int:
+        """The largest size that may be tried next, or `ahead` steps on in slow start."""
+        if not (self.observations and self._has_had_backlog):
+            return self.size()
+        if self._is_in_slow_start:
+            return min(self._sizes[min(self._rung + ahead, len(self._sizes) - 1)], self.largest)
+        return max([self.size(), *self._trials(math.inf)])
+
+    def to_take(self, backlog: float, last_size: float) -> int:
+        """The size of the next batch, when this much waits."""
+        size = self.next_size() if self._is_in_slow_start else self.size()
+        if not self._is_in_slow_start:
+            # A comparison needs both sizes, so the one that went last is not tried again.
+            size = next((each for each in self._trials(backlog) if each != last_size), size)
+        if size < self.stock and backlog < self.stock - self.unit and not self._is_free:
+            return min(self.stock, self.largest)
+        is_new = self.unit == 1 and self.stock < backlog < size and backlog not in self._first_runs
+        if is_new and self._stalls > 1:
+            # Each new size stalls, so only the rungs are worth it.
+            return self._sizes[bisect_right(self._sizes, backlog) - 1]
+        return size
+
+    def rung_size(self, size: float) -> int:
+        """The smallest size on the ladder that holds this one."""
+        return self._sizes[min(bisect_left(self._sizes, size), len(self._sizes) - 1)]
 
     def cost(self, size: float) -> float:
         """Seconds for a batch of this size. It means nothing before the first observation."""
@@ -114,52 +167,83 @@ class SizeLearner:
         rate = largest / (self.cost(top) + slope * (largest - top))
         return max(rate, top / self.cost(top)) if is_chosen else rate
 
-    def size_that_pays(self) -> int:
-        """The size below which the rate is seen to suffer. The size in use may be a guess."""
-        return min(self._sizes[self._paying_rung], self.size())
+    def _charge(self, batch: Observation) -> None:
+        if usual := batch.instead_of:
+            # By the estimates, so that one chance delay does not end all trials.
+            lost_s = self.cost(batch.size) - batch.size * self.cost(usual) / usual
+            self._saved_s[batch.size > usual] -= lost_s + _TRIAL_FEE * self.cost(batch.size)
+        for way, saved_s in self._saved_s.items():
+            self._saved_s[way] = min(saved_s + _TRIAL_SHARE * batch.seconds, _MOST_SAVED_S)
 
-    def trials(self, backlog: float = math.inf) -> list[int]:
-        """The sizes that may do better than what this backlog would get, smallest first."""
-        if not self._costs:
-            return []
-        # They may run a debt of one batch, so that a trial which stalled does not end all trials.
-        most_debt_s = self.cost(self.size())
-        costs, sizes = self._costs, self._sizes
-        usual = min(self._rung, max(0, bisect_right(sizes, backlog) - 1))
-        hopeful = {
-            min(sizes[rung], self.largest)
-            for rung, cost in enumerate(costs[: usual + 2])
-            if self._saved_s[rung > usual] > -most_debt_s
-            and cost - costs[usual] - _OPTIMISM * self._curve.doubt(rung, usual)
-            < (_TOLERANCE if rung < usual else -_TOLERANCE)
-            # No batch is quicker than the queue, so a handler that takes no time is never split.
-            and math.log(_BETWEEN_BATCHES_S / sizes[rung]) < costs[usual] + _TOLERANCE
-        }
-        return sorted(
-            size for size in hopeful if self.size() != size and self.unit <= size <= backlog
-        )
+    def _note_run(self, batch: Observation) -> bool:
+        calls = batch.calls or round(batch.size)
+        is_first, first_s = calls not in self._first_runs, self._first_runs.get(calls)
+        self._first_runs[calls] = batch.item_s if is_first else None
+        self._stalls += bool(first_s and first_s > _STALL * batch.item_s)
+        return is_first
+
+    def _scores(self) -> list[float]:
+        return [sum(each) for each in zip(self._curve.log_costs(), self._margins, strict=True)]
+
+    def _step_up(self, batch: Observation, is_first_run: bool) -> None:
+        """A size that pays even at its first run needs no second."""
+        rung, ran = self._rung, self._curve.nearest(batch.size)
+        score = math.log(batch.item_s) + self._margins[ran]
+        if ran <= rung:
+            if self._curve.batches(rung) or self._score_to_beat == math.inf:
+                self._score_to_beat = self._scores()[rung]
+        elif score < self._score_to_beat:
+            self._rung, self._score_to_beat = ran, score
+        elif not is_first_run:
+            self._is_in_slow_start = False
+        self._is_in_slow_start &= self._rung < len(self._sizes) - 1
 
     def _choose(self) -> None:
-        costs = self._costs = self._curve.log_costs()
-        wary = [cost + self._handicap(rung) for rung, cost in enumerate(costs)]
-        lowest = min(bisect_left(self._sizes, self.unit), len(costs) - 1)
-        if (rung := lowest + _smallest_near_best(wary[lowest:])) != self._rung:
+        curve, scores, rung = self._curve, self._scores(), self._rung
+        lowest = min(bisect_left(self._sizes, self.unit), rung)
+
+        def wary(other: int) -> float:
+            # No proof is asked of a step back towards stock's size.
+            is_back = min(rung, self._stock_rung) <= other <= max(rung, self._stock_rung)
+            return scores[other] + (not is_back) * _PROOF * curve.doubt(other, rung)
+
+        known = (
+            other
+            for other in range(lowest, len(scores))
+            if other == rung or curve.batches(other) >= _ENOUGH_BATCHES
+        )
+        best = min(known, key=wary) if curve.batches(rung) or rung == self._stock_rung else rung
+        if best != rung and (best >= self._stock_rung or self._has_had_backlog):
+            self._rung, self._is_in_slow_start = best, self._is_in_slow_start and best > rung
             # The trials have paid off.
-            self._rung = rung
             self._saved_s = {way: max(0.0, saved_s) for way, saved_s in self._saved_s.items()}
-        self._paying_rung = _smallest_near_best(costs)
 
-    def _handicap(self, rung: int) -> float:
-        """The larger of two sizes has to prove itself, as it makes every request wait longer."""
-        curve = self._curve
-        doubt = curve.doubt(rung, self._rung)
-        # Light traffic may never reach the size in use, but can still compare a size with the next.
-        rivals = self._rung, min(rung + 1, self._rung)
-        if curve.batches(rung) < _ENOUGH_BATCHES or not any(map(curve.batches, rivals)):
-            return doubt
-        return doubt / 2 if rung > self._rung else -min(doubt, STEP) / 2
+    def _trials(self, backlog: float) -> list[int]:
+        """The sizes that may do better under this backlog, smallest first."""
+        if not (self.observations and self._has_had_backlog):
+            return []
+        # They may run a debt of one batch, so that a trial which stalled does not end all trials.
+        most_debt_s, scores, sizes = self.cost(self.size()), self._scores(), self._sizes
+        rung = bisect_right(sizes, self.size()) - 1
+        return [
+            size
+            for other, size in enumerate(sizes[: rung + 2])
+            if other != rung
+            # What has been earned is given up one step at a time.
+            and (other >= rung - 1 or rung <= self._stock_rung)
+            and self.unit <= size <= self.largest
+            and backlog >= (size if other > rung else max(size + self.unit, self.stock - self.unit))
+            and self._saved_s[other > rung] > -most_debt_s
+            and scores[other] - _OPTIMISM * self._curve.doubt(other, rung) < scores[rung]
+            # No batch is quicker than the queue, so a handler that takes no time is never split.
+            and math.log(_BETWEEN_BATCHES_S / size) < scores[rung]
+        ]
 
 
-def _smallest_near_best(log_costs: list[float]) -> int:
-    good_enough = min(log_costs) + _TOLERANCE
-    return next(rung for rung, cost in enumerate(log_costs) if cost <= good_enough)
+def ladder(ceiling: int, stock: int) -> list[int]:
+    """The ceiling and its halvings, with stock's size in the place of the nearest."""
+    sizes = [ceiling]
+    while sizes[0] > 1:
+        sizes.insert(0, (sizes[0] + 1) // 2)
+    nearest = min(sizes, key=lambda size: abs(math.log(size / stock)))
+    return sorted({*sizes} - {nearest} | {1, stock, ceiling})

@@ -1,6 +1,7 @@
 """Turns a batched function's settings, and what has been learned, into the planner's rules."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from serve_ext._batching.policy.measure import Measure
@@ -8,8 +9,10 @@ from serve_ext._batching.policy.memory import MemoryBound
 from serve_ext._batching.policy.mixing import Mixing
 from serve_ext._batching.policy.padding import OverheadLearner
 from serve_ext._batching.policy.plan import Batch, Rules, T
+from serve_ext._batching.policy.settings import Leeway
 from serve_ext._batching.policy.size import Observation, SizeLearner
 from serve_ext._batching.policy.wait import NO_REGROUP, Comebacks, Regroup, WaitLearner
+from serve_ext._failures import FailureGuard
 from serve_ext._recent import Recent
 
 
@@ -18,11 +21,11 @@ class BatchSample(NamedTuple):
 
     size: float
     calls: int
+    # The requests that its calls came from.
+    requests: int
     # For a trial: the size that would have run otherwise.
     instead_of: float | None
     units: float
-    # Calls queued before this time would have been in the batch, had we not cut it short.
-    cut_before: float
     # The size for each model id.
     parts: tuple[float, ...]
     was_grouped: bool | None
@@ -30,6 +33,18 @@ class BatchSample(NamedTuple):
     longest: float = 0
     useful: float = 0
     padded: float = 0
+
+
+class Situation(NamedTuple):
+    """What the replica around the queue allows now."""
+
+    leeway: Leeway
+    # How many requests a stock replica would admit.
+    stock_requests: float
+    # Every request that the replica admits is in the queue or in a batch.
+    at_limit: bool = False
+    # No more requests wait than a stock replica could hold.
+    is_within_stock: bool = False
 
 
 class Tuner:
@@ -40,22 +55,32 @@ class Tuner:
         self.waits = WaitLearner()
         self.comebacks = Comebacks()
         self.mixing = Mixing()
-        self._instead_of: float | None = None
+        self.sizes = SizeLearner(1)
+        self.memory = MemoryBound()
+        self.failures = FailureGuard()
+        # The largest size that the replica has time for, and that has not ended a replica.
+        self.largest: float = math.inf
         self.last_run_s: float | None = None
+        self.situation = Situation(Leeway(), math.inf)
         self._measure = measure
         self._overhead = OverheadLearner() if knows_lengths else None
         self._ceiling = 1
-        self.sizes = SizeLearner(1)
-        self._batches = 0
+        self._instead_of: float | None = None
         self._last_size = 0.0
-        self.memory = MemoryBound()
-        # The largest size that the replica has time for.
-        self.largest: float = math.inf
         self._regroup = NO_REGROUP
-        self._is_joining, self._is_adaptive = False, True
+        # What the learner was made for.
+        self._basis: tuple[object, ...] = ()
         # Where lengths are known, a call's work depends on its length.
         self._work, self._work_calls = Recent(memory=50), Recent(memory=50)
         self._recent_size, self._recent_calls = Recent(memory=8), Recent(memory=8)
+        self._recent_requests = Recent(memory=8)
+
+    def size_of_a_request(self) -> float:
+        requests = self._recent_requests
+        return self._recent_size.mean / requests.mean if requests.count else 1.0
+
+    def is_beyond_stock(self, requests: int) -> bool:
+        return requests > self.situation.stock_requests
 
     def size_of_a_call(self) -> float:
         """What a call has lately added to a batch's size, in the units of a `batch_size_fn`."""
@@ -71,68 +96,72 @@ class Tuner:
         return (
             self._work.mean
             / self._work_calls.mean
-            / self.sizes.best_rate(largest, self._is_adaptive)
+            / self.sizes.best_rate(largest, self.situation.leeway.size)
         )
 
-    def rules(
-        self, ceiling: int, wait_s: float, at_limit: bool, adaptive: bool, now: float
-    ) -> Rules:
-        if ceiling != self._ceiling:
-            self._ceiling, self.sizes = ceiling, SizeLearner(ceiling)
-        self._is_adaptive = adaptive
-        self.sizes.largest = int(min(ceiling, self.largest, self.memory.largest(now)))
-        if not adaptive:
-            return Rules(
-                ceiling,
-                wait_s,
-                ceiling,
-                lambda _: ceiling,
-                at_limit=at_limit,
-                measure=self._measure,
-                # An endless overhead asks for full batches, still of the nearest lengths.
-                overhead=(lambda _: math.inf) if self._overhead else None,
-            )
-        if self._is_joining and self.comebacks.are_all_back():
+    def rules(self, ceiling: int, wait_s: float, situation: Situation, now: float) -> Rules:
+        self._ceiling, self.situation, leeway = ceiling, situation, situation.leeway
+        self._renew_the_learner()
+        self._bound_the_size(now)
+        sizes = self.sizes
+        if self.comebacks.are_all_back():
             self._regroup = NO_REGROUP
+        # A few large requests form as large a batch as they would on stock.
+        is_whole = not leeway.size or (situation.is_within_stock and sizes.size() >= sizes.stock)
+        overhead = (
+            (self._overhead.overhead if leeway.size else _endless) if self._overhead else None
+        )
         return Rules(
             ceiling,
             wait_s,
-            self.sizes.size(),
-            self._size_to_take,
-            self.waits.quiet_at(now, wait_s),
+            ceiling if is_whole else sizes.next_size() if sizes.is_growing else sizes.size(),
+            partial(self._size_to_take, is_whole) if leeway.size else lambda _: ceiling,
+            self.waits.quiet_at(now, wait_s) if leeway.shorter_wait else math.inf,
             self._regroup,
-            at_limit,
+            situation.at_limit,
             self._measure,
-            self._overhead.overhead if self._overhead else None,
-            knows_overhead=bool(self._overhead and self._overhead.is_known),
+            overhead,
+            knows_overhead=bool(leeway.size and self._overhead and self._overhead.is_known),
             groups_models=self.mixing.groups_next() if self.mixing.has_models else None,
         )
 
-    def _size_to_take(self, backlog: float) -> int:
-        size = self.sizes.size()
-        if self._batches < 2:
-            return size
-        # A comparison needs both sizes, so the one that went last is not tried again.
-        trials = [each for each in self.sizes.trials(backlog) if each != self._last_size]
-        self._instead_of = min(size, backlog) if trials else None
-        return trials[0] if trials else size
+    def _renew_the_learner(self) -> None:
+        """Its rungs depend on the settings, and on how much the first requests brought."""
+        situation, is_first = self.situation, not self.sizes.observations
+        basis = self._ceiling, situation.stock_requests, situation.leeway.any_gain
+        stock = min(self._ceiling, situation.stock_requests * self.size_of_a_request())
+        if basis != self._basis or is_first or not 1 / 2 < stock / self.sizes.stock < 2:
+            self._basis = basis
+            self.sizes = SizeLearner(self._ceiling, stock, situation.leeway.any_gain)
+
+    def _bound_the_size(self, now: float) -> None:
+        sizes, largest = self.sizes, min(self.largest, self.memory.largest(now))
+        stock = sizes.stock
+        if not self.situation.leeway.any_gain:
+            largest = max(largest, stock)
+        if self.failures.largest == 0 and self.situation.leeway.shorter_wait:
+            # With a short wait, stock seldom gets all its requests into one batch.
+            stock -= stock // 5
+        sizes.largest = int(min(self._ceiling, largest, max(self.failures.largest, stock)))
+
+    def _size_to_take(self, is_whole: bool, backlog: float) -> int:
+        usual, size = self.sizes.size(), self.sizes.to_take(backlog, self._last_size)
+        taken, otherwise = min(size, backlog), min(usual, backlog)
+        is_trial = taken != otherwise and not usual < taken < self.sizes.stock - self.sizes.unit
+        self._instead_of = otherwise if is_trial else None
+        return self._ceiling if is_whole and size >= usual else size
 
     def started(
-        self, batch: Batch[T], parts: list[list[T]], wait_s: float, now: float
+        self, batch: Batch[T], parts: list[list[T]], requests: int, now: float
     ) -> BatchSample:
-        items, early = batch.items, batch.reason == "quiet"
+        items = batch.items
         instead_of, self._instead_of = self._instead_of if batch.cap else None, None
         self._last_size = batch.size
-        self.waits.went(now, early)
-        cut_before = -math.inf
-        if early:
-            cut_before = items[0].queued_at + wait_s
-        elif batch.cap and batch.cap < self.sizes.size():
-            cut_before = math.inf
+        self.waits.went(now, early=batch.reason == "quiet")
         each = [sum(item.size for item in part) if self._measure else len(part) for part in parts]
         sizes = tuple(each) if len(each) > 1 else (batch.size,)
         sample = BatchSample(
-            batch.size, len(items), instead_of, sum(each), cut_before, sizes, batch.was_grouped
+            batch.size, len(items), requests, instead_of, sum(each), sizes, batch.was_grouped
         )
         if not self._overhead:
             return sample
@@ -140,37 +169,42 @@ class Tuner:
         longest = max(lengths)
         return sample._replace(longest=longest, useful=sum(lengths), padded=longest * len(items))
 
+    def ended(self, sample: BatchSample, has_failed: bool, now: float) -> None:
+        is_beyond = self.is_beyond_stock(sample.requests)
+        rung = self.sizes.rung_size(sample.size) if is_beyond else None
+        self.failures.observe(rung, has_failed, sample.requests)
+        self._bound_the_size(now)
+
     def succeeded(
-        self, sample: BatchSample, seconds: float, wait_s: float, now: float, slots: int = 1
+        self, sample: BatchSample, seconds: float, had_backlog: bool, wait_s: float
     ) -> None:
         self.waits.ran(seconds, wait_s)
-        self.comebacks.answered(sample.calls, seconds, now)
         self.last_run_s = seconds
         if sample.was_grouped is not None and sample.units and not sample.instead_of:
             self.mixing.ran(self.sizes.size(), sample.was_grouped, seconds / sample.units)
-        if self._measure:
-            self._recent_size.add(sample.size)
-            self._recent_calls.add(sample.calls)
-        units, size_before = sample.units, self.sizes.size()
-        self._batches += 1
-        if self._batches == 2:
-            # The first call may have paid for loading and compiling, so forget it now.
-            self.sizes = SizeLearner(self._ceiling)
-        if self._overhead and self._batches > 1:
+        self._recent_size.add(sample.size)
+        self._recent_calls.add(sample.calls)
+        self._recent_requests.add(sample.requests or sample.calls)
+        units = sample.units
+        # The first batch may have paid for loading the model.
+        if self._overhead and self._work.count:
             units *= self._overhead.weight(sample.longest, sample.padded)
             self._overhead.record(sample.longest, sample.padded, seconds)
         self._work.add(units)
         self._work_calls.add(sample.calls)
+        self._renew_the_learner()
         self.sizes.unit = self.size_of_a_call()
-        self.sizes.observe(Observation(sample.size, units, seconds, sample.instead_of))
+        self.sizes.observe(
+            Observation(sample.size, units, seconds, sample.instead_of, had_backlog, sample.calls)
+        )
 
-        # If a size that was too small cut this batch, every waiting call is in too small a group.
-        was_too_small = size_before <= sample.size < self.sizes.size()
-        cut_before = now if was_too_small else min(sample.cut_before, now)
-        if cut_before > -math.inf:
-            self._regroup, self._is_joining = Regroup.after(cut_before, seconds, wait_s, now), False
-        elif wait_s and self._joining_would_pay(sample.size, slots):
-            self._regroup, self._is_joining = Regroup(now, now + self.comebacks.within_s), True
+    def answered(
+        self, sample: BatchSample, seconds: float, slots: int, wait_s: float, now: float
+    ) -> None:
+        self.comebacks.answered(sample.calls, seconds, now)
+        may_hold = wait_s and self.situation.leeway.longer_wait and self.sizes.observations
+        if may_hold and self._joining_would_pay(sample.size, slots):
+            self._regroup = Regroup(now, now + self.comebacks.within_s)
 
     def _joining_would_pay(self, size: float, slots: int) -> bool:
         """Whether a slot should idle until this batch's callers can join the waiting ones.
@@ -178,7 +212,12 @@ class Tuner:
         It would then serve one group of callers for each slot, where one more group took turns.
         """
         sizes, growth = self.sizes, (slots + 1) / slots
-        if growth * size > sizes.size() or not self.comebacks.are_usual():
+        if growth * size > sizes.next_size() or not self.comebacks.are_usual():
             return False
         saved_s = growth * sizes.cost(size) - sizes.cost(growth * size)
         return saved_s > self.comebacks.within_s or not sizes.has_run(growth * size)
+
+
+def _endless(_: float) -> float:
+    """As a batch's fixed cost, this asks for full batches, still of the nearest lengths."""
+    return math.inf

@@ -24,7 +24,7 @@ def brief_wait_s(wait_s: float, run_s: float | None) -> float:
 
 
 class Regroup(NamedTuple):
-    """Holds back the calls that a batch left behind, unless their own batch is full.
+    """Holds back the calls that waited behind a batch, unless their own batch is full.
 
     Clients that wait for their answers come back together. Once split into two groups, they take
     turns at the model for good, so the first group is given time to rejoin the second.
@@ -32,11 +32,6 @@ class Regroup(NamedTuple):
 
     queued_before: float
     until: float
-
-    @classmethod
-    def after(cls, cut_before: float, run_s: float, wait_s: float, now: float) -> "Regroup":
-        pause_s = max(min(wait_s, run_s), _REGROUP_SHARE * run_s)
-        return cls(cut_before, now + min(pause_s, _LONGEST_REGROUP_S))
 
     def held_until(self, queued_at: float) -> float:
         return self.until if queued_at < self.queued_before else -math.inf

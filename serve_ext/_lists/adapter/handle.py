@@ -11,6 +11,7 @@ from serve_ext._hooks import Mismatch
 from serve_ext._ray import load
 from serve_ext._ray.router import ADMITS
 from serve_ext._ray.targets import having
+from serve_ext._sizing.adapter.handlers import parked_for
 from serve_ext.extension import contained
 
 # Where there is no router to ask, as in local testing mode.
@@ -83,7 +84,8 @@ class HandleCallee:
             try:
                 response = self._handle.remote(item)
                 if self._router is not None:
-                    await response._fetch_future_result_async()
+                    with parked_for(response):
+                        await response._fetch_future_result_async()
             finally:
                 self._unassigned -= 1
                 on_room()

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from serve_ext import _log
 from serve_ext._hooks import Wrapper, wrap
 from serve_ext._options import DeadlineOptions
-from serve_ext._ray import refusal, windows
+from serve_ext._ray import marker, refusal, windows
 from serve_ext._ray.router import ADMITS, KEEP_HEADROOM, defined_by
 from serve_ext._ray.stored_options import LastGood
 from serve_ext._recent import Recent
@@ -53,6 +53,7 @@ class _Sending(NamedTuple):
 _searching: ContextVar[_Routing | None] = ContextVar("searching", default=None)
 _sending: ContextVar[_Sending | None] = ContextVar("sending", default=None)
 _LAST_CHOICE = "_serve_ext_last_choice"
+_LIMIT = "max_ongoing_requests"
 _SPARE_TASK_S = 0.005
 
 
@@ -117,6 +118,9 @@ class RouterAdapter:
             "update_replicas": self._after(self._replicas_changed),
         }
         self._is_default = defined_by(router, "choose_replicas") == "PowerOfTwoChoicesRequestRouter"
+        self._chooses_for_itself = (
+            defined_by(router, "_choose_replica_for_request") != "RequestRouter"
+        )
         if self._is_default:
             wrappers["apply_locality_routing"] = self._note_candidates
             wrappers["apply_multiplex_routing"] = self._note_candidates
@@ -130,7 +134,12 @@ class RouterAdapter:
 
     def configure(self, config: Any) -> None:
         name = self._router._deployment_id.name
-        self._prober.options = self._options.update(name, config).deadline
+        options = self._options.update(name, config)
+        self._prober.options = options.deadline
+        has_window = options.batching.adaptive and _LIMIT not in config.user_configured_option_names
+        self._pool.siblings.first_window = (
+            marker.read_note(config).get("limit") if has_window else None
+        )
 
     def detach(self) -> None:
         if undo := self._undo:
@@ -184,10 +193,25 @@ class RouterAdapter:
         chosen = await self._without_queueing(request) or await refusal.unless_refused(
             request, lambda: wrapped(*args, **kwargs)
         )
+        if self._chooses_for_itself:
+            await self._wait_for_room(request, chosen.replica_id)
         self._safely(self._assigned, request, chosen.replica_id)
         self._placed_at = self._loop.time()
         self._waits.add(self._placed_at - start)
         return chosen
+
+    async def _wait_for_room(self, request: Any, key: Hashable) -> None:
+        """Such a router goes by the limit in the config. Refused by a window, it would spin."""
+        replica = self._pool.replicas.get(key)
+        if replica and replica.limit < replica.ceiling:
+            try:
+                await self._dispatcher.wait_for(key)
+            except asyncio.CancelledError:
+                # The router holds something for this request, and Ray now tells it nothing.
+                self._router.on_request_completed(key, request.metadata.internal_request_id)
+                raise
+            except Exception as error:
+                self._fail(error)
 
     async def _without_queueing(self, request: Any) -> Any:
         """Ray's first offer, if nobody waits and it is free. That saves a task. Never suspends."""
@@ -333,7 +357,8 @@ class RouterAdapter:
     def _tell_followers(self) -> None:
         deployment = self._router._deployment_id
         for follower in windows.followers[:]:
-            follower(deployment.app_name, deployment.name, self._admits())
+            is_growing = any(replica.is_growing for replica in self._pool.replicas.values())
+            follower(deployment.app_name, deployment.name, self._admits(), is_growing)
 
     def _admits(self) -> int:
         # A copy, as `serve_ext.map` asks from another thread.
@@ -356,15 +381,19 @@ class RouterAdapter:
             self._safely(self._take_reply, replica, load, count)
 
     def _take_reply(self, replica: Replica, load: windows.Load | None, count: int) -> None:
-        sending, now, before = _sending.get(), self._loop.time(), replica.limit
+        sending, now, before = (
+            _sending.get(),
+            self._loop.time(),
+            (replica.limit, replica.is_growing),
+        )
         _sending.set(None)
         if sending and sending.replica is replica:
-            ongoing, window, is_cold = load or (count, None, False)
-            replica.acknowledged(sending.stamp, ongoing, window, is_cold, now)
+            ongoing, window, is_growing = load or (count, None, False)
+            replica.acknowledged(sending.stamp, ongoing, window, is_growing, now)
         else:
             replica.reported(replica.stamp(), count, now)
         self._pool.reindex(replica)
-        if replica.limit != before:
+        if (replica.limit, replica.is_growing) != before:
             self._tell_followers()
 
     def _completed(self, replica_id: Hashable, internal_request_id: str = "") -> None:

@@ -27,11 +27,11 @@ class Stamp(NamedTuple):
 
 
 class Siblings:
-    """What one router has heard from any replica of the deployment."""
+    """What one router knows that holds for all the deployment's replicas."""
 
     def __init__(self) -> None:
-        # The latest window of a replica that knows what the model costs.
-        self.window: int | None = None
+        # The window that a replica opens with, if they have one.
+        self.first_window: int | None = None
         # Whether the requests that wait must leave a few slots to more urgent ones.
         self.keep_headroom = False
 
@@ -43,7 +43,7 @@ class ReplicaView:
         # The limit in the config, and how much of it the replica is believed to admit now.
         self.ceiling = limit
         self.window: int | None = None
-        self._is_cold = True
+        self.is_growing = False
         self._siblings = siblings or Siblings()
         self.deadline = ProbeTimeout()
         self.own = OwnRequests()
@@ -63,9 +63,7 @@ class ReplicaView:
 
     @property
     def limit(self) -> int:
-        """A new replica is given no more than its siblings have found that they can use."""
-        window = min(self.window or self.ceiling, self.ceiling)
-        return min(window, self._siblings.window or window) if self._is_cold else window
+        return min(self.window or self._siblings.first_window or self.ceiling, self.ceiling)
 
     @property
     def load(self) -> int:
@@ -77,12 +75,6 @@ class ReplicaView:
         headroom = round(_HEADROOM * limit) if self._siblings.keep_headroom else 0
         return self.waitlisted or self.load >= limit - headroom
 
-    @property
-    def _has_its_share(self) -> bool:
-        """A cold replica would grant more than it can use, so it is not asked to."""
-        share = self._siblings.window or math.inf
-        return self._is_cold and self.load - self.others >= share
-
     def known(self, now: float) -> bool:
         return now - self._heard_at <= _TRUST_S
 
@@ -90,15 +82,11 @@ class ReplicaView:
         return now - self._reported_at <= _FRESH_S
 
     def has_room(self, now: float) -> bool:
-        if self._has_its_share:
-            return False
         return self.granted > 0 or (not self.full and self.known(now))
 
     def frees_unseen(self, now: float) -> bool:
         """Whether a slot may come free with no completion of ours to tell us."""
-        if self._has_its_share:
-            return False
-        return self.waitlisted or self.others > 0 or self.own.any_unleased(now)
+        return self.waitlisted or self.others > 0 or self.is_growing or self.own.any_unleased(now)
 
     def needs_recount(self, now: float) -> bool:
         return now - self._reported_at > LEASE_S and self.own.any_unleased(now)
@@ -143,23 +131,19 @@ class ReplicaView:
             self._heard_at = now
 
     def acknowledged(
-        self, stamp: Stamp, ongoing: int, window: int | None, is_cold: bool, now: float
+        self, stamp: Stamp, ongoing: int, window: int | None, is_growing: bool, now: float
     ) -> None:
         """Take the reply to a request. `window` is None if the replica has none."""
         if stamp.order >= self._newest_report:
-            self.window, self._is_cold = window or self.ceiling, is_cold
-            if not is_cold:
-                self._siblings.window = window
+            self.window, self.is_growing = window or self.ceiling, is_growing
         self._take_count(stamp, ongoing, now)
 
     def reported(self, stamp: Stamp, count: int, now: float) -> bool:
         """Take any other total, which includes the closed part of the limit."""
         free = self.ceiling - count
-        if self.window is None and self._siblings.window:
-            self.window = max(1, free + len(self.own))
-        elif self.window is not None and stamp.order >= self._newest_report:
-            self.window = max(self.window, free)
-        return self._take_count(stamp, min(self.window or self.ceiling, self.ceiling) - free, now)
+        if stamp.order >= self._newest_report and free > self.limit:
+            self.window = free
+        return self._take_count(stamp, self.limit - free, now)
 
     def _take_count(self, stamp: Stamp, count: int, now: float) -> bool:
         """False if newer knowledge has overtaken it."""

@@ -10,15 +10,20 @@ from typing import Any
 import wrapt
 from ray.exceptions import RayError
 
+from serve_ext import _log
 from serve_ext._hooks import wrap
+from serve_ext._permits import Permits
 from serve_ext._ray import windows
-from serve_ext._sizing.adapter import discovery
+from serve_ext._sizing.adapter import discovery, handlers
+from serve_ext._sizing.adapter.black_box import BlackBox
+from serve_ext._sizing.adapter.handlers import Admitted
 from serve_ext._sizing.adapter.metrics import WindowMetric
 from serve_ext._sizing.policy import payload
-from serve_ext._sizing.policy.limits import BatchShape
 from serve_ext._sizing.policy.models import ModelsInUse
-from serve_ext._sizing.policy.window import Bound, Need, Sizes, Window, need_of
+from serve_ext._sizing.policy.window import Bound, Sizes, Window, need_of
 from serve_ext.extension import contained
+
+_GIVE_BACK_AFTER_S = 0.25
 
 
 class Gate:
@@ -28,12 +33,16 @@ class Gate:
         self._replica, self._slots = replica, replica._semaphore
         self._loop = asyncio.get_running_loop()
         self._metric = WindowMetric()
-        shapes = (BatchShape(*fields[:4]) for fields in note["batches"])
-        cold = sum(shape.requests * shape.concurrent for shape in shapes)
-        self._window = Window(note["limit"], config.max_ongoing_requests, cold)
+        self._window = Window(note["limit"], config.max_ongoing_requests)
+        self.stock_limit: int = note["limit"]
+        self.black_box = BlackBox(replica)
+        self.permits: Permits | None = None
+        self._admitted: set[Admitted] = set()
+        self._has_named_the_limit = False
         self._bound = self._window.bound()
         self._timeouts: dict[str, float] = {}
-        self._callees: dict[str, int] = {}
+        # How many requests each admits, and whether that is about to grow.
+        self._callees: dict[str, tuple[int, bool]] = {}
         most = discovery.most_models(replica._user_callable_wrapper._deployment_def)
         self._models = ModelsInUse(most) if most else None
         # Whether the next count goes into a reply to one of our routers.
@@ -64,6 +73,9 @@ class Gate:
         self._slots._get_value_fn = self._rays_limit
         self._loop.call_soon_threadsafe(self._fill_slots, self._slots._wake_up_next, None, (), {})
         self._unwrap()
+        self.black_box.close()
+        if self.permits:
+            self.permits.close()
         self._metric.show(Bound(self._replica.max_ongoing_requests, "ceiling"))
         windows.followers.remove(self._callee_changed)
         windows.sources.remove(self._snapshot)
@@ -73,20 +85,19 @@ class Gate:
 
     # What the batch queue reports.
 
-    def first_call(self, function: Hashable, shape: BatchShape) -> None:
-        self._window.needs[function] = Need(Bound(shape.requests * shape.concurrent, "cold"))
-        self._refresh()
+    def is_full(self) -> bool:
+        """Some of those that it admits may be on their way in or out."""
+        return bool(self._slots._value >= self.limit() - self.limit() // self.stock_limit)
 
     def learned(
-        self, function: Hashable, sizes: Sizes, ceiling: int, concurrency: int, unit: float
+        self, function: Hashable, name: str, sizes: Sizes, concurrency: int, unit: float
     ) -> float:
-        window, before = self._window, self._window.needs.get(function)
-        need = window.needs[function] = need_of(
-            sizes, ceiling, concurrency, window.floor, self._timeouts, unit
-        )
-        if window.has_lists or not before or before[:2] != need[:2]:
-            self._refresh()
-        return need.largest_batch
+        window, safe = self._window, self.black_box.largest(name)
+        sizes.largest = int(min(sizes.largest, max(safe, sizes.stock)))
+        need = need_of(sizes, sizes.ceiling, concurrency, window.floor, self._timeouts, unit)
+        window.learn(function, need)
+        self._refresh()
+        return min(need.largest_batch, safe)
 
     def note_list(self, items: int) -> None:
         self._window.note_list(items)
@@ -115,7 +126,7 @@ class Gate:
     def count_to_report(self, ongoing: int) -> int:
         packs, self._packs_next_count = self._packs_next_count, False
         if packs:
-            return windows.Load(ongoing, self.limit(), self._window.is_cold).pack()
+            return windows.Load(ongoing, self.limit(), self._is_growing()).pack()
         # A replica that is draining waits for this same count to reach 0.
         closed = 0 if self._replica._shutting_down else self._window.ceiling - self.limit()
         return ongoing + closed
@@ -127,13 +138,75 @@ class Gate:
         if self._window.note_payload(size):
             self._refresh()
 
-    def while_running(self, slot: Any, metadata: Any) -> Any:
-        self._window.note_request()
-        if self._models is None:
-            return slot
-        return _using(slot, self._models, metadata.multiplexed_model_id)
+    @asynccontextmanager
+    async def while_running(self, slot: Any, metadata: Any) -> AsyncIterator[None]:
+        async with slot:
+            self._window.note_request()
+            handlers.current.set(request := Admitted(self._permits_here, self._slots._value))
+            self._admitted.add(request)
+            if self._models:
+                self._models.start(metadata.multiplexed_model_id)
+            try:
+                yield
+            finally:
+                self._admitted.remove(request)
+                if self._models:
+                    self._models.end(metadata.multiplexed_model_id)
+
+    def ended(self, request: Admitted, has_failed: bool) -> None:
+        # Failures in a batch are weighed by the batch, as they all have one cause.
+        if not request.place.was_failed and self._window.note_outcome(request.held, has_failed):
+            self._refresh()
+
+    def follows(self, app: str, deployment: str) -> bool:
+        return deployment in self._followed and app == self._replica._deployment_id.app_name
+
+    async def drain(self) -> None:
+        """Requests that still wait to start might not end in time, so they go to other replicas."""
+        self.black_box.close()
+        while True:
+            await asyncio.sleep(_GIVE_BACK_AFTER_S)
+            for request in list(self._admitted):
+                way, waited_s = request.give_back, time.monotonic() - request.since
+                if (
+                    way
+                    and way.is_open()
+                    and waited_s > _GIVE_BACK_AFTER_S
+                    and request.decide("back")
+                ):
+                    way.send()
+
+    # What the permits report.
+
+    def held_back(self) -> None:
+        if not self._has_named_the_limit:
+            self._has_named_the_limit = True
+            _log.info(
+                f"{self._replica._deployment_id.name}: work outside batches is what holds it back. "
+                f"As on stock Ray, {self.stock_limit} requests at a time may do such work. If more "
+                f"are safe, set max_ongoing_requests={self._window.ceiling}."
+            )
+
+    def deadlocked(self) -> None:
+        self._loop.call_soon_threadsafe(self._step_back)
+
+    def _step_back(self) -> None:
+        self._window.note_stall(self._slots._value)
+        self._refresh()
+
+    def _permits_here(self) -> Permits:
+        self.permits = self.permits or Permits(self.stock_limit, self, handlers.is_users_work)
+        return self.permits
+
+    def _is_growing(self) -> bool:
+        callees = (self._callees.get(name) for name in self._followed)
+        return self._window.is_growing or any(each and each[1] for each in callees)
 
     def _current(self) -> Bound:
+        if (permits := self.permits) and permits.is_stalled():
+            inside = permits.held + permits.away + self.stock_limit
+            if inside < self._bound.requests:
+                return Bound(inside, "work outside batches")
         if self._models:
             most = max(self._window.floor, self._models.most_requests(time.monotonic()))
             if most < self._bound.requests:
@@ -153,14 +226,13 @@ class Gate:
             before = slots._value
             wrapped()
 
-    def _callee_changed(self, app: str, deployment: str, admits: int) -> None:
+    def _callee_changed(self, app: str, deployment: str, admits: int, is_growing: bool) -> None:
         if app == self._replica._deployment_id.app_name:
-            self._callees[deployment] = admits
+            self._callees[deployment] = admits, is_growing
             self._follow()
 
     def _follow(self) -> None:
-        known = [self._callees[name] for name in self._followed if name in self._callees]
-        total = sum(known) if known else self._window.ceiling
+        total = sum(self._callees[name][0] for name in self._followed if name in self._callees)
         self._window.downstream = total if self._followed else None
         self._refresh()
 
@@ -198,13 +270,3 @@ class WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
                 with contained("weighing a body"):
                     self._self_gate.weigh(self._self_bytes)
         return message
-
-
-@asynccontextmanager
-async def _using(slot: Any, models: ModelsInUse, model: str) -> AsyncIterator[None]:
-    async with slot:
-        models.start(model)
-        try:
-            yield
-        finally:
-            models.end(model)

@@ -1,7 +1,9 @@
 """Sizing's hooks. They are part of the `batching` extension, so one switch turns off both."""
 
+import asyncio
 from typing import Any
 
+from serve_ext._hooks import InnerHook
 from serve_ext._ray.targets import (
     REPLICA_ADMITS,
     REPLICA_COUNTS,
@@ -11,12 +13,13 @@ from serve_ext._ray.targets import (
     YAML_APPLIED,
     having,
 )
-from serve_ext._sizing.adapter import app_limits
+from serve_ext._sizing.adapter import app_limits, handlers
 from serve_ext._sizing.adapter.gate import WeighedReceive
 from serve_ext._sizing.adapter.replica import replica
 from serve_ext.extension import APP_BUILT, Hook, Target, contained
 
 _CONTEXT = "ray.serve.context"
+_HANDLE = "ray.serve.handle"
 _REPLICA = "ray.serve._private.replica"
 _USER_CODE_WRAPPED = Target(
     _REPLICA, "UserCallableWrapper.__init__", ("local_testing_mode", "deployment_config")
@@ -49,8 +52,8 @@ def _weigh(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _weigh_body(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if (gate := replica.gate) and len(args) > 3:
-        args = (*args[:3], WeighedReceive(args[3], gate), *args[4:])
+    if (gate := replica.gate) and len(args) > 2:
+        args = (*args[:2], WeighedReceive(args[2], gate), *args[3:])
     return wrapped(*args, **kwargs)
 
 
@@ -62,11 +65,44 @@ def _run(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return slot
 
 
+def _ended(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if (gate := replica.gate) and (request := handlers.current.get()):
+        with contained("counting a request's failure"):
+            error, status = args[:2]
+            if error is None or isinstance(error, Exception):
+                gate.ended(request, error is not None or str(status).startswith("5"))
+    return wrapped(*args, **kwargs)
+
+
+def _called(wrapped: Any, handle: Any, args: Any, kwargs: Any) -> Any:
+    response = wrapped(*args, **kwargs)
+    if (gate := replica.gate) and gate.follows(handle.app_name, handle.deployment_name):
+        handlers.mark_as_sized_for(response)
+    return response
+
+
+async def _shut_down(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    draining = asyncio.ensure_future(replica.gate.drain()) if replica.gate else None
+    try:
+        return await wrapped(*args, **kwargs)
+    finally:
+        if draining:
+            draining.cancel()
+
+
 HOOKS = (
+    InnerHook(Target(_REPLICA, "UserCallableWrapper.call_user_method"), handlers.call),
+    InnerHook(Target(_REPLICA, "UserCallableWrapper._call_user_generator"), handlers.call_stream),
+    InnerHook(Target(_REPLICA, "UserCallableWrapper._call_http_entrypoint"), handlers.call_http),
+    Hook(Target(_HANDLE, "DeploymentHandle.remote"), _called),
+    Hook(Target(_HANDLE, "DeploymentResponse.__await__"), handlers.await_response),
+    Hook(Target(_HANDLE, "DeploymentResponseGenerator.__anext__"), handlers.read_response),
+    Hook(Target(_REPLICA, "Replica._record_errors_and_metrics", ("status_code",)), _ended),
+    Hook(Target(_REPLICA, "Replica.perform_graceful_shutdown"), _shut_down),
     Hook(REPLICA_ADMITS, _admit),
     Hook(REPLICA_COUNTS, _count),
     Hook(REPLICA_UNPACKS, _weigh),
-    Hook(Target(_REPLICA, "UserCallableWrapper.call_http_entrypoint", ("receive",)), _weigh_body),
+    Hook(Target(_REPLICA, "UserCallableWrapper._call_http_entrypoint", ("receive",)), _weigh_body),
     Hook(Target(_REPLICA, "Replica._start_request", ("request_metadata",)), _run),
     Hook(APP_BUILT, app_limits.size_app),
     Hook(YAML_APPLIED, app_limits.size_under_yaml),
@@ -75,13 +111,18 @@ HOOKS = (
     Hook(_USER_CODE_WRAPPED, replica.start_locally),
 )
 NEEDS = (
+    having(
+        "ray.experimental",
+        "internal_kv",
+        "_internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put",
+    ),
     Target(_CONTEXT, "_get_internal_replica_context"),
     having(_CONTEXT, "ReplicaContext", "_deployment_config deployment"),
     having(
         _REPLICA,
         "Replica",
-        "_controller_handle _deployment_config _deployment_id _semaphore _shutting_down "
-        "_user_callable_wrapper",
+        "_controller_handle _deployment_config _deployment_id _replica_id _semaphore "
+        "_shutting_down _user_callable_wrapper _version",
     ),
     having(
         "ray.serve._private.utils", "Semaphore", "_get_value_fn _value _wake_up_next get_max_value"

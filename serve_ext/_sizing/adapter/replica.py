@@ -31,7 +31,8 @@ class _Replica:
         self._said: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         self._said_short: set[tuple[str, float]] = set()
         # In local testing mode, many deployments share this process, each with a loop of its own.
-        self._local: WeakKeyDictionary[asyncio.AbstractEventLoop, bool] = WeakKeyDictionary()
+        self._local: WeakKeyDictionary[asyncio.AbstractEventLoop, tuple[bool | str, bool]]
+        self._local = WeakKeyDictionary()
 
     def config(self) -> Any:
         return self._config or getattr(
@@ -50,9 +51,16 @@ class _Replica:
         config = self.config()
         return config.max_ongoing_requests if config else math.inf
 
-    def adaptive(self, loop: asyncio.AbstractEventLoop) -> bool:
-        default = self._options.value.batching.adaptive
-        return self._local.get(loop, default) if self._local else default
+    def stock_limit(self) -> float:
+        return self.gate.stock_limit if self.gate else self.limit()
+
+    def adaptive(self, loop: asyncio.AbstractEventLoop) -> bool | str:
+        local = self._local and self._local.get(loop)
+        return local[0] if local else self._options.value.batching.adaptive
+
+    def has_users_limit(self, loop: asyncio.AbstractEventLoop) -> bool:
+        local = self._local and self._local.get(loop)
+        return local[1] if local else _has_users_limit(self.config())
 
     def check(self, holder: Any) -> None:
         """Warn, once for each change, if the live limit keeps this function's batches short."""
@@ -67,7 +75,7 @@ class _Replica:
     def short_batch(self, function: str, size: float, ceiling: int) -> None:
         """A batch measured by a batch_size_fn went short because the limit was reached."""
         limit = self.config().max_ongoing_requests
-        by_user = "max_ongoing_requests" in self.config().user_configured_option_names
+        by_user = _has_users_limit(self.config())
         # Beneath the limit, it is the window that ends a batch, and a higher limit would not help.
         if not by_user and self.limit() == limit and (function, limit) not in self._said_short:
             self._said_short.add((function, limit))
@@ -96,8 +104,9 @@ class _Replica:
         wrapped(*args, **kwargs)
         with contained("reading options in local testing mode"):
             if kwargs.get("local_testing_mode"):
-                options = LastGood().update("local", kwargs["deployment_config"])
-                self._local[instance._user_code_event_loop] = options.batching.adaptive
+                config = kwargs["deployment_config"]
+                adaptive = LastGood().update("local", config).batching.adaptive
+                self._local[instance._user_code_event_loop] = adaptive, _has_users_limit(config)
 
     async def _change(
         self, instance: Any, config: Any, wrapped: Any, args: Any, kwargs: Any
@@ -122,7 +131,7 @@ class _Replica:
     def _set_gate(self, instance: Any, config: Any) -> None:
         """Only a limit that we sized has a window beneath it."""
         note = marker.read_note(config)
-        by_user = "max_ongoing_requests" in config.user_configured_option_names
+        by_user = _has_users_limit(config)
         is_sized = not by_user and config.max_ongoing_requests > note.get("limit", math.inf)
         if not (is_sized and self._options.value.batching.adaptive):
             self.close_gate()
@@ -139,6 +148,10 @@ class _Replica:
     @staticmethod
     def _name() -> str:
         return str(context._get_internal_replica_context().deployment)
+
+
+def _has_users_limit(config: Any) -> bool:
+    return config is not None and "max_ongoing_requests" in config.user_configured_option_names
 
 
 replica = _Replica()

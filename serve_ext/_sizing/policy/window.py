@@ -1,8 +1,8 @@
 """How many requests a replica admits now, beneath the limit that we sized.
 
 The rest wait in the routers, where any replica can take them, and where backpressure and
-cancellation see them. The window is what the batches need, by Little's law, unless a setting of
-Serve's or the size of the payloads allows less.
+cancellation see them. The window opens at Ray's default, and grows to what the batches have earned,
+unless a setting of Serve's, the size of the payloads or more failures allow less.
 """
 
 import math
@@ -10,6 +10,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Protocol
 
+from serve_ext._failures import FailureGuard
 from serve_ext._recent import Recent
 from serve_ext._sizing.policy.limits import MOST_SIZED
 
@@ -19,6 +20,8 @@ _REFILL_S = 0.25
 _TIMEOUT_SHARE = 0.5
 # Where stock Ray keeps no promise about time, we take at most this many times as long as it does.
 _STOCK_FACTOR = 1.5
+# With each batch. That is enough for one doubling to run while the next gathers.
+_MOST_GROWTH = 3
 PAYLOAD_BYTES = 128 * 2**20
 # The items of lists are averaged over about this many requests.
 _LIST_MEMORY = 32
@@ -27,36 +30,18 @@ _LIST_MEMORY = 32
 class Sizes(Protocol):
     """What a batched function has learned about its sizes."""
 
+    stock: int
+    ceiling: int
+    largest: int
+
+    @property
+    def is_growing(self) -> bool: ...
+
     def size(self) -> int: ...
 
-    def trials(self) -> list[int]: ...
-
-    def size_that_pays(self) -> int: ...
+    def next_size(self, ahead: int = 1) -> int: ...
 
     def cost(self, size: float) -> float: ...
-
-
-class _InRequests:
-    """Sizes in the units of a `batch_size_fn`, as numbers of requests of the usual size."""
-
-    def __init__(self, sizes: Sizes, size_of_a_request: float) -> None:
-        self._sizes = sizes
-        self._unit = size_of_a_request
-
-    def count(self, size: float) -> int:
-        return max(1, round(size / self._unit))
-
-    def size(self) -> int:
-        return self.count(self._sizes.size())
-
-    def trials(self) -> list[int]:
-        return list(map(self.count, self._sizes.trials()))
-
-    def size_that_pays(self) -> int:
-        return self.count(self._sizes.size_that_pays())
-
-    def cost(self, size: float) -> float:
-        return self._sizes.cost(size * self._unit)
 
 
 class Bound(NamedTuple):
@@ -73,8 +58,9 @@ class Need(NamedTuple):
     # The requests without which its running batches would be too small to pay.
     running: int = 0
     largest_batch: float = math.inf
-    # How many items it can do in the time that admitted work may take. 0 until its cost is known.
+    # How many items it can do in the time that admitted work may take.
     items_in_time: float = 0
+    is_growing: bool = False
 
 
 def need_of(
@@ -87,30 +73,40 @@ def need_of(
 ) -> Need:
     """`timeouts` are Serve's settings that bound how long admitted work may take, by name.
 
-    `unit` is what a request adds to a batch's size.
+    `unit` is what a request adds to a batch's size. From here on, sizes are in requests.
     """
-    if unit != 1:
-        unit = max(unit, ceiling / MOST_SIZED)
-        sizes = _InRequests(sizes, unit)
-        ceiling = sizes.count(ceiling)
+    unit = max(unit, ceiling / MOST_SIZED) if unit != 1 else 1
+
+    def count(size: float) -> int:
+        return max(1, round(size / unit))
+
+    def cost(requests: float) -> float:
+        return sizes.cost(requests * unit)
+
+    most = count(ceiling)
     # A stock replica holds `floor` requests: one batch that runs, and one that waits.
-    stock_s = sizes.cost(1) + sizes.cost(min(ceiling, max(1, floor - 1)))
+    stock_s = cost(1) + cost(min(most, max(1, floor - 1)))
     allowed_s, setting = min(
         ((_allowed_s(seconds, stock_s), name) for name, seconds in timeouts.items()),
         default=(math.inf, ""),
     )
-    largest = ceiling
-    if 2 * sizes.cost(ceiling) > allowed_s:
-        largest = max(1, bisect_right(range(1, ceiling + 1), allowed_s / 2, key=sizes.cost))
-    # Smaller sizes are tried first, and need no room.
-    size = min(max([sizes.size(), *sizes.trials()[:1]]), largest)
-    batch_s = sizes.cost(size)
-    in_hand = concurrency * size / batch_s * min(_REFILL_S, allowed_s - batch_s)
-    requests = concurrency * size + max(size, math.ceil(in_hand))
-    bound = Bound(requests, setting if size == largest < ceiling else "batch size")
-    running = concurrency * min(size, sizes.size_that_pays())
-    largest_batch = math.inf if largest == ceiling else max(largest, floor) * unit
-    return Need(bound, running, largest_batch, concurrency * size / batch_s * allowed_s)
+    largest = most
+    if 2 * cost(most) > allowed_s:
+        largest = max(1, bisect_right(range(1, most + 1), allowed_s / 2, key=cost))
+    # In slow start, the step after the next gathers while that one runs.
+    size, following = (min(count(sizes.next_size(ahead)), largest) for ahead in (1, 2))
+    rate = concurrency * size / cost(size)
+    in_hand = rate * min(_REFILL_S, allowed_s - cost(size))
+    requests = concurrency * size + max(following, math.ceil(in_hand))
+    if sizes.next_size() == sizes.stock < ceiling:
+        # Nothing has been earned.
+        requests = max(floor, concurrency + 1)
+    bound = Bound(requests, setting if size == largest < most else "batch size")
+    largest_batch = math.inf if largest == most else max(largest, floor) * unit
+    running = concurrency * min(size, count(sizes.size()))
+    return Need(
+        bound, running, largest_batch, rate * allowed_s, sizes.is_growing and size < largest
+    )
 
 
 def _allowed_s(timeout_s: float, stock_s: float) -> float:
@@ -122,11 +118,12 @@ def _allowed_s(timeout_s: float, stock_s: float) -> float:
 class Window:
     """One replica's window, between Ray's default limit and the one that we sized."""
 
-    def __init__(self, floor: int, ceiling: int, cold: int) -> None:
+    def __init__(self, floor: int, ceiling: int) -> None:
         self.floor, self.ceiling = floor, ceiling
-        # For one full batch of each function, until some function is called.
-        self.cold = cold
         self.needs: dict[Hashable, Need] = {}
+        # For failures outside batches, by how many requests the replica held.
+        self.failures = FailureGuard()
+        self._earned = floor
         # What the deployments that this one feeds admit, if we sized it for them.
         self.downstream: int | None = None
         self._payloads = Recent(memory=8)
@@ -137,6 +134,25 @@ class Window:
     @property
     def has_lists(self) -> bool:
         return self._list_items > 0
+
+    def learn(self, function: Hashable, need: Need) -> None:
+        """A batch has ended."""
+        self._earned = min(self.ceiling, _MOST_GROWTH * self.bound().requests)
+        self.needs[function] = need
+
+    def note_outcome(self, held: int, has_failed: bool) -> bool:
+        """A request has ended that began as one of `held`. True if the window may have changed."""
+        before = self.failures.largest
+        step = (
+            self.floor * 2 ** math.ceil(math.log2(held / self.floor)) if held > self.floor else None
+        )
+        self.failures.observe(step, has_failed)
+        return self.failures.largest != before
+
+    def note_stall(self, held: int) -> None:
+        """Every request that it holds has suffered from it."""
+        for _ in range(held):
+            self.note_outcome(held, has_failed=True)
 
     def note_request(self) -> None:
         fade = 1 - 1 / _LIST_MEMORY
@@ -154,18 +170,18 @@ class Window:
         return self._fitting != before
 
     @property
-    def is_cold(self) -> bool:
-        """Whether it has batched functions, and knows the cost of none."""
-        return self.cold > 0 and all(need.bound.reason == "cold" for need in self.needs.values())
+    def is_growing(self) -> bool:
+        return any(need.is_growing for need in list(self.needs.values()))
 
     def bound(self) -> Bound:
         needs = list(self.needs.values())
-        bound = Bound(self.cold, "cold")
+        bound = Bound(0, "")
         if needs:
             largest = max(need.bound for need in needs)
             bound = Bound(sum(need.bound.requests for need in needs), largest.reason)
+            bound = min(bound, Bound(self._earned, "slow start"))
         if self._list_items > self._requests > 0:
-            items = min((need.items_in_time for need in needs), default=0) or self.cold
+            items = min((need.items_in_time for need in needs), default=0)
             if (lists := items * self._requests / self._list_items) < bound.requests:
                 bound = Bound(int(lists), "list items")
         if self.downstream is not None and self.downstream >= bound.requests:
@@ -174,6 +190,10 @@ class Window:
         # A caller cannot tell whether its callee's batches need the payloads, so it follows that.
         if fitting < min(bound.requests, self.ceiling) and bound.reason != "downstream":
             bound = Bound(fitting, "payload bytes")
+        if self.failures.largest < bound.requests:
+            bound = Bound(int(self.failures.largest), "failures")
         if bound.requests > self.ceiling:
             return Bound(self.ceiling, "ceiling")
-        return bound if bound.requests >= self.floor else Bound(self.floor, "Ray's default")
+        if bound.requests > self.floor:
+            return bound
+        return Bound(self.floor, "failures" if bound.reason == "failures" else "Ray's default")

@@ -66,6 +66,8 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
 
     async def __anext__(self) -> Any:
         await self._reply.until(self._reply.is_readable)
+        if successor := self._reply.successor:
+            return await successor.__anext__()
         if self._reply.values:
             return await _value_of(self._reply.values.popleft())
         if self._reply.error and not self._has_raised:
@@ -85,7 +87,7 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
     def cancel(self) -> None:
         if successor := self._reply.successor:
             successor.cancel()
-        elif not self._reply.has_ended:
+        elif self._reply.moves or not self._reply.has_ended:
             with suppress(RuntimeError):  # The router's loop has closed.
                 self._sender.loop.call_soon_threadsafe(self._sender.cancel, self._reply)
 

@@ -1,8 +1,10 @@
 """Decides which of a router's requests go in bundles. All others take Ray's own path."""
 
+import asyncio
 import pickle
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
@@ -22,8 +24,8 @@ from serve_ext.extension import contained, is_marked
 
 # On Ray's router.
 _WISH = "_serve_ext_bundle_wish"
-# On a pending request: its router's wish.
-_MAY_BUNDLE = "_serve_ext_may_bundle"
+# On a pending request: its router's wish, and the way to route it again.
+_MAY_BUNDLE, _ROUTE = "_serve_ext_may_bundle", "_serve_ext_route"
 # On Ray's request router.
 _ATTACHED = "_serve_ext_bundles"
 # On Ray's record of a running replica.
@@ -77,6 +79,7 @@ def route(wrapped: Any, router: Any, args: Any, kwargs: Any) -> Any:
                 _attach(router.request_router)
         if wish.wants_bundles:
             vars(args[0])[_MAY_BUNDLE] = wish
+            vars(args[0])[_ROUTE] = router, args[1:]
             return wish.routing(args[0].metadata, partial(wrapped, *args, **kwargs))
     return wrapped(*args, **kwargs)
 
@@ -135,10 +138,17 @@ def _prepare(replica: Any, request: Any) -> tuple[BundledResult, Callable[[], No
 
     catch_up = body.catch_up if metadata.is_http_request and body.is_awaited(request) else None
     reply = sender.new_reply()
+    reply.resend = partial(_resend, request, copy_context())
     if not metadata.is_streaming:
         reply.take_over = partial(sender.link.take_over, reply.number, metadata)
     send = partial(sender.send, reply, Outgoing(build, catch_up, parent))
     return BundledResult(sender, reply, metadata), send
+
+
+async def _resend(request: Any, context: Context) -> Any:
+    router, rest = vars(request)[_ROUTE]
+    request.reset_future()
+    return await context.run(asyncio.ensure_future, router.route_and_send_request(request, *rest))
 
 
 def _can_carry(metadata: Any) -> bool:

@@ -103,7 +103,16 @@ class InnerHook(Hook):
         decorated = inspect.unwrap(self.target.resolve(), stop=lambda each: bool(_inner_cell(each)))
         if not (cell := _inner_cell(decorated)):
             raise Mismatch(f"needs {self.target.path} to be decorated, found a plain function")
-        return wrap(cell, "cell_contents", self.wrapper)
+        enabled: Any = [True]
+        inner = cell.cell_contents
+        cell.cell_contents = ours = wrapt.FunctionWrapper(inner, self.wrapper, enabled)
+
+        def undo() -> None:
+            enabled.clear()
+            if cell.cell_contents is ours:
+                cell.cell_contents = inner
+
+        return undo
 
 
 def _inner_cell(function: Any) -> Any:

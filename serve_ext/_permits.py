@@ -77,6 +77,8 @@ class _Task:
     def state_on(self, awaited: Any) -> _State:
         if self.downstream or hasattr(awaited, _PARKS):
             return "parked"
+        if awaited in self.children:
+            return "waiting for its tasks"
         # One callback is ours. Another shows that `gather`, `wait_for` or the like wants the task.
         if awaited is not None and any(len(each._callbacks or ()) > 1 for each in self.children):
             return "waiting for its tasks"
@@ -107,6 +109,8 @@ def late(contexts: Iterable[Context]) -> Awaitable[object] | None:
     """Waits until the requests with these contexts have the permits that they are waiting for."""
     places = (context.get(current) for context in contexts)
     grants = {place.granted for place in places if place and place.granted}
+    # A request may call a batched function from a loop of its own.
+    grants = {each for each in grants if each.get_loop() is asyncio.get_running_loop()}
     return asyncio.wait(grants) if grants else None
 
 
@@ -175,7 +179,7 @@ class Permits:
         """Takes the steps of one of the request's tasks, each only while that has a permit."""
         task, thrown = _Task(), None
         while True:
-            if place.is_open and not place.has_permit:
+            if place.is_open and not place.has_permit and not isinstance(thrown, GeneratorExit):
                 try:
                     yield from self._come_back(place).__await__()
                 except BaseException as error:
@@ -228,7 +232,7 @@ class Permits:
             await self._wait(place, self._returning)
 
     def _has_room_to_enter(self) -> bool:
-        """One permit is kept for those who are away, as one may hold a lock that the others need."""
+        """One is kept for those who are away, as they may hold a lock that the others need."""
         return self.held + bool(self.away) < self.count
 
     async def _wait(self, place: Place, line: deque[Place]) -> None:

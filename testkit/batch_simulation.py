@@ -100,6 +100,10 @@ class Outcome(NamedTuple):
     def sizes(self) -> list[int]:
         return [size for _, size, _ in self.batches]
 
+    @property
+    def windows(self) -> list[int]:
+        return [window for *_, window in self.batches]
+
 
 class Replica:
     """Hosts the queue as Serve does. Requests beyond its window wait outside, in order."""
@@ -139,8 +143,8 @@ class Replica:
     def stock_limit(self) -> float:
         return self._limit or DEFAULT_LIMIT
 
-    def has_users_limit(self, loop) -> bool:
-        return bool(self._limit)
+    def has_default_limit(self) -> bool:
+        return not self._limit
 
     def adaptive(self, loop) -> bool | str:
         return self._adaptive
@@ -223,7 +227,12 @@ def simulate(
     async def handler(items):
         if now() >= warm_up_s:
             batches.append((now(), len(items), replica.limit()))
-        await asyncio.sleep(cost(items, noise))
+        try:
+            seconds = cost(items, noise)
+        except Exception:
+            await asyncio.sleep(WAIT_S)
+            raise
+        await asyncio.sleep(seconds)
         return items
 
     settings = SimpleNamespace(

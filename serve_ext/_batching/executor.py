@@ -68,7 +68,7 @@ class Executor:
         while groups:
             group = groups.pop()
             if group is not calls:
-                await turns.reading(partial(self._host.late_callers, calls))
+                await turns.reading(self.late_callers_of(calls))
                 group = [call for call in group if not call.future.done()]
             if not group:
                 continue
@@ -93,6 +93,10 @@ class Executor:
                 if results:
                     self.answer(group, results)
         return None
+
+    def late_callers_of(self, calls: Sequence[Call]) -> turns.LateCallers:
+        """It does not keep their payloads."""
+        return partial(self._host.late_callers, [call.context for call in calls])
 
     def call_here(self, bucket: Bucket, calls: Sequence[Call]) -> Results:
         """Call a blocking handler on this thread. The list is a copy, as it may refill its own."""
@@ -162,7 +166,7 @@ class Executor:
         return self._one_each(await self._timed(_invoke(self._handler, bucket, calls)), len(calls))
 
     async def _stream(self, bucket: Bucket, calls: Sequence[Call]) -> Results | None:
-        started, late_callers = False, partial(self._host.late_callers, calls)
+        started, late_callers = False, self.late_callers_of(calls)
 
         async def relay() -> None:
             nonlocal started

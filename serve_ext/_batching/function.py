@@ -85,7 +85,7 @@ class BatchedFunction:
 
     def leeway(self, loop: AbstractEventLoop) -> Leeway:
         host, has_lengths = self.host, self.tuner.knows_lengths
-        return leeway(host.adaptive(loop), host.has_users_limit(loop), self.wait_s, has_lengths)
+        return leeway(host.adaptive(loop), host.has_default_limit(), self.wait_s, has_lengths)
 
     def requests_in(self, calls: Iterable[Call]) -> int:
         return len(set(map(self.host.request_of, calls)) - {None})

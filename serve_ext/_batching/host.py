@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import Context
 from typing import Protocol
 
 from serve_ext._admission.triage import Report
@@ -39,7 +40,8 @@ class Host(Protocol):
     def stock_limit(self) -> float:
         """How many it would admit without the plugin."""
 
-    def has_users_limit(self, loop: asyncio.AbstractEventLoop) -> bool: ...
+    def has_default_limit(self) -> bool:
+        """False if the user set the limit, and outside a replica, where there is none."""
 
     def fit_window(self, sizes: SizeLearner, concurrency: int, size_of_a_request: float) -> float:
         """Take in what has been learned. Return the largest batch that there is time for."""
@@ -52,7 +54,7 @@ class Host(Protocol):
     def are_callers_on_their_way(self) -> bool:
         """Whether admitted requests are about to run, and so may join the next batch."""
 
-    def late_callers(self, calls: Sequence[Call]) -> Awaitable[object] | None:
+    def late_callers(self, callers: Sequence[Context]) -> Awaitable[object] | None:
         """Waits for those that have their results but may not go on yet, if there are any."""
 
     def ran_out_of_memory(self, error: BaseException, size: float, largest: float) -> None: ...

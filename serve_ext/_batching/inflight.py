@@ -117,7 +117,7 @@ class InFlight:
             if results:
                 function.executor.answer(calls, results)
             if batch in self._slots.holders:
-                self._release_once_read(batch, calls, learn, now)
+                self._release_once_read(batch, function.executor.late_callers_of(calls), learn, now)
 
     def _has_backlog(self, running: int) -> bool:
         host, waiting = self._function.host, self._feeder.length()
@@ -126,7 +126,11 @@ class InFlight:
         )
 
     def _release_once_read(
-        self, batch: RunningBatch, calls: list[Call], learn: Callable[[float], None], since: float
+        self,
+        batch: RunningBatch,
+        late_callers: turns.LateCallers,
+        learn: Callable[[float], None],
+        since: float,
     ) -> None:
         function, was_held = self._function, False
 
@@ -135,7 +139,7 @@ class InFlight:
 
         def check() -> None:
             nonlocal was_held
-            if late := function.host.late_callers(calls):
+            if late := late_callers():
                 was_held = True
                 asyncio.ensure_future(late).add_done_callback(wait)
             else:

@@ -11,6 +11,8 @@ from serve_ext._sizing.policy import limits
 _NOTICEABLE_MS = 20.0
 # After this long without a request, the measured times say nothing of the present.
 _IDLE_S = 10.0
+# Batches of this mean size mostly hold one call.
+_ALONE = 1.5
 
 
 def _verdict(cluster: Cluster, deployment: Deployment) -> limits.Verdict:
@@ -70,7 +72,23 @@ def advice(cluster: Cluster, deployment: Deployment, report: dict[str, Any]) -> 
         return "None: it has had no request yet."
     if load and load["idle_s"] >= _IDLE_S:
         return f"None: it has been idle for {load['idle_s']:.0f} s."
-    return _for_waiting(deployment, report, remarks.get("hint"))
+    gains = filter(None, map(_for_tuning, report["batches"]))
+    return next(gains, None) or _for_waiting(deployment, report, remarks.get("hint"))
+
+
+def _for_tuning(batch: dict[str, Any]) -> str | None:
+    """Where the settings are being obeyed, and the figures show that they cost something."""
+    remedy = 'Let the plugin choose: serve_ext.options(batching={"adaptive": True}).'
+    if size := batch["quicker_size"]:
+        return (
+            f"{batch['function']} has served more items a second in batches of {size:g}. {remedy}"
+        )
+    times_out = batch["reasons"].get("timeout", 0) > sum(batch["reasons"].values()) / 2
+    waits_in_vain = batch["keeps_its_wait"] and times_out and batch["mean_size"] < _ALONE
+    if waits_in_vain and batch["queue_ms"] > max(_NOTICEABLE_MS, (batch["model_ms"] or 0) / 4):
+        waits = f"waits {batch['queue_ms']:.0f} ms for calls that do not come"
+        return f"{batch['function']} {waits}. {remedy}"
+    return None
 
 
 def _for_waiting(deployment: Deployment, report: dict[str, Any], hint: str | None) -> str:

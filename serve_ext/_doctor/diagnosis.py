@@ -141,6 +141,8 @@ def _batch(deployment: Deployment, shape: limits.BatchShape) -> dict[str, Any]:
         "function": shape.name,
         "max_batch_size": shape.size,
         "size_in_use": mean("size_in_use"),
+        "quicker_size": _least(each.get("quicker_size") for each in measured),
+        "keeps_its_wait": any(each.get("keeps_its_wait") for each in measured),
         "mean_size": mean("mean_size"),
         "queue_ms": mean("queue_s", 1000),
         "model_ms": mean("model_s", 1000),

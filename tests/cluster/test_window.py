@@ -8,8 +8,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import ray
 import requests
 from ray import serve
+from ray.exceptions import ActorDiedError
+from ray.experimental import internal_kv
 from ray.serve.exceptions import BackPressureError
 
 import serve_ext
@@ -17,7 +20,7 @@ from testkit import apps, load
 from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
-from tests.cluster.helpers import post
+from tests.cluster.helpers import HAPROXY, post
 
 
 def window(deployment="Model", replica=0):
@@ -67,21 +70,138 @@ def warm(handle):
 
 
 @pytest.mark.smoke
-def test_the_window_follows_the_batch_in_use_and_so_does_the_ingress(cluster):
-    handle = serve.run(apps.behind_ingress(Model.bind(0.04)))
-    assert window() == (32, "cold")
-
-    def narrow():
-        with ThreadPoolExecutor(40) as threads:
-            answers = list(threads.map(lambda n: post(cluster, n), range(40)))
-        return max(held for *_, held in answers) <= 16
-
-    warm(handle)
-    wait_until(narrow, 100)
-    size, reason = window("Ingress")
-    assert (size <= 16, reason) == (True, "downstream")
+def test_the_window_opens_at_rays_default_and_grows_and_so_does_the_ingress(cluster):
+    handle = serve.run(apps.behind_ingress(Model.bind(0, batch_s=0.1)))
+    assert window() == window("Ingress") == (5, "Ray's default")
+    sizes = [size for _, size, _ in outcomes(handle, 400)]
+    assert (sizes[0] <= 5, max(sizes)) == (True, 32)
+    assert window("Ingress") == (64, "downstream")
     tags = ("serve_ext_window{", 'bound="batch size"', 'deployment="Model"')
     wait_until(lambda: any(all(tag in line for tag in tags) for line in metrics().splitlines()))
+
+
+def test_where_a_batch_saves_nothing_the_window_stays_narrow(cluster):
+    handle = serve.run(Model.bind(0.04))
+    assert max(held for *_, held in outcomes(handle, 100)) <= 24
+
+
+class Pooled:
+    """It has five connections, and fails if it needs a sixth."""
+
+    used = 0
+
+    def __init__(self, model=None):
+        self.model = model
+
+    async def query(self):
+        assert self.used < 5
+        self.used += 1
+        await asyncio.sleep(0.01)
+        self.used -= 1
+
+    @serve.batch(max_batch_size=32)
+    async def predict(self, items):
+        return await asyncio.sleep(0.2, [len(items)] * len(items))
+
+    async def __call__(self, request):
+        await self.query()
+        size = await (self.model.remote(0) if self.model else self.predict(0))
+        await self.query()
+        return size
+
+    async def stream(self, _):
+        yield await self(0)
+
+    async def never_batches(self, _):
+        await self.query()
+
+
+@pytest.mark.smoke
+@pytest.mark.core
+def test_batches_fill_while_five_requests_are_at_other_work(cluster):
+    deployment = serve.deployment(**QUICK_EXIT)(Pooled)
+    handle = serve.run(deployment.options(name="Ingress").bind(deployment.bind()))
+
+    async def streamed(count):
+        streams = [handle.options(stream=True).stream.remote(0) for _ in range(count)]
+        return await asyncio.gather(*map(anext, streams))
+
+    with ThreadPoolExecutor(64) as threads:
+        assert max(threads.map(lambda n: post(cluster, n), range(300))) > 16
+    assert max(outcomes(handle, 200)) > 16
+    assert max(asyncio.run(streamed(100))) > 5
+
+    def is_held_back():
+        assert outcomes(handle.never_batches, 300) == [None] * 300
+        return cluster.said("set max_ongoing_requests=64", "replica_default_Ingress")
+
+    assert len(wait_until(is_held_back)) == 1
+
+
+@pytest.mark.skipif(HAPROXY, reason="Only a bundled request can go back to its router")
+def test_requests_that_have_not_started_when_a_replica_shuts_down_go_to_another(cluster):
+    @serve.deployment(graceful_shutdown_timeout_s=3, **QUICK_EXIT)
+    class Slow(Model.func_or_class):
+        async def __call__(self, is_slow):
+            if is_slow and self.batch_s:
+                await asyncio.sleep(2)
+            return (await self.predict(None))[0]
+
+    handle = serve.run(Slow.bind(0, batch_s=0.05))
+
+    async def call(is_slow, count):
+        return await asyncio.gather(*(handle.remote(is_slow) for _ in range(count)))
+
+    wait_until(lambda: asyncio.run(call(False, 200)) and window("Slow")[0] == 64)
+    with ThreadPoolExecutor(1) as thread:
+        burst = thread.submit(asyncio.run, call(True, 64))
+        serve.run(Slow.bind(0))
+        assert len(set(burst.result(120))) == 2
+
+
+@pytest.mark.smoke
+def test_a_successor_does_not_repeat_the_size_that_killed_a_replica(cluster):
+    @serve.deployment(health_check_period_s=0.5, **QUICK_EXIT)
+    class Fragile:
+        @serve.batch(max_batch_size=32)
+        async def __call__(self, items):
+            if len(items) > 12:
+                os._exit(137)
+            return await asyncio.sleep(0.05, [(os.getpid(), len(items))] * len(items))
+
+    def records():
+        return internal_kv._internal_kv_list('[1, "default", "Fragile"]', namespace=b"serve_ext")
+
+    handle = serve.run(Fragile.bind())
+    assert any(isinstance(each, ActorDiedError) for each in outcomes(handle, 200))
+    pids, sizes = zip(*outcomes(handle, 400), strict=True)
+    assert (len(set(pids)), max(sizes), len(records())) == (1, 8, 2)
+    # New code starts afresh, and a replica that shuts down leaves nothing behind.
+    serve.run(Fragile.bind())
+    wait_until(lambda: not records())
+
+
+@pytest.mark.skipif(HAPROXY or ray.__version__ < "2.61", reason="Needs Ray's capacity queue")
+def test_a_router_that_hands_out_tokens_does_not_spin_against_the_window(cluster):
+    from ray.serve.config import DeploymentActorConfig, RequestRouterConfig
+    from ray.serve.experimental.capacity_queue import CapacityQueue
+
+    queue = DeploymentActorConfig(
+        name="tokens",
+        actor_class=CapacityQueue,
+        init_kwargs={"acquire_timeout_s": 0.5, "token_ttl_s": 30},
+        actor_options={"num_cpus": 0},
+    )
+    router = RequestRouterConfig(
+        request_router_class="ray.serve.experimental.capacity_queue_router:CapacityQueueRouter",
+        request_router_kwargs={"capacity_queue_actor_name": "tokens"},
+    )
+    model = Model.options(deployment_actors=[queue], request_router_config=router)
+    answers = outcomes(serve.run(model.bind(0.02)), 150)
+    assert {type(each) for each in answers} == {tuple}
+    (name,) = (each for each in ray.util.list_named_actors(True) if each["name"].endswith("tokens"))
+    stats = ray.get(ray.get_actor(**name).get_stats.remote())
+    assert stats.total_acquires - stats.total_timeouts <= 1.1 * len(answers)
 
 
 @pytest.mark.parametrize("by_the_user", [True, False])
@@ -155,11 +275,9 @@ def test_a_hot_model_spills_to_other_replicas(cluster):
     assert max(shares.values()) < 0.6 * len(result.answers)
 
 
-@pytest.mark.slow
-def test_after_running_out_of_memory_batches_stay_small(cluster):
+def test_a_batch_that_runs_out_of_memory_is_run_again_and_later_ones_stay_small(cluster):
     handle = serve.run(Model.bind(0, batch_s=0.1, most_items=12))
-    assert any(isinstance(each, MemoryError) for each in outcomes(handle, 128))
-    assert max(size for _, size, _ in outcomes(handle, 128)) <= 12
+    assert 5 < max(size for _, size, _ in outcomes(handle, 256)) <= 12
     assert cluster.said("MemoryError", "replica")
 
 

@@ -41,7 +41,7 @@ def router_config(deployment):
         ({"deadline": {"initial_s": 2, "max_s": 1}}, "Raise max_s or lower initial_s"),
         ({"deadline": 3}, "Use a mapping"),
         ({"batching": {"on_conflict": "raise"}}, "'warn' or 'error'"),
-        ({"batching": {"adaptive": "no"}}, "true or false"),
+        ({"batching": {"adaptive": "no"}}, "true, false or 'auto'"),
     ],
 )
 def test_bad_options_fail_at_once_with_the_key_and_the_remedy(given, message):

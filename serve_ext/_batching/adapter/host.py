@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Awaitable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import Context
 from typing import Any
 
 from ray import serve
@@ -41,7 +42,7 @@ class ServeHost:
         self.limit = replica.limit
         self.adaptive = replica.adaptive
         self.stock_limit = replica.stock_limit
-        self.has_users_limit = replica.has_users_limit
+        self.has_default_limit = replica.has_default_limit
         self.admission_report = report_if_on(replica.config())
 
     def refusal(self, waiting: int) -> Exception:
@@ -66,8 +67,8 @@ class ServeHost:
     def are_callers_on_their_way(self) -> bool:
         return bool((gate := replica.gate) and gate.permits and gate.permits.waking)
 
-    def late_callers(self, calls: Sequence[Call]) -> Awaitable[object] | None:
-        return _permits.late(call.context for call in calls) if replica.gate else None
+    def late_callers(self, callers: Sequence[Context]) -> Awaitable[object] | None:
+        return _permits.late(callers) if replica.gate else None
 
     def blocked_its_loop(self, seconds: float | None) -> None:
         self.report.blocked_s = seconds

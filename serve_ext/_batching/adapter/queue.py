@@ -13,6 +13,7 @@ from serve_ext._batching.batcher import Batcher
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.policy import settings
 from serve_ext._batching.policy.plan import LOOKAHEAD
+from serve_ext._batching.policy.tuner import Tuner
 from serve_ext._ray import batch_queue as doctors_view
 from serve_ext._ray import load
 from serve_ext._sizing.adapter.discovery import shape_of
@@ -122,9 +123,18 @@ def _snapshot() -> list[dict[str, Any]]:
                 "isolated_errors": report.isolated_errors,
                 "extra_runs": report.extra_runs,
                 "reasons": dict(report.reasons),
+                **_what_tuning_would_gain(ours.batcher.function.tuner),
             }
         result.append(entry)
     return result
+
+
+def _what_tuning_would_gain(tuner: Tuner) -> dict[str, Any]:
+    leeway = tuner.situation.leeway
+    return {
+        "quicker_size": None if leeway.size else tuner.sizes.quicker_size(),
+        "keeps_its_wait": not leeway.shorter_wait,
+    }
 
 
 def _work(most_calls: float) -> Iterator[load.Work]:

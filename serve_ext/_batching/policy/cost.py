@@ -16,11 +16,13 @@ from serve_ext._recent import Recent
 # Standard deviations, before any batch has run. For each doubling of the size, the time for an
 # item changes by a trend that holds for the whole ladder, and by a step of its own.
 _TREND, _STEP = 0.35, 0.25
-# A batch's time varies with its items, which average out in a large batch, and with the machine.
-_ITEM_NOISE, _MACHINE_NOISE = 0.5, 0.1
+# A batch's time varies with the machine, and with its items, which partly average out.
+_ITEM_NOISE, _MACHINE_NOISE = 0.8, 0.1
 # Seconds of work in which the machine's speed may move by a factor of e, and in which the shape of
 # the curve may become as uncertain as it was at first.
 _SPEED_MEMORY_S, _SHAPE_MEMORY_S = 50.0, 300.0
+# The least move of a log cost that counts as a change, and the priors' worth of doubt that it adds.
+_MOVE, _SHAPE_AFTER_A_CHANGE = 0.15, 3
 # The noise is a mean over this many batches. Until there are a few, what was expected stands in.
 _NOISE_BATCHES, _FEW = 50, 4
 # In standard deviations: a usual error, the most that one counts for, and the sum that is a change.
@@ -39,9 +41,13 @@ class CostCurve:
         self._covariance = [[value + 1e4 for value in row] for row in self._shape]
         self._means = [0.0] * len(heights)
         self._noise = [Recent(_NOISE_BATCHES) for _ in heights]
-        self._expected_noise = [_ITEM_NOISE**2 / size + _MACHINE_NOISE**2 for size in self.sizes]
+        self._expected_noise = [
+            _ITEM_NOISE**2 / size**0.5 + _MACHINE_NOISE**2 for size in self.sizes
+        ]
         self._noise_over_expected = Recent(_NOISE_BATCHES)
         self._last_seen: dict[int, float] = {}
+        # For each rung, an earlier estimate and its variance.
+        self._anchors: dict[int, tuple[float, float]] = {}
         self._rise = self._fall = 0.0
 
     def observe(self, size: float, item_s: float, seconds: float) -> None:
@@ -55,9 +61,13 @@ class CostCurve:
         variance = _mix([_mix(row, *at) for row in self._covariance], *at)
         # One long batch is still only one chance for things to change.
         speed, shape = (min(seconds, 1) / each for each in (_SPEED_MEMORY_S, _SHAPE_MEMORY_S))
-        if self._has_changed(error / math.sqrt(variance + speed + noise)):
-            change = math.log(item_s / mean_s) ** 2
-            speed, shape = speed + change, shape + min(change, 1)
+        has_changed = self._has_changed(error / math.sqrt(variance + speed + noise))
+        if has_changed:
+            speed += math.log(item_s / mean_s) ** 2
+        if has_changed or self._has_moved(rung, variance):
+            # Nothing says whether other sizes have changed in the same way.
+            shape += _SHAPE_AFTER_A_CHANGE
+            self._anchors.clear()
 
         covariance = self._covariance = [
             [value + speed + shape * prior for value, prior in zip(row, priors, strict=True)]
@@ -108,9 +118,18 @@ class CostCurve:
     def _learn_noise(self, rung: int, seen: float, mean: float) -> None:
         """From successive differences (von Neumann, 1941), which a drift or a step hardly moves."""
         if rung in self._last_seen:
-            self._noise[rung].add(noise := ((seen - self._last_seen[rung]) / mean) ** 2 / 2)
+            noise = ((seen - self._last_seen[rung]) / mean) ** 2 / 2
+            # One jump may be a change, which so much noise would hide.
+            self._noise[rung].add(noise := min(noise, _OUTLIER**2 * self._noise_at(rung)))
             self._noise_over_expected.add(noise / self._expected_noise[rung])
         self._last_seen[rung] = seen
+
+    def _has_moved(self, rung: int, variance: float) -> bool:
+        """The filter may have followed a change too quickly for the errors to show it."""
+        mean, then = self._anchors.setdefault(rung, (self._means[rung], variance))
+        if variance < then / 2:
+            self._anchors[rung] = self._means[rung], variance
+        return abs(self._means[rung] - mean) > _MOVE + _OUTLIER * math.sqrt(then + variance)
 
     def _has_changed(self, error: float) -> bool:
         """The CUSUM test (Page, 1954). No single error, however large, passes it."""

@@ -30,14 +30,16 @@ class Leeway(NamedTuple):
     longer_wait: bool = False
 
 
-def leeway(adaptive: bool | str, has_users_limit: bool, wait_s: float, has_lengths: bool) -> Leeway:
+def leeway(
+    adaptive: bool | str, has_default_limit: bool, wait_s: float, has_lengths: bool
+) -> Leeway:
     if adaptive != "auto":
         return Leeway(*[bool(adaptive)] * 4)
     return Leeway(
-        size=has_lengths or not has_users_limit,
+        size=has_lengths or has_default_limit,
         any_gain=has_lengths,
-        shorter_wait=not has_users_limit and wait_s <= RAYS_WAIT_S,
-        longer_wait=not has_users_limit and wait_s == RAYS_WAIT_S,
+        shorter_wait=has_default_limit and wait_s <= RAYS_WAIT_S,
+        longer_wait=has_default_limit and wait_s == RAYS_WAIT_S,
     )
 
 

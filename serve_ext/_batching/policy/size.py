@@ -12,15 +12,17 @@ from typing import NamedTuple
 from serve_ext._batching.policy.cost import CostCurve
 
 # What each doubling beyond stock's size must save of an item's time, as all then wait longer.
-_WORTH_A_DOUBLING = 0.05
+_WORTH_A_DOUBLING = 0.03
 # What a size below stock's must save, unless the user has let us choose.
 _CLEAR_GAIN = 0.1
 # In standard errors: to be tried, a size may be this far behind. To take over, it must be ahead.
 _OPTIMISM, _PROOF = 2.5, 1.0
+# A trial must stand to gain this much, or two sizes that are as good would be compared for ever.
+_WORTH_A_TRIAL = 0.05
 _ENOUGH_BATCHES, _COLD_BATCHES = 3, 20
 # Trials of smaller sizes may lose this share of the model's time, and so may those of larger ones.
 # Each counts as losing a tenth of its own time at least.
-_TRIAL_SHARE, _TRIAL_FEE = 0.01, 0.1
+_TRIAL_SHARE, _TRIAL_FEE = 0.02, 0.1
 _MOST_SAVED_S = 0.5
 # The queue's own time between two batches, which the handler's time leaves out.
 _BETWEEN_BATCHES_S = 0.001
@@ -67,7 +69,7 @@ class SizeLearner:
         self._is_free = is_free
         self._is_in_slow_start = self.stock < ceiling
         self._score_to_beat = math.inf
-        self._has_had_backlog = False
+        self._has_had_backlog = is_free and self.stock == ceiling
         # By whether the size is larger: a costly trial must not stop those that go the other way.
         self._saved_s = {False: 0.0, True: 0.0}
         self._largest_run = Observation(0, 0, 0)
@@ -147,6 +149,15 @@ class SizeLearner:
         """Whether the cost at about this size is measured, and not inferred."""
         return self._curve.batches(max(0, bisect_right(self._sizes, size) - 1)) >= _ENOUGH_BATCHES
 
+    def quicker_size(self) -> int | None:
+        """A size below stock's that has been seen to serve clearly more."""
+        curve, scores, stock = self._curve, self._scores(), self._stock_rung
+        tried = [rung for rung, size in enumerate(self._sizes) if self.has_run(size)]
+        if len(tried) < 2 or tried[-1] > stock:
+            return None
+        best = min(tried, key=lambda rung: scores[rung] + _PROOF * curve.doubt(rung, tried[-1]))
+        return self._sizes[best] if scores[best] < curve.log_costs()[tried[-1]] else None
+
     def best_rate(self, largest: float, is_chosen: bool = True) -> float:
         """Work a second at the best size up to `largest`, even if traffic never reaches that.
 
@@ -198,19 +209,23 @@ class SizeLearner:
             self._is_in_slow_start = False
         self._is_in_slow_start &= self._rung < len(self._sizes) - 1
 
+    def _is_back(self, rung: int) -> bool:
+        """Whether it lies on the way from the size in use to stock's, and so is safe to try."""
+        return min(self._rung, self._stock_rung) <= rung <= max(self._rung, self._stock_rung)
+
     def _choose(self) -> None:
         curve, scores, rung = self._curve, self._scores(), self._rung
         lowest = min(bisect_left(self._sizes, self.unit), rung)
 
         def wary(other: int) -> float:
             # No proof is asked of a step back towards stock's size.
-            is_back = min(rung, self._stock_rung) <= other <= max(rung, self._stock_rung)
-            return scores[other] + (not is_back) * _PROOF * curve.doubt(other, rung)
+            return scores[other] + (not self._is_back(other)) * _PROOF * curve.doubt(other, rung)
 
         known = (
             other
             for other in range(lowest, len(scores))
-            if other == rung or curve.batches(other) >= _ENOUGH_BATCHES
+            if other == rung
+            or curve.batches(other) >= (1 if self._is_back(other) else _ENOUGH_BATCHES)
         )
         best = min(known, key=wary) if curve.batches(rung) or rung == self._stock_rung else rung
         if best != rung and (best >= self._stock_rung or self._has_had_backlog):
@@ -222,21 +237,32 @@ class SizeLearner:
         """The sizes that may do better under this backlog, smallest first."""
         if not (self.observations and self._has_had_backlog):
             return []
-        # They may run a debt of one batch, so that a trial which stalled does not end all trials.
-        most_debt_s, scores, sizes = self.cost(self.size()), self._scores(), self._sizes
+        sizes, stock, scores = self._sizes, self._stock_rung, self._scores()
         rung = bisect_right(sizes, self.size()) - 1
-        return [
-            size
-            for other, size in enumerate(sizes[: rung + 2])
-            if other != rung
-            # What has been earned is given up one step at a time.
-            and (other >= rung - 1 or rung <= self._stock_rung)
-            and self.unit <= size <= self.largest
-            and backlog >= (size if other > rung else max(size + self.unit, self.stock - self.unit))
-            and self._saved_s[other > rung] > -most_debt_s
-            and scores[other] - _OPTIMISM * self._curve.doubt(other, rung) < scores[rung]
+        # What has been earned is weighed against the steps beside it, and against stock's.
+        rivals = {rung - 1, rung + 1, stock} if rung > stock else {*range(rung + 2), stock}
+
+        def is_hopeful(other: int) -> bool:
+            # Trials may run a debt of one batch. Those that may return to safety need no budget.
+            has_budget = self._saved_s[other > rung] > -self.cost(self.size())
+            if not (has_budget or self._is_back(other)):
+                return False
+            doubt = self._curve.doubt(other, rung) * (_OPTIMISM - _PROOF * (not has_budget))
             # No batch is quicker than the queue, so a handler that takes no time is never split.
-            and math.log(_BETWEEN_BATCHES_S / size) < scores[rung]
+            best = max(scores[other] - doubt, math.log(_BETWEEN_BATCHES_S / sizes[other]))
+            return best < scores[rung] - _WORTH_A_TRIAL
+
+        def is_possible(other: int) -> bool:
+            if other > rung:
+                return other < len(sizes) and sizes[other] <= min(backlog, self.largest)
+            if other < stock and self.observations < _ENOUGH_BATCHES:
+                return False
+            return self.unit <= sizes[other] < backlog >= self.stock - self.unit
+
+        return [
+            sizes[each]
+            for each in sorted(rivals - {rung})
+            if is_possible(each) and is_hopeful(each)
         ]
 
 

@@ -139,7 +139,7 @@ class Tuner:
         stock = sizes.stock
         if not self.situation.leeway.any_gain:
             largest = max(largest, stock)
-        if self.failures.largest == 0 and self.situation.leeway.shorter_wait:
+        if self.failures.largest < stock and self.situation.leeway.shorter_wait:
             # With a short wait, stock seldom gets all its requests into one batch.
             stock -= stock // 5
         sizes.largest = int(min(self._ceiling, largest, max(self.failures.largest, stock)))
@@ -171,8 +171,8 @@ class Tuner:
 
     def ended(self, sample: BatchSample, has_failed: bool, now: float) -> None:
         is_beyond = self.is_beyond_stock(sample.requests)
-        rung = self.sizes.rung_size(sample.size) if is_beyond else None
-        self.failures.observe(rung, has_failed, sample.requests)
+        size = self.sizes.rung_size(sample.size) if is_beyond else math.ceil(sample.size) or 1
+        self.failures.observe(size, is_beyond, has_failed, sample.requests)
         self._bound_the_size(now)
 
     def succeeded(
@@ -215,7 +215,7 @@ class Tuner:
         if growth * size > sizes.next_size() or not self.comebacks.are_usual():
             return False
         saved_s = growth * sizes.cost(size) - sizes.cost(growth * size)
-        return saved_s > self.comebacks.within_s or not sizes.has_run(growth * size)
+        return saved_s > self.comebacks.usual_s() or not sizes.has_run(growth * size)
 
 
 def _endless(_: float) -> float:

@@ -50,7 +50,7 @@ class Comebacks:
         self.within_s = 0.0
         self._until = -math.inf
         self._answered = self._came = 0.0
-        self._share = Recent(_COMEBACK_BATCHES)
+        self._share, self._away_s = Recent(_COMEBACK_BATCHES), Recent(_COMEBACK_BATCHES)
 
     def answered(self, calls: int, run_s: float, now: float) -> None:
         if now <= self._until and not self.are_all_back():
@@ -63,8 +63,14 @@ class Comebacks:
         self._answered, self._came, self._until = calls, 0, now + self.within_s
 
     def arrived(self, calls: int, now: float) -> None:
-        if now <= self._until:
+        if now <= self._until and not self.are_all_back():
             self._came += calls
+            if self.are_all_back():
+                self._away_s.add(now - (self._until - self.within_s))
+
+    def usual_s(self) -> float:
+        """How long it takes until they are all back."""
+        return self._away_s.mean if self._away_s.count else self.within_s
 
     def are_all_back(self) -> bool:
         return self._came >= self._answered

@@ -31,8 +31,7 @@ class _Replica:
         self._said: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         self._said_short: set[tuple[str, float]] = set()
         # In local testing mode, many deployments share this process, each with a loop of its own.
-        self._local: WeakKeyDictionary[asyncio.AbstractEventLoop, tuple[bool | str, bool]]
-        self._local = WeakKeyDictionary()
+        self._local: WeakKeyDictionary[asyncio.AbstractEventLoop, bool | str] = WeakKeyDictionary()
 
     def config(self) -> Any:
         return self._config or getattr(
@@ -55,12 +54,11 @@ class _Replica:
         return self.gate.stock_limit if self.gate else self.limit()
 
     def adaptive(self, loop: asyncio.AbstractEventLoop) -> bool | str:
-        local = self._local and self._local.get(loop)
-        return local[0] if local else self._options.value.batching.adaptive
+        default = self._options.value.batching.adaptive
+        return self._local.get(loop, default) if self._local else default
 
-    def has_users_limit(self, loop: asyncio.AbstractEventLoop) -> bool:
-        local = self._local and self._local.get(loop)
-        return local[1] if local else _has_users_limit(self.config())
+    def has_default_limit(self) -> bool:
+        return (config := self.config()) is not None and not _has_users_limit(config)
 
     def check(self, holder: Any) -> None:
         """Warn, once for each change, if the live limit keeps this function's batches short."""
@@ -104,9 +102,8 @@ class _Replica:
         wrapped(*args, **kwargs)
         with contained("reading options in local testing mode"):
             if kwargs.get("local_testing_mode"):
-                config = kwargs["deployment_config"]
-                adaptive = LastGood().update("local", config).batching.adaptive
-                self._local[instance._user_code_event_loop] = adaptive, _has_users_limit(config)
+                options = LastGood().update("local", kwargs["deployment_config"])
+                self._local[instance._user_code_event_loop] = options.batching.adaptive
 
     async def _change(
         self, instance: Any, config: Any, wrapped: Any, args: Any, kwargs: Any
@@ -151,7 +148,7 @@ class _Replica:
 
 
 def _has_users_limit(config: Any) -> bool:
-    return config is not None and "max_ongoing_requests" in config.user_configured_option_names
+    return "max_ongoing_requests" in config.user_configured_option_names
 
 
 replica = _Replica()

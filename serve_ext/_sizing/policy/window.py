@@ -143,10 +143,8 @@ class Window:
     def note_outcome(self, held: int, has_failed: bool) -> bool:
         """A request has ended that began as one of `held`. True if the window may have changed."""
         before = self.failures.largest
-        step = (
-            self.floor * 2 ** math.ceil(math.log2(held / self.floor)) if held > self.floor else None
-        )
-        self.failures.observe(step, has_failed)
+        doublings = math.ceil(math.log2(max(1, held / self.floor)))
+        self.failures.observe(self.floor * 2**doublings, doublings > 0, has_failed)
         return self.failures.largest != before
 
     def note_stall(self, held: int) -> None:

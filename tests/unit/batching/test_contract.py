@@ -310,7 +310,7 @@ async def test_a_batch_that_cannot_grow_goes_now(mocker):
     assert now() == pytest.approx(1, abs=0.002)
 
 
-@pytest.mark.parametrize(("adaptive", "latency"), [(True, 0.01), (False, 0.11)])
+@pytest.mark.parametrize(("adaptive", "latency"), [(True, 0.01), (False, 0.11), ("auto", 0.11)])
 @virtual
 async def test_a_lone_client_stops_waiting(adaptive, latency, mocker):
     mocker.patch.object(replica, "adaptive", return_value=adaptive)
@@ -325,7 +325,8 @@ async def test_a_lone_client_stops_waiting(adaptive, latency, mocker):
 
 @pytest.mark.parametrize("model_s", [0.02, 0.001], ids=["overlapping", "never overlapping"])
 @virtual
-async def test_waiting_resumes_when_traffic_returns(model_s):
+async def test_waiting_resumes_when_traffic_returns(model_s, mocker):
+    mocker.patch.object(replica, "adaptive", return_value=True)
     f = echo(serve.batch, model_s, batch_wait_timeout_s=0.1)
     for _ in range(30):
         await f(0)
@@ -346,7 +347,8 @@ async def test_similar_lengths_share_a_batch_and_the_oldest_goes_first():
 
 
 @virtual
-async def test_a_learned_size_refuses_nothing():
+async def test_a_learned_size_refuses_nothing(mocker):
+    mocker.patch.object(replica, "adaptive", return_value=True)
     sizes = []
 
     @serve.batch(max_batch_size=64, batch_size_fn=sum)

@@ -2,12 +2,15 @@
 
 import itertools
 import math
+import random
 import statistics
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from serve_ext._batching.policy.memory import is_out_of_memory
 from serve_ext._batching.policy.padding import similar_to_oldest
 from serve_ext._batching.policy.size import Observation, SizeLearner
 from testkit.batch_simulation import ARRIVALS, COSTS, Arrivals, simulate
@@ -20,10 +23,10 @@ BUSY = Arrivals(clients=64)
 @pytest.mark.parametrize(
     ("curve", "pattern"), first_quick(list(itertools.product(COSTS, ARRIVALS))[::5], 3)
 )
-def test_no_case_loses_a_tenth_of_stocks_throughput(curve, pattern):
+def test_no_case_serves_less_than_stock(curve, pattern):
     case = COSTS[curve], ARRIVALS[pattern]
     ours, stock = simulate(*case, seconds=30), simulate(*case, adaptive=False, limit=5, seconds=30)
-    assert ours.rate > 0.9 * stock.rate
+    assert ours.rate >= 0.95 * stock.rate
 
 
 @pytest.mark.parametrize("seed", first_quick(range(0, 100, 20)))
@@ -43,36 +46,96 @@ def test_where_bigger_is_better_it_stays_at_the_ceiling(curve, lengths, seed):
     assert statistics.median(simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes) == 32
 
 
-def test_a_costly_trial_of_a_larger_size_does_not_stop_trials_of_smaller_ones():
-    sizes = SizeLearner(32)
-    for _ in range(3):
-        sizes.observe(Observation(4, 4, 0.2))
-    assert (sizes.size(), sizes.trials()) == (8, [1, 2, 4, 16])
-    sizes.observe(Observation(16, 16, 3, instead_of=8))
-    assert sizes.trials()
-    assert max(sizes.trials()) < sizes.size()
+def test_it_starts_at_stocks_batch_and_doubles_while_each_step_pays():
+    assert sorted({*simulate(COSTS["flat"], BUSY, warm_up_s=0, seconds=0.6).sizes} - {7}) == [
+        *(5, 8, 16, 32)
+    ]
+    assert max(simulate(lambda items, _: 0.05 * len(items), BUSY, warm_up_s=0).sizes) == 8
+    assert max(simulate(COSTS["flat"], Arrivals(clients=3), warm_up_s=0).windows) == 5
 
 
-def test_a_small_batch_that_is_slower_than_expected_does_not_lower_the_size():
-    sizes = SizeLearner(8)
-    sizes.observe(Observation(8, 8, 0.1))
-    sizes.observe(Observation(1, 1, 0.1, instead_of=8))
-    assert sizes.size() == 8
+@pytest.mark.parametrize("curve", ["compiled, padded", "compiled, exact"])
+def test_a_sizes_first_run_is_not_taken_for_its_cost(curve):
+    assert statistics.median(simulate(COSTS[curve], BUSY, warm_up_s=15, seconds=5).sizes) == 32
 
 
-def test_a_first_guess_that_proves_far_too_large_is_not_run_again():
-    count = itertools.count()
+def test_the_cost_is_a_mean_and_not_a_typical_time():
+    learner, chance = SizeLearner(1), random.Random(0)
+    estimates = []
+    for _ in range(3000):
+        learner.observe(Observation(1, 1, 2 if chance.random() < 0.2 else 0.2))
+        estimates.append(learner.cost(1))
+    assert statistics.mean(estimates) == pytest.approx(0.56, rel=0.1)
 
+
+@pytest.mark.parametrize("seed", first_quick(range(5)))
+def test_batches_that_last_as_long_as_their_longest_item_are_not_cut(seed):
     def cost(lengths, chance):
-        # The first texts happen to be short, so 32 of them seem sure to be quick.
-        return COSTS["padded"]([12 if next(count) < 16 else each for each in lengths], chance)
+        return 0.025 * max(80 if chance.random() < 0.2 else chance.randint(4, 12) for _ in lengths)
 
-    for seed in range(6):
-        count = itertools.count()
-        outcome = simulate(
-            cost, Arrivals(clients=64, stagger_s=0.005), seed, warm_up_s=0, seconds=15
-        )
-        assert sum(size > 16 for size in outcome.sizes) <= 1
+    run = partial(simulate, cost, BUSY, seed, ceiling=16, seconds=300)
+    assert run().rate > 1.3 * run(adaptive=False, limit=5).rate
+
+
+def test_with_the_users_limit_batches_are_as_large_as_on_stock_unless_they_say_otherwise():
+    def sizes(**how):
+        return simulate(COSTS["padded"], BUSY, limit=64, warm_up_s=30, seconds=20, **how).sizes
+
+    assert set(sizes()) == {32}
+    assert statistics.median(sizes(adaptive=True)) <= 2
+
+
+@pytest.mark.parametrize(("how", "is_kept"), [({}, True), ({"adaptive": True}, False)])
+def test_a_long_wait_is_kept(how, is_kept):
+    outcome = simulate(COSTS["flat"], Arrivals(clients=2), wait_s=0.5, **how)
+    assert (outcome.rate < 2 / 0.6) == is_kept
+
+
+def test_a_size_below_stocks_needs_a_backlog():
+    ours, stock = (
+        simulate(COSTS["padded"], Arrivals(clients=3), adaptive=on, seconds=20)
+        for on in ("auto", False)
+    )
+    assert statistics.mean(ours.sizes) >= 0.9 * statistics.mean(stock.sizes)
+
+
+def failing(chance_of_a_failure):
+    def cost(lengths, chance):
+        if chance.random() < chance_of_a_failure(len(lengths)):
+            raise ValueError
+        return 0.1
+
+    return cost
+
+
+@pytest.mark.parametrize("seed", first_quick(range(0, 30, 10)))
+@pytest.mark.parametrize("bad_share", [0.02, 0.002])
+def test_once_settled_bad_inputs_fail_no_more_than_a_point_beyond_stock(seed, bad_share):
+    cost = failing(lambda size: 1 - (1 - bad_share) ** size)
+    sizes = simulate(cost, BUSY, seed, warm_up_s=200, seconds=600).sizes
+    expected = sum(size * (1 - (1 - bad_share) ** size) for size in sizes) / sum(sizes)
+    assert expected <= 1 - (1 - bad_share) ** 4 + 0.01
+
+
+@pytest.mark.parametrize("seed", first_quick(range(0, 30, 10)))
+@pytest.mark.parametrize("share", [0.01, 0.05, 0.3])
+def test_errors_that_strike_all_sizes_alike_cost_no_gain(seed, share):
+    outcome = simulate(failing(lambda _: share), BUSY, seed, warm_up_s=60)
+    assert outcome.rate > 0.85 * 32 / 0.1
+
+
+def test_a_size_that_always_fails_is_tried_ever_more_rarely():
+    outcome = simulate(failing(lambda size: size > 12), BUSY, warm_up_s=0, seconds=200)
+    trials = [at for at, size, _ in outcome.batches if size > 12]
+    gaps = [later - at for at, later in itertools.pairwise(trials)]
+    assert len(gaps) >= 2
+    assert all(later > 1.5 * gap for gap, later in itertools.pairwise(gaps))
+    assert (statistics.median(outcome.sizes), outcome.failed_share < 0.01) == (8, True)
+
+
+def test_the_gain_returns_after_an_outage():
+    cost = failing(lambda _: 10 < now() < 11)
+    assert statistics.median(simulate(cost, BUSY, warm_up_s=20, seconds=10).sizes) == 32
 
 
 @pytest.mark.parametrize("slow_calls", first_quick([2, 1]))
@@ -107,11 +170,11 @@ def test_light_traffic_teaches_the_cost_of_a_size_with_no_trial():
     assert learner.size() >= 8
 
 
-def test_light_traffic_can_show_that_batching_saves_nothing():
+def test_light_traffic_can_show_the_doctor_a_quicker_size():
     learner = SizeLearner(32)
-    for size in (1, 2, 1, 2, 1):
-        learner.observe(Observation(size, size, 0.5 * size))
-    assert learner.size() == 1
+    for size in (1, 4) * 8:
+        learner.observe(Observation(size, size, 0.1 * size**1.5, had_backlog=False))
+    assert (learner.size(), learner.quicker_size()) == (32, 1)
 
 
 def test_a_trial_that_loses_is_not_repeated_on_light_traffic():
@@ -137,19 +200,44 @@ def test_unrelated_arrivals_are_seldom_held_back():
     assert ours.p99_s < 1.05 * stock.p99_s
 
 
-def test_after_running_out_of_memory_batches_stay_well_below_that_size():
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),
+        Exception("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer"),
+        RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes."),
+        type("ResourceExhaustedError", (Exception,), {})("OOM when allocating tensor with shape"),
+    ],
+    ids=["python", "torch cuda", "torch cpu", "onnx runtime", "jax", "tensorflow"],
+)
+def test_a_batch_beyond_stocks_that_runs_out_of_memory_is_run_again_in_parts(error):
     def cost(lengths, chance):
         if len(lengths) > 12:
-            raise MemoryError
+            raise error
         return 0.1
 
-    outcome = simulate(cost, BUSY, warm_up_s=1)
-    assert set(outcome.sizes) <= set(range(1, 9))
+    outcome = simulate(cost, BUSY, warm_up_s=0, seconds=20)
+    assert (outcome.failed_share, sum(size > 12 for size in outcome.sizes)) == (0, 1)
     assert outcome.rate > 70
 
 
-def test_until_there_is_evidence_it_does_as_stock():
-    assert simulate(COSTS["flat"], BUSY, warm_up_s=0, seconds=1).sizes[:2] == [32, 32]
+def test_a_batch_that_stock_would_have_formed_is_never_run_again():
+    def cost(lengths, chance):
+        if len(lengths) > 2 and now() < 1:
+            raise MemoryError
+        return 0.1
+
+    assert simulate(cost, BUSY, limit=64, warm_up_s=0, seconds=5).failed_share > 0
+
+
+def test_torchs_own_error_is_known():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(caught.value)
+    assert not is_out_of_memory(ValueError("cannot parse 'out of memory'"))
 
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=60), st.integers(1, 40))

@@ -15,6 +15,7 @@ ACTIVE = {"extensions": ["router"]}
 def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", proxy=ACTIVE, **more):
     measured = {"batches": 9, "mean_size": 4, "size_in_use": 32, "queue_s": queue_s, "model_s": 0.2}
     measured["blocked_s"] = more.pop("blocked_s", None)
+    measured |= more.pop("measured", {})
     batch = {"name": "embed", "size": 32, "concurrent": 1, "counts_requests": True}
     if imported:
         batch["measured"] = {**measured, "reasons": {reason: 9}}
@@ -50,6 +51,18 @@ def load(busy, idle_s=0):
         ({"queue_s": 1, "reason": "timeout"}, "Lower batch_wait_timeout_s"),
         ({"router_s": 4, "blocked_s": 0.2}, "for 200 ms at a time"),
         ({"router_s": 4}, "Add replicas"),
+        (
+            {"router_s": 4, "measured": {"quicker_size": 2}},
+            "in batches of 2. Let the plugin choose",
+        ),
+        (
+            {
+                "queue_s": 1,
+                "reason": "timeout",
+                "measured": {"keeps_its_wait": True, "mean_size": 1},
+            },
+            'do not come. Let the plugin choose: serve_ext.options(batching={"adaptive": True})',
+        ),
         ({"router_s": 4, "load": load(1)}, "for it. This load needs 2."),
         ({"router_s": 4, "load": load(1), "target_utilization": 0.4}, "needs 3 replicas. If they"),
         ({"router_s": 4, "load": load(0.3)}, "None: the replicas are at 30%"),

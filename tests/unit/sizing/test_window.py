@@ -1,7 +1,9 @@
 """A replica's window: the pure policy, and the real queue behind it on a virtual clock."""
 
 import asyncio
+import math
 import random
+import statistics
 from functools import partial
 
 import numpy as np
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from serve_ext._ray import windows
 from serve_ext._routing.policy.fair_share import LoadReport
 from serve_ext._routing.policy.replica_view import ReplicaView, Siblings
+from serve_ext._sizing.policy.deaths import Death, Deaths
 from serve_ext._sizing.policy.models import ModelsInUse
 from serve_ext._sizing.policy.payload import bytes_of
 from serve_ext._sizing.policy.window import PAYLOAD_BYTES, Bound, Need, Window
@@ -51,12 +54,43 @@ def test_the_window_keeps_the_model_busy_and_drains_in_time(seed):
 
 def test_where_batching_saves_nothing_the_window_is_rays_default():
     outcome = simulate(lambda items, _: 0.2 * len(items), Arrivals(clients=64), warm_up_s=60)
-    assert {window for *_, window in outcome.batches} == {DEFAULT_LIMIT}
+    # It opens only for a trial of the next size.
+    assert (statistics.median(outcome.windows), max(outcome.windows)) == (DEFAULT_LIMIT, 16)
 
 
-def test_a_cold_replica_admits_one_full_batch():
+def test_a_cold_replica_admits_what_a_stock_one_would():
     first = simulate(lambda items, _: 0.1, Arrivals(clients=96), warm_up_s=0, seconds=1).batches[0]
-    assert first[1:] == (32, 32)
+    assert first[1:] == (DEFAULT_LIMIT, DEFAULT_LIMIT)
+
+
+def earned(*needs, ceiling=64):
+    window = Window(5, ceiling)
+    for _ in range(10):
+        for function, need in enumerate(needs):
+            window.learn(function, need)
+    return window
+
+
+def test_failures_outside_batches_close_it_only_if_they_depend_on_it():
+    def settled(fails):
+        window, chance, sizes = earned(Need(Bound(64, "batch size"))), random.Random(0), []
+        for _ in range(20_000):
+            sizes.append(held := window.bound().requests)
+            window.note_outcome(held, chance.random() < fails(held))
+        return statistics.mean(sizes[1000:])
+
+    assert settled(lambda held: 0.7 * (held > 5)) < 5.5
+    assert settled(lambda held: 0.2) > 60
+
+
+def test_a_death_bounds_the_size_for_longer_each_time():
+    def lasts_s(deaths, had_worked):
+        known = Deaths(Death({"embed": 16}, had_worked, at / 10) for at in range(deaths))
+        assert (known.largest("embed", 1), known.largest("other", 1)) == (8, math.inf)
+        return next(at for at in range(1, 10**6, 60) if known.largest("embed", at) == math.inf)
+
+    assert [lasts_s(deaths, False) // 60 for deaths in (1, 2, 3)] == [10, 40, 160]
+    assert [lasts_s(deaths, True) // 60 for deaths in (1, 2, 3, 9)] == [1, 4, 16, 16]
 
 
 needs = st.builds(
@@ -75,8 +109,8 @@ needs = st.builds(
 def test_whatever_it_is_told_it_lies_between_the_default_and_the_sized_limit(
     ceiling, asked, downstream, payloads
 ):
-    window = Window(5, ceiling, cold=32)
-    window.needs, window.downstream = dict(enumerate(asked)), downstream
+    window = earned(*asked, ceiling=ceiling)
+    window.downstream = downstream
     for size in payloads:
         window.note_payload(size)
     assert 5 <= window.bound().requests <= ceiling
@@ -84,7 +118,7 @@ def test_whatever_it_is_told_it_lies_between_the_default_and_the_sized_limit(
 
 
 def test_large_payloads_wait_outside_unless_the_batch_needs_them():
-    window = Window(5, 64, cold=32)
+    window = earned(Need(Bound(64, "batch size")))
     window.note_payload(PAYLOAD_BYTES / 6)
     assert window.bound() == (6, "payload bytes")
     window.needs[0] = Need(Bound(64, "batch size"), running=32)
@@ -125,26 +159,26 @@ def test_no_more_models_are_in_use_than_fit(events):
 
 
 @given(st.integers(0, 10**6), st.integers(1, 10**6), st.booleans())
-def test_a_reply_carries_the_window_and_a_plain_count_carries_none(ongoing, window, is_cold):
-    load = windows.Load(ongoing, window, is_cold)
+def test_a_reply_carries_the_window_and_a_plain_count_carries_none(ongoing, window, is_growing):
+    load = windows.Load(ongoing, window, is_growing)
     assert (windows.unpack(load.pack()), windows.unpack(ongoing)) == (load, None)
 
 
-def test_a_cold_replica_gets_no_more_than_its_siblings_can_use_whatever_it_grants():
+def test_a_router_gives_a_new_replica_only_its_first_window_and_asks_while_that_grows():
     siblings = Siblings()
-    warm, cold = ReplicaView(64, siblings), ReplicaView(64, siblings)
-    warm.acknowledged(warm.assigned("first", 0), 1, 5, False, 0)
-    for number in range(5):
-        cold.acknowledged(cold.assigned(str(number), 0), number + 1, 32, True, 0)
-    cold.waitlist_answered(cold.stamp(), LoadReport(ongoing=37, granted=27, contended=False), 3)
-    assert not cold.has_room(3)
-    cold.completed("0", 3)
-    assert cold.has_room(3)
+    siblings.first_window = 5
+    view = ReplicaView(64, siblings)
+    view.probed(view.stamp(), LoadReport(ongoing=59), 0)
+    stamps = [view.assigned(str(number), 0) for number in range(5)]
+    for stamp in stamps:
+        view.own.lease(stamp.order, 0)
+    assert (view.has_room(0), view.frees_unseen(0)) == (False, False)
+    view.acknowledged(stamps[-1], 5, 5, True, 0)
+    assert (view.has_room(0), view.frees_unseen(0)) == (False, True)
 
 
 def test_lists_narrow_the_window_only_when_their_items_would_take_too_long():
-    window = Window(floor=5, ceiling=64, cold=32)
-    window.needs["embed"] = Need(Bound(64, "batch size"), items_in_time=2000)
+    window = earned(Need(Bound(64, "batch size"), items_in_time=2000))
 
     def after_requests_with(items):
         for _ in range(500):

@@ -24,6 +24,7 @@ GROUPS = {
     for group in (
         batching.fill,
         batching.waiting,
+        batching.token_loop,
         batching.padding,
         batching.padding_seeds,
         batching.real_model,

@@ -3,8 +3,12 @@
 import asyncio
 import os
 import random
+import statistics
+import time
 from collections.abc import Iterator
 from functools import partial
+
+from ray import serve
 
 from benchmarks.report import Row
 from examples import minilm
@@ -25,7 +29,7 @@ def _measure(
 def fill(cluster: Cluster) -> Iterator[Row]:
     # HAProxy carries HTTP only, so that is what to measure in its mode.
     haproxy = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
-    run = partial(_measure, cluster, clients=96, seconds=10, warm_up_s=4, http=haproxy)
+    run = partial(_measure, cluster, clients=96, seconds=6, warm_up_s=2, http=haproxy)
     model = partial(apps.batched, lambda items: 0.1 + 0.0005 * len(items))
     ours = run(model, True).rate
     yield Row(
@@ -49,8 +53,43 @@ def waiting(cluster: Cluster) -> Iterator[Row]:
     stock, ours = (run(limited, plugin, clients=16).rate for plugin in (False, True))
     yield Row("limit 4, wait 0.2 s", "req/s", stock, ours, 5)
     lonely = partial(apps.batched, lambda items: 0.01, wait_s=0.1)
-    stock, ours = (run(lonely, plugin, clients=1).percentile_ms(50) for plugin in (False, True))
-    yield Row("one client, wait 0.1 s", "median ms", stock, ours, at_most=0.25)
+    stock = run(lonely, False, clients=1).percentile_ms(50)
+    ours = run(partial(lonely, adaptive=True), True, clients=1).percentile_ms(50)
+    yield Row("one client, wait 0.1 s, adaptive", "median ms", stock, ours, at_most=0.25)
+
+
+def _token_loop(**options):
+    @serve.deployment(**apps.QUICK_EXIT, **options)
+    class Model:
+        @serve.batch(max_batch_size=32)
+        async def step(self, sequences):
+            return await asyncio.sleep(0.03 + 0.0005 * len(sequences), sequences)
+
+        async def __call__(self, tokens):
+            """Answers with the moment of its first token."""
+            await self.step(0)
+            first_at = time.monotonic()
+            for _ in range(tokens - 1):
+                await self.step(0)
+            return first_at
+
+    return Model.bind()
+
+
+def token_loop(cluster: Cluster) -> Iterator[Row]:
+    def first_token_ms(plugin: bool, **options) -> float:
+        async def send(number: int) -> float:
+            start = time.monotonic()
+            return await handle.remote(80 if number % 5 == 0 else 8) - start
+
+        with cluster.serving(partial(_token_loop, **options), plugin) as handle:
+            result = asyncio.run(load.fixed_rate(send, 15, seconds=12, warm_up_s=3, grace_s=0))
+        return 1000 * statistics.median(result.answers)
+
+    ours = first_token_ms(True)
+    yield Row("token loop, against defaults", "ms", first_token_ms(False), ours, at_most=0.1)
+    tuned = first_token_ms(False, max_ongoing_requests=64)
+    yield Row("token loop, against a limit of 64", "ms", tuned, ours, at_most=1.2)
 
 
 def padding(cluster: Cluster) -> Iterator[Row]:

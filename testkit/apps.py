@@ -24,6 +24,7 @@ def batched(
     size: int = 32,
     wait_s: float = 0.01,
     length_fn: Any = None,
+    adaptive: bool | None = None,
     **options: Any,
 ) -> Any:
     """Answers each request with the size of its batch."""
@@ -42,7 +43,8 @@ def batched(
         async def __call__(self, request):
             return await self.predict(await payload(request))
 
-    return Model.bind()
+    tuning = {} if adaptive is None else {"adaptive": adaptive}
+    return serve_ext.options(batching=tuning)(Model).bind()
 
 
 def behind_ingress(model: Any, **options: Any) -> Any:

@@ -67,6 +67,22 @@ for _name in ("flat", "padded"):
     COSTS[f"{_name}, steps"] = _slowed(COSTS[_name], lambda at: 3 if at // 12 % 2 else 1)
 
 
+def _failing(error: type[Exception], chance_of: Callable[[int], float]) -> Cost:
+    def cost(lengths: list[float], chance: random.Random) -> float:
+        if chance.random() < chance_of(len(lengths)):
+            raise error
+        return COSTS["flat"](lengths, chance)
+
+    return cost
+
+
+FAULTS = {
+    "12 fit in memory": _failing(MemoryError, lambda size: size > 12),
+    "12 fit, in other words": _failing(ValueError, lambda size: size > 12),
+    "1 input in 50 is bad": _failing(ValueError, lambda size: 1 - 0.98**size),
+}
+
+
 class Arrivals(NamedTuple):
     clients: int = 0
     # For an open loop: the share of what full batches could serve, and how many come together.
@@ -194,6 +210,7 @@ def _length(chance: random.Random) -> float:
 
 def _schedule(cost: Cost, arrivals: Arrivals, seed: int, end_s: float) -> list[float]:
     chance = random.Random(seed)
+    cost = COSTS["flat"] if cost in FAULTS.values() else cost
     full = [cost([_length(chance) for _ in range(CEILING)], chance) for _ in range(200)]
     rate = arrivals.load * CEILING / statistics.mean(full[1:]) / arrivals.burst
     starts = itertools.accumulate(chance.expovariate(rate) for _ in itertools.count())
@@ -230,7 +247,7 @@ def simulate(
         try:
             seconds = cost(items, noise)
         except Exception:
-            await asyncio.sleep(WAIT_S)
+            await asyncio.sleep(COSTS["flat"](items, noise))
             raise
         await asyncio.sleep(seconds)
         return items

@@ -103,7 +103,12 @@ class SizeLearner:
                 if each.seconds < _STALL * batch.seconds * max(1, each.size / batch.size):
                     self._curve.observe(each.size, each.item_s, each.seconds)
             self._early_runs = None
-        if self._early_runs or not is_first_run:
+        # Or if it was quicker than expected all the same.
+        if (
+            self._early_runs
+            or not is_first_run
+            or batch.item_s * batch.size < self.cost(batch.size)
+        ):
             self._curve.observe(batch.size, batch.item_s, batch.seconds)
         if self._is_in_slow_start:
             self._step_up(batch, is_first_run)
@@ -243,11 +248,13 @@ class SizeLearner:
         rivals = {rung - 1, rung + 1, stock} if rung > stock else {*range(rung + 2), stock}
 
         def is_hopeful(other: int) -> bool:
-            # Trials may run a debt of one batch. Those that may return to safety need no budget.
-            has_budget = self._saved_s[other > rung] > -self.cost(self.size())
-            if not (has_budget or self._is_back(other)):
+            # Trials may run a debt of one batch, but a step back is first saved up for. If it may
+            # well be better, it needs no budget.
+            is_back, batch_s = self._is_back(other), self.cost(self.size())
+            has_budget = self._saved_s[other > rung] > (_MOST_SAVED_S / 2 if is_back else -batch_s)
+            if not (has_budget or is_back):
                 return False
-            doubt = self._curve.doubt(other, rung) * (_OPTIMISM - _PROOF * (not has_budget))
+            doubt = self._curve.doubt(other, rung) * (_OPTIMISM if has_budget else _PROOF)
             # No batch is quicker than the queue, so a handler that takes no time is never split.
             best = max(scores[other] - doubt, math.log(_BETWEEN_BATCHES_S / sizes[other]))
             return best < scores[rung] - _WORTH_A_TRIAL

@@ -38,7 +38,7 @@ class Gate:
         self.black_box = BlackBox(replica)
         self.permits: Permits | None = None
         self._admitted: set[Admitted] = set()
-        self._has_named_the_limit = False
+        self._has_named_the_limit = self._has_served = False
         self._bound = self._window.bound()
         self._timeouts: dict[str, float] = {}
         # How many requests each admits, and whether that is about to grow.
@@ -150,6 +150,7 @@ class Gate:
                 yield
             finally:
                 self._admitted.remove(request)
+                self._has_served = True
                 if self._models:
                     self._models.end(metadata.multiplexed_model_id)
 
@@ -200,7 +201,9 @@ class Gate:
 
     def _is_growing(self) -> bool:
         callees = (self._callees.get(name) for name in self._followed)
-        return self._window.is_growing or any(each and each[1] for each in callees)
+        # Until its first request ends, it cannot know.
+        is_growing = self._window.is_growing or not self._has_served
+        return is_growing or any(each and each[1] for each in callees)
 
     def _current(self) -> Bound:
         if (permits := self.permits) and permits.is_stalled():

@@ -121,7 +121,7 @@ def test_once_settled_bad_inputs_fail_no_more_than_a_point_beyond_stock(seed, ba
 @pytest.mark.parametrize("share", [0.01, 0.05, 0.3])
 def test_errors_that_strike_all_sizes_alike_cost_no_gain(seed, share):
     outcome = simulate(failing(lambda _: share), BUSY, seed, warm_up_s=60)
-    assert outcome.rate > 0.85 * 32 / 0.1
+    assert outcome.rate > 0.85 * (1 - share) * 32 / 0.1
 
 
 def test_a_size_that_always_fails_is_tried_ever_more_rarely():

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 import statistics
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -24,11 +25,20 @@ Cost = Callable[[list[float], random.Random], float]
 
 
 def _stalling(cost: Cost) -> Cost:
-    """One batch in 30 stalls, for a time with a heavy tail."""
-    return lambda lengths, chance: (
-        cost(lengths, chance)
-        + (min(0.05 * chance.paretovariate(1.5), 2) if chance.random() < 1 / 30 else 0)
-    )
+    """The machine stalls every 3 s or so, for a time with a heavy tail, whatever is running."""
+    chance = random.Random(0)
+    moments = list(itertools.accumulate(chance.expovariate(1 / 3) for _ in range(300)))
+    stalled_s = [
+        0,
+        *itertools.accumulate(min(0.05 * chance.paretovariate(1.5), 2) for _ in moments),
+    ]
+
+    def stalled(lengths: list[float], noise: random.Random) -> float:
+        seconds = cost(lengths, noise)
+        before, after = (stalled_s[bisect(moments, now() + at)] for at in (0, seconds))
+        return seconds + after - before
+
+    return stalled
 
 
 def _slowed(cost: Cost, factor: Callable[[float], float]) -> Cost:

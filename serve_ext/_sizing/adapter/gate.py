@@ -92,8 +92,8 @@ class Gate:
     def learned(
         self, function: Hashable, name: str, sizes: Sizes, concurrency: int, unit: float
     ) -> float:
-        window, safe = self._window, self.black_box.largest(name)
-        sizes.largest = int(min(sizes.largest, max(safe, sizes.stock)))
+        window, safe = self._window, max(self.black_box.largest(name), sizes.stock)
+        sizes.largest = int(min(sizes.largest, safe))
         need = need_of(sizes, sizes.ceiling, concurrency, window.floor, self._timeouts, unit)
         window.learn(function, need)
         self._refresh()

@@ -16,7 +16,7 @@ from serve_ext._batching.executor import Results
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.overlap import Overlap
 from serve_ext._batching.policy.mixing import by_model
-from serve_ext._batching.policy.tuner import BatchSample
+from serve_ext._batching.policy.tuner import BatchSample, Load
 from serve_ext._batching.slots import Slots
 from serve_ext._batching.standby import Planned, ThreadRun
 
@@ -97,7 +97,8 @@ class InFlight:
             with _log.contained("learning from a batch"):
                 function.host.has_run(function.tuner.sizes.rung_size(sample.size))
                 function.tuner.ended(sample, results is None, now)
-                function.tuner.answered(sample, run_s, function.concurrency, function.wait_s, now)
+                load = Load(function.concurrency, self._feeder.length())
+                function.tuner.answered(sample, run_s, load, function.wait_s, now)
             if function.overlaps:
                 learn(0.0)
                 self._release(batch)

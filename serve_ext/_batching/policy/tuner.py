@@ -35,6 +35,13 @@ class BatchSample(NamedTuple):
     padded: float = 0
 
 
+class Load(NamedTuple):
+    """How many batches may run at once, and how many calls wait for one."""
+
+    slots: int
+    waiting: int
+
+
 class Situation(NamedTuple):
     """What the replica around the queue allows now."""
 
@@ -199,23 +206,26 @@ class Tuner:
         )
 
     def answered(
-        self, sample: BatchSample, seconds: float, slots: int, wait_s: float, now: float
+        self, sample: BatchSample, seconds: float, load: Load, wait_s: float, now: float
     ) -> None:
         self.comebacks.answered(sample.calls, seconds, now)
         may_hold = wait_s and self.situation.leeway.longer_wait and self.sizes.observations
-        if may_hold and self._joining_would_pay(sample.size, slots):
+        if may_hold and self.comebacks.are_usual() and self._joining_would_pay(sample.size, load):
             self._regroup = Regroup(now, now + self.comebacks.within_s)
 
-    def _joining_would_pay(self, size: float, slots: int) -> bool:
+    def _joining_would_pay(self, size: float, load: Load) -> bool:
         """Whether a slot should idle until this batch's callers can join the waiting ones.
 
         It would then serve one group of callers for each slot, where one more group took turns.
         """
-        sizes, growth = self.sizes, (slots + 1) / slots
-        if growth * size > sizes.next_size() or not self.comebacks.are_usual():
-            return False
+        sizes, growth, away_s = self.sizes, (load.slots + 1) / load.slots, self.comebacks.usual_s()
+        if growth * size > sizes.next_size():
+            # Not all can join, but those who wait could go in as large a batch as this one.
+            waiting = load.waiting * sizes.unit
+            saved_s = sizes.cost(waiting) - waiting * sizes.cost(size) / size
+            return waiting < size and saved_s > away_s
         saved_s = growth * sizes.cost(size) - sizes.cost(growth * size)
-        return saved_s > self.comebacks.usual_s() or not sizes.has_run(growth * size)
+        return saved_s > away_s or not sizes.has_run(growth * size)
 
 
 def _endless(_: float) -> float:

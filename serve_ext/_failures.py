@@ -67,6 +67,8 @@ class FailureGuard:
         # The items that must still be served before the next trial.
         self._debt = 0.0
         self._price = _FIRST_PRICE / _PRICE_GROWTH
+        # Of the failures since the last success: whether each was beyond stock's size.
+        self._streak: set[bool] = set()
 
     def observe(self, size: int, is_beyond: bool, has_failed: bool, items: int = 1) -> None:
         if is_beyond:
@@ -77,9 +79,13 @@ class FailureGuard:
             self._stock.add(has_failed)
             self._stock_size.add(size)
         if not (has_failed or self._debt):
+            self._streak.clear()
             return
         blame = self._blame()
-        if blame <= -_ALIKE:
+        # Failures that stepping back did not stop may have been an outage. A trial tells.
+        was_outage = not has_failed and len(self._streak) > 1
+        self._streak = self._streak | {is_beyond} if has_failed else set()
+        if blame <= -_ALIKE or was_outage:
             self._debt = 0.0
         elif has_failed and is_beyond:
             if blame > 0 and not self._debt:

@@ -15,4 +15,5 @@ class Model:
         return [{"limit": limit, "budget": round(serve_ext.time_left(), -1)}] * len(requests)
 
 
-app = Model.bind()
+def build(args):
+    return Model.bind()

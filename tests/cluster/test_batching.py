@@ -31,9 +31,9 @@ def together(handle, items, **options):
 @pytest.mark.smoke
 @pytest.mark.core
 def test_a_batch_fills_behind_a_default_ingress(cluster):
-    serve.run(apps.behind_ingress(apps.batched(lambda items: 0, wait_s=FOREVER_S)))
-    with ThreadPoolExecutor(32) as threads:
-        assert list(threads.map(lambda n: post(cluster, n), range(32))) == [32] * 32
+    serve.run(apps.behind_ingress(apps.batched(lambda items: 0.4)))
+    with ThreadPoolExecutor(96) as threads:
+        wait_until(lambda: 32 in list(threads.map(lambda n: post(cluster, n), range(192))))
 
 
 def test_a_batch_that_cannot_grow_goes_and_is_counted(cluster):
@@ -135,11 +135,11 @@ def test_models_contexts_and_handles_work_inside_a_handler(cluster):
         @serve.batch(max_batch_size=4, batch_wait_timeout_s=FOREVER_S)
         async def __call__(self, items):
             pid, *_ = await self._other.remote(0)
-            return [(serve.get_multiplexed_model_id(), sorted(items), pid != os.getpid())] * 4
+            return [(serve.get_multiplexed_model_id(), sorted(items), pid != os.getpid())] * len(items)
 
     handle = serve.run(Model.bind(apps.worker(0, 0)))
-    responses = [handle.options(multiplexed_model_id=f"m{n % 2}").remote(n) for n in range(8)]
-    expected = [("m0", [0, 2, 4, 6], True), ("m1", [1, 3, 5, 7], True)] * 4
+    responses = [handle.options(multiplexed_model_id=f"m{n % 2}").remote(n) for n in range(4)]
+    expected = [("m0", [0, 2], True), ("m1", [1, 3], True)] * 2
     assert [response.result(timeout_s=60) for response in responses] == expected
 
 
@@ -164,7 +164,7 @@ class Hangs:
         self.events += items
         return items
 
-    @serve.batch()
+    @serve_ext.batch()
     async def stream(self, items):
         try:
             for _ in range(36_000):

@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+
 from testkit.differential.habits import HABITS
 from testkit.differential.values import ERRORS, RESULTS, VALUES
 
@@ -97,7 +99,9 @@ def _quick(chance: random.Random) -> Case:
     if part == "habit":
         return replace(case, habit=chance.choice([*HABITS]), chunks=0)
     if case.protocol == "http":
-        case = replace(case, checks_for_disconnect=chance.random() < 0.2)
+        # Behind HAProxy that check swallows the body on stock, and the request hangs.
+        checks = chance.random() < 0.2 and not RAY_SERVE_ENABLE_HA_PROXY
+        case = replace(case, checks_for_disconnect=checks)
     if case.way == "model" and chance.random() < 0.3:
         case = replace(case, handler="sync")
     if part == "argument":

@@ -49,7 +49,11 @@ class Run:
         if self.case.chunks and (self.case.fate or "").startswith("caller leaves"):
             # A replica logs nothing if the cancellation happens to find it between two chunks.
             logged = [line for line in logged if line[0] == "proxy"]
-        return {"the caller saw": self.seen, "side effects": self.journal.events(), "logs": logged}
+        seen = self.seen
+        if seen[-1:] == [["raised", "AioRpcError"]]:
+            # When its gRPC transport fails, Ray drops the chunks that are still unread.
+            seen = seen[-1:]
+        return {"the caller saw": seen, "side effects": self.journal.events(), "logs": logged}
 
 
 class Report(NamedTuple):

@@ -67,7 +67,10 @@ class App(NamedTuple):
     def bind(self):
         cost, curve, trait = CURVES[self.curve], self.curve, self.trait
 
-        @serve.deployment(num_replicas=self.replicas, **apps.QUICK_EXIT)
+        # Two copies of the largest app must fit on the cluster.
+        options = {**apps.QUICK_EXIT, "ray_actor_options": {"num_cpus": 0.5}}
+
+        @serve.deployment(num_replicas=self.replicas, **options)
         class Model:
             def __init__(self):
                 # All of a replica's models share one device.
@@ -103,7 +106,7 @@ class App(NamedTuple):
                     await self.query()
                 return result
 
-        @serve.deployment(name="Model", num_replicas=self.replicas, **apps.QUICK_EXIT)
+        @serve.deployment(name="Model", num_replicas=self.replicas, **options)
         class Multiplexed(Model.func_or_class):
             @serve.multiplexed(max_num_models_per_replica=8)
             async def load(self, name):

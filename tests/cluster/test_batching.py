@@ -135,7 +135,9 @@ def test_models_contexts_and_handles_work_inside_a_handler(cluster):
         @serve.batch(max_batch_size=4, batch_wait_timeout_s=FOREVER_S)
         async def __call__(self, items):
             pid, *_ = await self._other.remote(0)
-            return [(serve.get_multiplexed_model_id(), sorted(items), pid != os.getpid())] * len(items)
+            return [(serve.get_multiplexed_model_id(), sorted(items), pid != os.getpid())] * len(
+                items
+            )
 
     handle = serve.run(Model.bind(apps.worker(0, 0)))
     responses = [handle.options(multiplexed_model_id=f"m{n % 2}").remote(n) for n in range(4)]

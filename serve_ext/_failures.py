@@ -78,13 +78,12 @@ class FailureGuard:
         else:
             self._stock.add(has_failed)
             self._stock_size.add(size)
-        if not (has_failed or self._debt):
-            self._streak.clear()
-            return
-        blame = self._blame()
         # Failures that stepping back did not stop may have been an outage. A trial tells.
         was_outage = not has_failed and len(self._streak) > 1
         self._streak = self._streak | {is_beyond} if has_failed else set()
+        if not (has_failed or self._debt):
+            return
+        blame = self._blame()
         if blame <= -_ALIKE or was_outage:
             self._debt = 0.0
         elif has_failed and is_beyond:

@@ -89,3 +89,7 @@ def read_note(config: Any, kind: str = "note") -> dict[str, Any]:
         if name.startswith(prefix):
             return dict(json.loads(name.removeprefix(prefix)))
     return {}
+
+
+def has_users_limit(config: Any) -> bool:
+    return "max_ongoing_requests" in config.user_configured_option_names

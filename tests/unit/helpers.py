@@ -46,3 +46,11 @@ async def in_request(call, *args, model="", request_id=""):
     request = context._RequestContext(multiplexed_model_id=model, _internal_request_id=request_id)
     context._serve_request_context.set(request)
     return await call(*args)
+
+
+def logged(function):
+    @functools.wraps(function)
+    async def wrapper(*args):
+        return await function(*args)
+
+    return wrapper

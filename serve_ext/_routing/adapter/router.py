@@ -53,7 +53,6 @@ class _Sending(NamedTuple):
 _searching: ContextVar[_Routing | None] = ContextVar("searching", default=None)
 _sending: ContextVar[_Sending | None] = ContextVar("sending", default=None)
 _LAST_CHOICE = "_serve_ext_last_choice"
-_LIMIT = "max_ongoing_requests"
 _SPARE_TASK_S = 0.005
 
 
@@ -136,7 +135,7 @@ class RouterAdapter:
         name = self._router._deployment_id.name
         options = self._options.update(name, config)
         self._prober.options = options.deadline
-        has_window = options.batching.adaptive and _LIMIT not in config.user_configured_option_names
+        has_window = options.batching.adaptive and not marker.has_users_limit(config)
         self._pool.siblings.first_window = (
             marker.read_note(config).get("limit") if has_window else None
         )

@@ -58,7 +58,7 @@ class _Replica:
         return self._local.get(loop, default) if self._local else default
 
     def has_default_limit(self) -> bool:
-        return (config := self.config()) is not None and not _has_users_limit(config)
+        return (config := self.config()) is not None and not marker.has_users_limit(config)
 
     def check(self, holder: Any) -> None:
         """Warn, once for each change, if the live limit keeps this function's batches short."""
@@ -73,7 +73,7 @@ class _Replica:
     def short_batch(self, function: str, size: float, ceiling: int) -> None:
         """A batch measured by a batch_size_fn went short because the limit was reached."""
         limit = self.config().max_ongoing_requests
-        by_user = _has_users_limit(self.config())
+        by_user = marker.has_users_limit(self.config())
         # Beneath the limit, it is the window that ends a batch, and a higher limit would not help.
         if not by_user and self.limit() == limit and (function, limit) not in self._said_short:
             self._said_short.add((function, limit))
@@ -128,7 +128,7 @@ class _Replica:
     def _set_gate(self, instance: Any, config: Any) -> None:
         """Only a limit that we sized has a window beneath it."""
         note = marker.read_note(config)
-        by_user = _has_users_limit(config)
+        by_user = marker.has_users_limit(config)
         is_sized = not by_user and config.max_ongoing_requests > note.get("limit", math.inf)
         if not (is_sized and self._options.value.batching.adaptive):
             self.close_gate()
@@ -145,10 +145,6 @@ class _Replica:
     @staticmethod
     def _name() -> str:
         return str(context._get_internal_replica_context().deployment)
-
-
-def _has_users_limit(config: Any) -> bool:
-    return "max_ongoing_requests" in config.user_configured_option_names
 
 
 replica = _Replica()

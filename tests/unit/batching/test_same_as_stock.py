@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import copy
-import functools
 import itertools
 import math
 import random
@@ -15,7 +14,7 @@ from ray import serve
 import serve_ext
 from testkit.simulation import now
 from tests.unit.batching.stock_queue import on_both_queues
-from tests.unit.helpers import first_quick, in_request, outcomes, virtual
+from tests.unit.helpers import first_quick, in_request, logged, outcomes, virtual
 
 pytestmark = pytest.mark.filterwarnings("ignore::async_solipsism.ResolutionWarning")
 CHUNKS = 3
@@ -260,13 +259,6 @@ def test_odd_values_for_a_setter_that_work_on_stock(setting, value):
 
 
 def test_a_first_parameter_is_an_instance_only_if_the_handler_expects_one():
-    def logged(function):
-        @functools.wraps(function)
-        async def wrapper(*args):
-            return await function(*args)
-
-        return wrapper
-
     async def scenario():
         @serve.batch
         async def tag(cls, texts):

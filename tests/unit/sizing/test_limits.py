@@ -1,7 +1,5 @@
 """Limits as they are set when an app is built. No cluster is needed for that."""
 
-import functools
-
 import pytest
 from fastapi import APIRouter, FastAPI
 from ray import serve
@@ -12,6 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 import serve_ext
 from testkit.cluster import plugin_active
+from tests.unit.helpers import logged
 
 
 @serve.batch(max_batch_size=7)
@@ -61,13 +60,6 @@ def test_the_default_limit_is_sized_on_a_copy_and_explained(said):
 
 
 def test_every_kind_of_batched_function_counts():
-    def logged(function):
-        @functools.wraps(function)
-        async def wrapper(*args):
-            return await function(*args)
-
-        return wrapper
-
     class Many(Batched):
         @serve_ext.batch(max_batch_size=4, max_concurrent_batches=3, isolate_errors=True)
         async def stream(self, items):

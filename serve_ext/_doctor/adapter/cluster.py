@@ -88,7 +88,7 @@ def _deployment(key: Any, info: Any, app_config: Any, replicas: list[Process]) -
     config = info.deployment_config
     limit = config.max_ongoing_requests
     differs_from_code = marker.read_note(config).get("limit", limit) != limit
-    if "max_ongoing_requests" in config.user_configured_option_names:
+    if marker.has_users_limit(config):
         # The latest Serve config may have failed to deploy, so it counts only if it agrees.
         is_in_config = any(
             (each.name, each.max_ongoing_requests) == (key.name, limit)

@@ -32,7 +32,7 @@ def survey(app: Any, deployment: Any) -> dict[str, Any]:
 
 
 def node(name: str, config: Any, note: dict[str, Any]) -> limits.Node:
-    by_user = _LIMIT in config.user_configured_option_names
+    by_user = marker.has_users_limit(config)
     scaling = config.autoscaling_config
     return limits.Node(
         name,

@@ -14,7 +14,7 @@ MATRIX_PYTHONS ?= python3.10 python3.13
 NO_WHEEL := python3.10-2.61
 MATRIX := $(filter-out $(NO_WHEEL),$(foreach python,$(MATRIX_PYTHONS),$(MATRIX_RAYS:%=$(python)-%)))
 
-.PHONY: test test-all lint unit smoke smoke-haproxy test-haproxy smoke-oldest installed matrix
+.PHONY: test test-slow test-all lint unit smoke smoke-haproxy test-haproxy smoke-oldest installed matrix
 .PHONY: differential demo bench compare soak
 
 # One stamp for each extra of setup.cfg. Compiling now saves each of Ray's processes seconds.
@@ -32,6 +32,9 @@ $(VENV)/torch.installed: $(VENV)/test.installed
 test: lint $(VENV)/torch.installed
 	$(BIN)/pytest -q -n auto tests/unit -m 'not slow'
 	$(BIN)/pytest -q --ignore tests/unit -m 'not slow'
+
+test-slow: $(VENV)/torch.installed
+	$(BIN)/pytest -q --ignore tests/unit --ignore tests/cluster/test_soak.py -m slow
 
 test-all: lint $(VENV)/torch.installed unit
 	$(BIN)/pytest -q --ignore tests/unit

@@ -42,6 +42,7 @@ GROUPS = {
         autoscaling.scaling_day,
         autoscaling.scaling_fleets,
         queue_cost.queue_cost,
+        queue_cost.many_keys,
         routing.saturation,
         routing.slow_probes,
         routing.frozen_replica,

@@ -1,4 +1,4 @@
-"""The batch queue's own cost per item, measured inside a real replica."""
+"""The batch queue's own cost for each item, and with many keys."""
 
 import asyncio
 import statistics
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ray import serve
 
+import serve_ext
 from benchmarks.report import Row
 from testkit import apps
 from testkit.cluster import Cluster
@@ -42,3 +43,24 @@ def queue_cost(cluster: Cluster) -> Iterator[Row]:
         for size in (1, 32, 256):
             costs = handle.remote(size).result()
             yield Row(f"queue cost at size {size}", "microseconds an item", *costs, at_most=1)
+
+
+async def _cpu_s(keys: int, budget_s: float | None) -> float:
+    @serve_ext.batch(max_batch_size=32, key_fn=lambda number: number % keys)
+    async def echo(numbers):
+        return numbers
+
+    start = time.process_time()
+    with serve_ext.request(timeout_s=budget_s):
+        await asyncio.gather(*map(echo, range(5000)))
+    return time.process_time() - start
+
+
+def many_keys(_cluster: object) -> Iterator[Row]:
+    """Batches are of 5 with 1,000 keys, and of 32 with one."""
+    for name, budget_s in ("no budget", None), ("a budget", 600):
+        turns = [[asyncio.run(_cpu_s(keys, budget_s)) for keys in (1, 1000)] for _ in range(9)]
+        one, many = (1000 * statistics.median(each) for each in zip(*turns, strict=True))
+        yield Row(
+            f"5,000 calls over 1,000 keys against one, {name}", "CPU ms", one, many, at_most=2
+        )

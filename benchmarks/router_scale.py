@@ -4,11 +4,9 @@ import asyncio
 import cProfile
 import random
 from collections.abc import Iterator
-from unittest import mock
 
 from benchmarks.report import Row
-from serve_ext._admission import scope
-from serve_ext._admission.policy.terms import Terms
+from serve_ext._core.request import Terms
 from testkit import simulation
 
 
@@ -26,7 +24,7 @@ async def _cost(replicas: int, clients_per_slot: float) -> float:
 async def _cost_of_a_backlog(waiting: int) -> float:
     """Closed-loop clients of all three priorities, with budgets."""
     chance = random.Random(0)
-    router = simulation.Router([simulation.Replica(10)]).with_admission()
+    router = simulation.Router([simulation.Replica(10)])
 
     async def client() -> None:
         while True:
@@ -56,7 +54,6 @@ def router_scale(_cluster: object) -> Iterator[Row]:
         costs = [simulation.on_virtual_clock(_cost(n, clients_per_slot)) for n in (10, 1000)]
         case = f"1,000 replicas against 10, {state}"
         yield Row(case, "profiled microseconds a request", *costs, at_most=1.5)
-    with mock.patch.object(scope, "clock", lambda: asyncio.get_event_loop().time()):
-        costs = [simulation.on_virtual_clock(_cost_of_a_backlog(n)) for n in (100, 10_000)]
+    costs = [simulation.on_virtual_clock(_cost_of_a_backlog(n)) for n in (100, 10_000)]
     case = "10,000 waiting against 100"
     yield Row(case, "profiled microseconds a request", *costs, at_most=1.5)

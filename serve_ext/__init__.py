@@ -1,11 +1,9 @@
 """Import this where a Ray Serve app is built: it fills batches and keeps replicas busy."""
 
-from serve_ext import extension
-from serve_ext._decorators import batch, options
-from serve_ext._map import map
-from serve_ext._options import OptionsError
-from serve_ext._registry import Status, activate, deactivate, status
-from serve_ext._request import request, time_left
+from serve_ext import _stored, extension
+from serve_ext._activation import Status, activate, deactivate, status
+from serve_ext._api import batch, map, options, request, time_left
+from serve_ext._core.settings import OptionsError
 
 __all__ = [
     "OptionsError",
@@ -21,4 +19,10 @@ __all__ = [
     "time_left",
 ]
 
+# A pickle names a function by its module, and only these two are sure to stay.
+for _module, _names in (globals(), __all__), (vars(extension), extension.__all__):
+    for _public in filter(callable, (_module[_name] for _name in _names)):
+        _public.__module__ = _module["__name__"]
+
+_stored.restore_pickled_names()
 activate()

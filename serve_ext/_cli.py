@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from serve_ext._check.formats import FORMATS
-from serve_ext._exit_codes import FAULTS, FINE, INCOMPLETE
-from serve_ext._finding import SEVERITIES
+from serve_ext._core.finding import SEVERITIES
+from serve_ext._terminal import FAULTS, FINE, INCOMPLETE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _schema(_: argparse.Namespace) -> int:
-    from serve_ext._config.adapter import json_schema
+    from serve_ext._ray.commands import json_schema
 
     print(json.dumps(json_schema.build(), indent=2))
     return FINE
@@ -44,19 +44,19 @@ class _Version(argparse.Action):
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from serve_ext._doctor import table
-    from serve_ext._doctor.adapter import cluster, connection, job
     from serve_ext._doctor.diagnosis import diagnose
     from serve_ext._doctor.facts import Unreachable
+    from serve_ext._ray.commands import connection, gather, job
 
     try:
         address = connection.find(arguments.address, arguments.timeout)
         if connection.is_url(address):
             report = job.report(address, arguments.timeout)
         else:
-            report = diagnose(cluster.gather(address, arguments.timeout))
+            report = diagnose(gather.gather(address, arguments.timeout))
         code = FAULTS if report["problems"] else FINE
     except Unreachable as error:
-        report, code = {"deployments": [], "problems": [str(error)]}, INCOMPLETE
+        report, code = {"deployments": [], "problems": [str(error)], "applications": []}, INCOMPLETE
     is_json = arguments.format == "json"
     sys.stdout.write(json.dumps(report, indent=2) + "\n" if is_json else table.render(report))
     return code

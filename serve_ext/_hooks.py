@@ -141,6 +141,20 @@ def wrap(
     return undo
 
 
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str) -> Any:
+    """One argument of a wrapped call, whether it came by position or by keyword."""
+    return args[place] if place < len(args) else kwargs[name]
+
+
+def with_argument(
+    args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str, value: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same arguments, with that one replaced."""
+    if place < len(args):
+        return (*args[:place], value, *args[place + 1 :]), kwargs
+    return args, {**kwargs, name: value}
+
+
 def after(target: Target, action: Callable[[Any], None]) -> Hook:
     """A hook that calls `action(instance)` when a plain method returns, and contains its faults."""
 

@@ -1,4 +1,6 @@
-"""What the commands share in printing."""
+"""What the subcommands of `serve-ext` share: exit codes, and safe printing."""
+
+FINE, FAULTS, INCOMPLETE = 0, 1, 2
 
 
 def printable(text: str) -> str:

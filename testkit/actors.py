@@ -1,5 +1,6 @@
 """Finds Serve's actors on the local cluster, and runs functions inside them."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,3 +30,13 @@ def replicas(deployment: str, app: str = "default") -> list[Any]:
 
 def inside(actor: Any, function: Callable[[], Any], timeout_s: float = 60) -> Any:
     return ray.get(actor.__ray_call__.remote(lambda _: function()), timeout=timeout_s)
+
+
+def stats(actor: Any, name: str) -> list[dict[str, Any]]:
+    """The rows of that name in the process's `Stats`. Looking does not import the plugin."""
+
+    def look() -> list[dict[str, Any]]:
+        module = sys.modules.get("serve_ext._core.stats")
+        return [row for row in (module.STATS.snapshot() if module else ()) if row["name"] == name]
+
+    return inside(actor, look)

@@ -1,7 +1,6 @@
 """The real batch queue and window on a virtual clock, with cost curves and kinds of arrival."""
 
 import asyncio
-import contextlib
 import itertools
 import math
 import random
@@ -13,11 +12,13 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from serve_ext._batching.batcher import Batcher
-from serve_ext._batching.function import BatchedFunction
-from serve_ext._batching.policy.settings import Extras
-from serve_ext._sizing.policy.limits import BatchShape
-from serve_ext._sizing.policy.window import Window, need_of
+from serve_ext._batching.call import Call
+from serve_ext._batching.function import BatchedFunction, Host
+from serve_ext._batching.queue import Batcher
+from serve_ext._batching.tuner import Allowance
+from serve_ext._batching.wrappers import Extras
+from serve_ext._deploy.limits import BatchShape
+from serve_ext._replica.window import Window, need_of
 from testkit.simulation import now, on_virtual_clock
 
 CEILING, WAIT_S, DEFAULT_LIMIT = 32, 0.01, 5
@@ -131,14 +132,11 @@ class Outcome(NamedTuple):
         return [window for *_, window in self.batches]
 
 
-class Replica:
+class Replica(Host):
     """Hosts the queue as Serve does. Requests beyond its window wait outside, in order."""
-
-    bad_result = ValueError
 
     def __init__(
         self,
-        ceiling: int,
         requests: int,
         limit: float | None,
         adaptive: bool | str,
@@ -146,60 +144,34 @@ class Replica:
     ) -> None:
         self.window = Window(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * requests))
         self.ongoing = 0
-        self._ceiling, self._limit, self._adaptive = ceiling, limit, adaptive
-        self._timeouts = timeouts
+        self._limit, self._adaptive, self._timeouts = limit, adaptive, timeouts
         self._outside: deque[asyncio.Future] = deque()
 
     def limit(self) -> float:
         return self._limit or self.window.bound().requests
 
-    def fit_window(self, sizes, concurrency: int, size_of_a_call: float) -> float:
+    def allowance(self, loop) -> Allowance:
+        return Allowance(
+            self.limit(), self._limit or DEFAULT_LIMIT, not self._limit, self._adaptive
+        )
+
+    def fit_window(self, tuner, concurrency: int) -> float:
         if self._limit:
             return math.inf
-        need = need_of(
-            sizes, self._ceiling, concurrency, DEFAULT_LIMIT, self._timeouts, size_of_a_call
-        )
-        self.window.learn(0, need)
+        self.window.learn(0, need := need_of(tuner, concurrency, DEFAULT_LIMIT, self._timeouts))
         asyncio.get_running_loop().call_later(0.002, self._admit)
         return need.largest_batch
 
     def is_full(self) -> bool:
         return self.ongoing >= self.limit()
 
-    def stock_limit(self) -> float:
-        return self._limit or DEFAULT_LIMIT
-
-    def has_default_limit(self) -> bool:
-        return not self._limit
-
-    def adaptive(self, loop) -> bool | str:
-        return self._adaptive
-
-    def request_of(self, call) -> int:
-        return id(call)
-
-    def scope(self, calls):
-        return contextlib.nullcontext()
-
-    def _ignore(self, *args, **kwargs) -> None:
-        pass
-
-    admission_report = None
-    queue_length = batch_started = batch_ended = ran_out_of_memory = _ignore
-    blocked_its_loop = isolated = leave_request = will_run = has_run = _ignore
-    are_callers_on_their_way = late_callers = _ignore
-
     async def serve(self, batcher: Batcher, length: float) -> None:
         loop = asyncio.get_running_loop()
         self._outside.append(admitted := loop.create_future())
         self._admit()
         await admitted
-        context = SimpleNamespace(multiplexed_model_id="")
-        call = SimpleNamespace(
-            self_arg=None, flattened_args=[None, length], request_context=context
-        )
-        call.future = loop.create_future()
-        batcher.submit(call)
+        call = Call(loop.create_future(), None, [None, length], owner=id(admitted))
+        batcher.queue_on(loop).submit(call)
         try:
             await call.future
         finally:
@@ -246,9 +218,8 @@ def simulate(
     end_s = warm_up_s + seconds
     lengths, noise, turnaround = (random.Random(seed + n) for n in (1, 2, 3))
     requests = BatchShape("handler", ceiling, counts_requests=not size_fn).requests
-    replica = Replica(
-        ceiling, requests, limit or (None if adaptive else 2 * CEILING), adaptive, timeouts
-    )
+    replica = Replica(requests, limit or (None if adaptive else 2 * CEILING), adaptive, timeouts)
+    batcher = None
     latencies, failures, batches, span = [], [], [], [0.0, 0.0]
 
     async def handler(items):
@@ -263,10 +234,13 @@ def simulate(
         return items
 
     settings = SimpleNamespace(
-        max_batch_size=ceiling, batch_wait_timeout_s=wait_s, max_concurrent_batches=1
+        max_batch_size=ceiling,
+        batch_wait_timeout_s=wait_s,
+        max_concurrent_batches=1,
+        batch_size_fn=size_fn,
+        handle_batch_func=handler,
     )
     extras = Extras(length_fn=float if knows_lengths else None)
-    batcher = Batcher(BatchedFunction(handler, settings, replica, size_fn, extras, clock=now))
 
     async def request():
         start = now()
@@ -287,6 +261,8 @@ def simulate(
             await request()
 
     async def load():
+        nonlocal batcher
+        batcher = Batcher(BatchedFunction(settings, replica, extras))
         tasks = [asyncio.ensure_future(client(n)) for n in range(arrivals.clients)]
         for at in _schedule(cost, arrivals, seed, end_s) if arrivals.load else ():
             await asyncio.sleep(at - now())

@@ -17,11 +17,11 @@ from unittest import mock
 from ray.serve import autoscaling_policy
 from ray.serve.config import AutoscalingConfig
 
-from serve_ext._autoscaling.adapter.config import METRIC, SPAN
-from serve_ext._autoscaling.adapter.controller import CapacityPolicy
-from serve_ext._autoscaling.policy.meter import Meter
-from serve_ext._batching.policy.size import Observation, SizeLearner
-from serve_ext._ray.load import Work
+from serve_ext._autoscaling.capacity import CapacityPolicy
+from serve_ext._batching.size import SizeLearner
+from serve_ext._core.cost import CostModel, Observation
+from serve_ext._replica.load import METRIC, SPAN
+from serve_ext._replica.meter import Meter, Work
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Outcome:
 
 class _Replica:
     def __init__(self, model: Model, now: float) -> None:
-        self.meter, self.sizes = Meter(2 * model.size, now), SizeLearner(model.size)
+        self.meter, self.cost = Meter(2 * model.size, now), CostModel()
+        self.sizes = SizeLearner(self.cost, model.size)
         self.waiting: deque[tuple[float, float]] = deque()
         self.is_busy = self.has_stopped = False
         self.calls, self.inside_s = 0, 0.0
@@ -64,7 +65,7 @@ class _Replica:
         self.series: dict[str, list[SimpleNamespace]] = {}
 
     def report(self, model: Model, look_back_s: float, now: float) -> None:
-        call_s = self.sizes.observations and 1 / self.sizes.best_rate(model.size, is_chosen=False)
+        call_s = self.cost.curve.observations and 1 / self.cost.best_rate(model.size, None)
         work = Work(0, self.calls, len(self.waiting), self.inside_s, call_s or None)
         seconds = now - self.meter.sampled_at
         if (sample := self.meter.sample([work] if self.calls else [], now)) is None:

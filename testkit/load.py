@@ -61,14 +61,18 @@ async def fixed_rate(
     grace_s: float = 2,
     burst: int = 1,
 ) -> Result:
-    """A request that is unanswered at the end counts with the time that it had waited by then."""
+    """It counts the requests that are due in its time, and lasts until their last answer.
+
+    One that is unanswered at the end counts with the time that it had waited by then.
+    """
     result, begin = Result(seconds), time.monotonic() + warm_up_s
 
     async def request(number: int, due: float) -> None:
         try:
             answer = await send(number)
-            if begin <= time.monotonic() < begin + seconds:
+            if due >= begin:
                 result.answers.append(answer)
+                result.seconds = max(result.seconds, time.monotonic() - begin)
         finally:
             if due >= begin:
                 result.latencies.append(time.monotonic() - due)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, count, takewhile
 
-from serve_ext._admission.policy.service_time import ServiceTime
-from serve_ext._admission.policy.terms import NORMAL, Terms
-from serve_ext._admission.policy.ticket import Ticket
-from serve_ext._admission.triage import Triage
+from serve_ext._core import request as core
+from serve_ext._core.cost import CostModel
+from serve_ext._core.request import NORMAL, Terms
+from serve_ext._core.wait_queue import WaitQueue
 from testkit.simulation import now
 
 
@@ -42,9 +42,9 @@ class Server:
     """As a router and its replica: cancelled work frees its slot at once."""
 
     def __init__(self, slots: int = 1, report: Callable[[str, int], None] = lambda *_: None):
-        self.triage = Triage(asyncio.get_running_loop(), now, report, self._refuse)
+        self.waiting = WaitQueue(asyncio.get_running_loop(), now, report, self._refuse)
         self._free = slots
-        self._service = ServiceTime()
+        self._cost = CostModel()
 
     async def run(self, requests: Iterable[Request]) -> None:
         async def later(request: Request) -> None:
@@ -65,9 +65,11 @@ class Server:
         request.ended_at = now()
 
     async def _serve(self, request: Request) -> None:
-        turn = asyncio.get_running_loop().create_future()
-        terms = Terms(now() + request.budget_s, request.priority, request.shed)
-        self.triage.join(ticket := Ticket(turn, terms, now(), self._service))
+        own = core.Request()
+        own.terms = Terms(now() + request.budget_s, request.priority, request.shed)
+        turn = own.future = asyncio.get_running_loop().create_future()
+        own.since, own.cost = now(), self._cost
+        self.waiting.add(own)
         self._dispatch()
         completed = False
         try:
@@ -75,22 +77,22 @@ class Server:
             await asyncio.sleep(request.run_s)
             completed = True
         finally:
-            self.triage.leave(ticket, turn.cancelled())
+            self.waiting.leave(own, turn.cancelled())
             if not (turn.cancelled() or turn.exception()):
-                self._service.observe(now() - turn.result(), completed)
-                self.triage.ended(ticket, turn.result(), now(), not completed)
+                self._cost.ran(now() - own.started_at, completed)
+                self.waiting.ended(own, now(), not completed)
                 self._free += 1
                 self._dispatch()
 
     def _dispatch(self) -> None:
-        while self._free and (ticket := self.triage.next()):
-            if ticket.item.done():
-                self.triage.leave(ticket, was_cancelled=True)
+        while self._free and (first := self.waiting.next()):
+            if first.future.done():
+                self.waiting.leave(first, has_given_up=True)
             else:
                 self._free -= 1
-                self.triage.serve([ticket])
-                ticket.item.set_result(now())
+                self.waiting.serve([first], now())
+                first.future.set_result(now())
 
-    def _refuse(self, turn: asyncio.Future) -> None:
-        if not turn.done():
-            turn.set_exception(Refused())
+    def _refuse(self, request: core.Request) -> None:
+        if not request.future.done():
+            request.future.set_exception(Refused())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import async_solipsism
 from ray.serve._private.common import (
@@ -17,19 +18,18 @@ from ray.serve._private.common import (
 from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 from ray.serve._private.request_router.common import PendingRequest
 
-from serve_ext._admission.adapter import metadata as admission_metadata
-from serve_ext._admission.adapter.router_queue import RouterQueue
-from serve_ext._admission.policy.terms import Terms
-from serve_ext._options import KEY
-from serve_ext._routing.adapter.router import RouterAdapter
-from serve_ext._routing.adapter.waitlist import ROUTER_TAG
-from serve_ext._routing.policy.fair_share import STOCK
+from serve_ext import _clock
+from serve_ext._core.request import Terms
+from serve_ext._core.settings import Settings
+from serve_ext._ray.metadata import request_of
+from serve_ext._ray.profile import Profile
+from serve_ext._ray.request_router import RequestRouterHooks
+from serve_ext._replica.waitlist import Waitlist
 from serve_ext._routing.pool import NoWaitlist
-from serve_ext._routing.waitlist import Waitlist
 
 DEPLOYMENT = DeploymentID("Model", "app")
 _numbers = count()
-_NO_QUEUE_BOUND = SimpleNamespace(_deployment_config=None)
+_NO_QUEUE_BOUND = SimpleNamespace(_deployment_config=None, num_queued_requests=0)
 
 
 def on_virtual_clock(main: Coroutine) -> Any:
@@ -37,6 +37,8 @@ def on_virtual_clock(main: Coroutine) -> Any:
     global _numbers
     _numbers = count()
     loop = async_solipsism.EventLoop()
+    clock = mock.patch.object(_clock, "now", loop.time)
+    clock.start()
     try:
         return loop.run_until_complete(main)
     finally:
@@ -46,6 +48,7 @@ def on_virtual_clock(main: Coroutine) -> Any:
             loop.run_until_complete(asyncio.wait(tasks))
         loop.run_until_complete(loop.shutdown_asyncgens())
         loop.close()
+        clock.stop()
 
 
 def now() -> float:
@@ -106,7 +109,7 @@ class Replica:
         await self.awake.wait()
 
     def admit(self, metadata: Any) -> bool:
-        router = getattr(metadata, ROUTER_TAG, STOCK)
+        router = request_of(metadata).router
         if self.ongoing >= self.limit or (self.waitlist and not self.waitlist.admits(router)):
             return False
         self.ongoing += 1
@@ -151,7 +154,7 @@ class _Running:
     async def _ask(self, question: tuple, token: str) -> tuple:
         if not self.replica.waitlist:
             raise NoWaitlist
-        return await self._round_trip(lambda: self.replica.waitlist.ask(*question))
+        return await self._round_trip(lambda: self.replica.waitlist.ask(*question[1:]))
 
     async def _round_trip(self, question: Callable[[], Coroutine]) -> Any:
         self._router.counts["probes"] += 1
@@ -174,6 +177,7 @@ class Router:
         replicas: list[Replica],
         plugin: bool = True,
         kind: type = PowerOfTwoChoicesRequestRouter,
+        features: frozenset[str] = frozenset(("router", "admission")),
         **deadline: Any,
     ) -> None:
         self.counts: Counter = Counter()
@@ -189,24 +193,14 @@ class Router:
             get_curr_time_s=now,
         )
         if plugin:
-            self.adapter = RouterAdapter(
-                self.inner, asyncio.get_running_loop(), "", _NO_QUEUE_BOUND
+            loop, profile = asyncio.get_running_loop(), Profile()
+            owner = SimpleNamespace(
+                _metrics_manager=_NO_QUEUE_BOUND, _event_loop=loop, _self_actor_id=""
             )
-            section = SimpleNamespace(request_router_kwargs={KEY: {"deadline": deadline}})
-            config = SimpleNamespace(request_router_config=section, user_configured_option_names=())
-            self.adapter.configure(config)
+            profile.settings = Settings(deadline=deadline)
+            self.hooks = RequestRouterHooks(owner, self.inner, features)
+            self.hooks.configure(profile)
         self.update(replicas)
-
-    def with_admission(self) -> "Router":
-        """Budgets need `scope.clock` to be the virtual one."""
-        owner = SimpleNamespace(
-            request_router=self.inner,
-            deployment_id=DEPLOYMENT,
-            _metrics_manager=_NO_QUEUE_BOUND,
-            _event_loop=asyncio.get_running_loop(),
-        )
-        RouterQueue(owner)
-        return self
 
     def update(self, replicas: list[Replica]) -> None:
         self._running = {each: self._running.get(each) or _Running(each, self) for each in replicas}
@@ -224,7 +218,7 @@ class Router:
         metadata = RequestMetadata(name, number, multiplexed_model_id=model)
         metadata.is_streaming, metadata._by_reference = way.is_grpc_stream, not way.is_grpc_stream
         if terms:
-            admission_metadata.write(metadata, terms)
+            request_of(metadata).terms = terms
         pending, is_retry = PendingRequest([], {}, metadata), False
         while True:
             replica = (await inner._choose_replica_for_request(pending, is_retry=is_retry)).replica

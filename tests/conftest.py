@@ -5,7 +5,6 @@ import pytest
 
 import testkit  # noqa: F401 (keeps Ray on 127.0.0.1, so it comes before Ray)
 from serve_ext import _log
-from tests.releases import FirstRelease
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -38,8 +37,3 @@ def said():
     yield lines
     logger.removeHandler(handler)
     logger.setLevel(level)
-
-
-@pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
-    return FirstRelease(tmp_path_factory.mktemp("first_release"))

@@ -1,1 +1,1 @@
-"""Measures load and capacity, and autoscales on them where that is asked for."""
+"""The controller's policy, which scales on what replicas measure."""

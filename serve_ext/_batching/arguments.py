@@ -1,39 +1,38 @@
-"""Lines up callers' arguments by parameter, however each caller spelled them."""
+"""Reads a call's arguments: lines them up by parameter, and shows them to the user's functions."""
 
 import dis
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from serve_ext._batching.call import Call
+from serve_ext._batching.keys import key_of
+from serve_ext._batching.measure import Measure, amount
+from serve_ext._batching.wrappers import Extras
+
+Layout = tuple[int, tuple[str, ...]]
 
 
-class Layout(NamedTuple):
-    """Which parameters a call supplies. Only calls of one layout can share a batch."""
-
-    positional: int
-    keywords: tuple[str, ...]
-
-    def columns(self, rows: Sequence[Sequence[Any]]) -> tuple[list[Any], dict[str, Any]]:
-        """The handler's arguments, from the calls' flattened ones."""
-        columns = [[row[index] for row in rows] for index in range(1, len(rows[0]), 2)]
-        if not self.keywords:
-            return columns, {}
-        split = self.positional
-        return columns[:split], dict(zip(self.keywords, columns[split:], strict=True))
-
-
-def as_passed(call: Call) -> tuple[list[Any], dict[str, Any]]:
-    pairs = list(zip(call.flattened_args[::2], call.flattened_args[1::2], strict=True))
-    named = {name: value for name, value in pairs if isinstance(name, str)}
-    return [value for name, value in pairs if not isinstance(name, str)], named
+def invoke(handler: Callable[..., Any], calls: Sequence[Call]) -> Any:
+    """With a list for each parameter. The calls all have the same instance and layout."""
+    rows, first = [call.arguments for call in calls], calls[0]
+    columns = [[row[index] for row in rows] for index in range(1, len(rows[0]), 2)]
+    receiver, (split, keywords) = () if first.instance is None else (first.instance,), first.layout
+    if not keywords:
+        return handler(*receiver, *columns)
+    return handler(*receiver, *columns[:split], **dict(zip(keywords, columns[split:], strict=True)))
 
 
 class Binder:
-    """Matches each call's arguments to the handler's parameters."""
+    """Matches each call's arguments to the handler's parameters, however they were spelled."""
 
-    def __init__(self, handler: Callable[..., Any], as_stock: bool) -> None:
+    def __init__(
+        self, handler: Callable[..., Any], as_stock: bool, extras: Extras, measure: Measure | None
+    ) -> None:
+        self._length_fn, self._key_fn, self._measure = extras.length_fn, extras.key_fn, measure
+        # Whether a function of the user's has to see each call.
+        self.inspects = bool(measure or extras.length_fn or extras.key_fn)
         self._signature = inspect.signature(handler)
         first = next(iter(self._signature.parameters), "")
         # The name of the class that the handler was written in, if it is to get an instance.
@@ -42,21 +41,42 @@ class Binder:
             self._owner = handler.__qualname__.rpartition(".")[0].rpartition(".")[2]
         self._arrangement = lru_cache(maxsize=256)(self._arrange)
 
-    def find_instance(self, call: Call) -> None:
+    def prepare(self, call: Call, largest: float) -> Hashable:
+        """Bind and measure a call, and return its key."""
+        if call.instance is None and self._owner:
+            self._find_instance(call)
+        flat, key = call.arguments, None
+        if self._key_fn:
+            pairs = list(zip(flat[::2], flat[1::2], strict=True))
+            named = {name: value for name, value in pairs if isinstance(name, str)}
+            unnamed = [value for name, value in pairs if not isinstance(name, str)]
+            key = call.context.run(key_of, self._key_fn, unnamed, named)
+        call.layout, order = self._arrangement(call.instance is not None, *flat[::2])
+        if order:
+            call.arguments = [part for index in order for part in flat[2 * index : 2 * index + 2]]
+        if self._measure or self._length_fn:
+            call.subject = call.arguments[1]
+        if self._measure:
+            call.size = self._measure.alone(call)
+            if call.size > largest:
+                raise self.too_large(call, largest)
+        if self._length_fn:
+            call.length = amount(call.context.run(self._length_fn, call.subject), "length_fn")
+        return key
+
+    @staticmethod
+    def too_large(call: Call, largest: float) -> Exception:
+        return RuntimeError(
+            f"Size of item is greater than max_batch_size: batch_size_fn gave {call.size:g}, "
+            f"and the most is {largest}. Send a smaller item, or raise max_batch_size."
+        )
+
+    def _find_instance(self, call: Call) -> None:
         """Ray misses it under another decorator, or behind `super()`, and batches it as an item."""
-        if call.self_arg is None and self._owner and (flat := call.flattened_args):
+        if flat := call.arguments:
             classes = (flat[1] if isinstance(flat[1], type) else type(flat[1])).__mro__
             if any(each.__name__ == self._owner for each in classes):
-                call.self_arg, call.flattened_args = flat[1], flat[2:]
-
-    def bind(self, call: Call) -> Layout:
-        """Put the call's arguments in the order of the handler's parameters."""
-        flat = call.flattened_args
-        layout, order = self._arrangement(call.self_arg is not None, *flat[::2])
-        if order:
-            flat = [part for index in order for part in flat[2 * index : 2 * index + 2]]
-        call.flattened_args = flat
-        return layout
+                call.instance, call.arguments = flat[1], flat[2:]
 
     def _arrange(self, bound: bool, *names: object) -> tuple[Layout, tuple[int, ...] | None]:
         receiver = [None] * bound
@@ -67,7 +87,7 @@ class Binder:
         )
         positional, keywords = call.args[bound:], dict(sorted(call.kwargs.items()))
         order = (*positional, *keywords.values())
-        layout = Layout(len(positional), tuple(keywords))
+        layout = len(positional), tuple(keywords)
         return layout, None if order == tuple(range(len(names))) else order
 
 

@@ -1,72 +1,92 @@
-"""One caller's request, and the batch that serves it."""
+"""One call of a batched function, and the batch that serves it."""
 
 import asyncio
+from collections.abc import Hashable
 from contextvars import Context, ContextVar
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from serve_ext._admission.policy.terms import Terms
-from serve_ext._batching.policy.fairness import Flow
-from serve_ext._context import of_a_request
+from serve_ext._core.request import Request
 
+Reason = Literal["full", "length", "limit", "timeout", "quiet", "budget"]
 _STOPPED = "The batch queue stopped before this call ended. The next call starts a new one."
 
 
-class Call(Protocol):
-    """The record that Ray's wrapper makes for a call. Copying it would cost as much as our queue.
-
-    It is unhashable and compares by its payload, so always go by its identity.
-    """
+@dataclass(eq=False, repr=False)
+class Call(Request):
+    """A request in a batch queue."""
 
     future: asyncio.Future[Any]
-    self_arg: Any
+    instance: Any
     # Names and values in turn. A positional argument's name is not a string.
-    flattened_args: list[Any]
-    request_context: Any
-    trace_context: Any
+    arguments: list[Any]
+    model: str = ""
+    # Tells the calls of one admitted request from those of another. None outside a request.
+    owner: Hashable = None
+    # Serve's contexts, which only the host reads.
+    request_context: Any = None
+    trace_context: Any = None
 
-    # We add these fields, each only when something needs it.
-    context: Context
-    queued_at: float
-    watched: bool
-    subject: Any
+    context: Context = field(init=False)
+    # Which parameters it supplies: how many by position, and which by name.
+    layout: tuple[int, tuple[str, ...]] = field(init=False)
+    # Its first argument, and what the user's functions have made of that.
+    subject: Any = field(init=False)
+    size: float = field(init=False, default=1)
+    length: float = field(init=False, default=0)
+
+
+@dataclass(eq=False, repr=False)
+class Batch:
+    """Calls that run together, from the plan until what is learned from them."""
+
+    # Oldest first. Emptied when it ends, as the handler's tasks may keep the batch.
+    calls: list[Call]
     size: float
-    length: float
-    terms: Terms
-    flow: Flow
+    reason: Reason
+    # The size that counted as full.
+    size_in_use: int
+    # For a trial: the size that would have run otherwise.
+    instead_of: float | None = None
+    # None unless the two ways of mixing model ids would have chosen differently.
+    was_grouped: bool | None = None
+
+    # From its start.
+    count: int = 0
+    # How many requests its calls came from, and the size of each model id's part.
+    requests: int = 0
+    parts: tuple[float, ...] = ()
+    # Where lengths are known: the longest, and the padded sum of them all.
+    longest: float = 0
+    padded: float = 0
+    started_at: float = 0
+    # If it was timed on its thread, as the loop may hear of its end much later.
+    run_s: float | None = None
+    task: asyncio.Task[None] | None = None
+    # The handler's unfinished calls to batched functions, each with the queue that it is in.
+    calls_made: dict[Call, Any] = field(default_factory=dict)
 
 
-def model_of(call: Call) -> str:
-    model: str = call.request_context.multiplexed_model_id
-    return model
+current_batch: ContextVar[Batch | None] = ContextVar("serve_ext_current_batch", default=None)
 
 
-class RunningBatch:
-    """A batch in progress."""
-
-    def __init__(self, calls: list[Call]) -> None:
-        self.calls = calls
-        self.task: asyncio.Task[None] | None = None
-        # The handler's unfinished calls to batched functions, each with its queue.
-        self.calls_made: dict[int, tuple[Call, Any]] = {}
-
-
-current_batch: ContextVar[RunningBatch | None] = ContextVar("serve_ext_current_batch", default=None)
-current_flow: ContextVar[Flow | None] = of_a_request(ContextVar("serve_ext_flow", default=None))
-
-
-def fail(future: asyncio.Future[Any], error: BaseException) -> None:
+def fail(call: Call, error: BaseException) -> None:
     """End a call with an error that it cannot mistake for cancellation or the end of a stream."""
-    if future.done():
+    if call.future.done():
         return
     if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
         cause, error = error, RuntimeError(f"The batched call ended with {type(error).__name__}.")
         error.__cause__ = cause
-    future.set_exception(error)
+    call.future.set_exception(error)
     # If the caller has left, asyncio need not log the error as unseen.
-    future.exception()
+    call.future.exception()
 
 
 def abort(calls: list[Call]) -> None:
     for call in calls:
-        if not call.future.done():
-            fail(call.future, RuntimeError(_STOPPED))
+        fail(call, RuntimeError(_STOPPED))
+
+
+def has_given_up(call: Call) -> bool:
+    future = call.future
+    return future.done() and (future.cancelled() or isinstance(future.exception(), TimeoutError))

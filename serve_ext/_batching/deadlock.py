@@ -1,11 +1,10 @@
 """Fails a call that a batch handler waits for, if it could only run after that handler."""
 
 import asyncio
-from collections.abc import Collection
 from typing import Any, Protocol
 
 from serve_ext import _log
-from serve_ext._batching.call import Call, RunningBatch, fail
+from serve_ext._batching.call import Batch, Call, fail
 
 _CHECK_EVERY_S = 1.0
 _CHECKS_BEFORE_A_WARNING = 30
@@ -21,46 +20,45 @@ class Queue(Protocol):
 
     loop: asyncio.AbstractEventLoop
 
-    def blockers(self, call: Call) -> Collection[RunningBatch]:
+    def blockers(self, call: Call) -> list[Batch]:
         """One of these must end before the call can, unless there are none."""
 
 
-def watch(parent: RunningBatch, call: Call, queue: Queue) -> None:
-    future = call.future
+def watch(parent: Batch, call: Call, queue: Queue) -> None:
     timer: asyncio.Handle
 
     def check(count: int) -> None:
         nonlocal timer
         if _stuck(call, queue, frozenset()):
-            fail(future, RuntimeError(_MESSAGE))
+            fail(call, RuntimeError(_MESSAGE))
             return
-        if count == _CHECKS_BEFORE_A_WARNING and list(queue.blockers(call)) == [parent]:
+        if count == _CHECKS_BEFORE_A_WARNING and queue.blockers(call) == [parent]:
             _log.warn_once(f"if a handler hangs, this may be why. {_MESSAGE}")
         timer = queue.loop.call_later(_CHECK_EVERY_S, check, count + 1)
 
     def forget(_: object) -> None:
-        parent.calls_made.pop(id(call), None)
+        parent.calls_made.pop(call, None)
         timer.cancel()
 
-    parent.calls_made[id(call)] = (call, queue)
+    parent.calls_made[call] = queue
     timer = queue.loop.call_soon(check, 0)
-    future.add_done_callback(forget)
+    call.future.add_done_callback(forget)
 
 
-def _stuck(call: Call, queue: Queue, path: frozenset[RunningBatch]) -> bool:
-    if not hasattr(call, "future") or call.future.done():
+def _stuck(call: Call, queue: Queue, path: frozenset[Batch]) -> bool:
+    if call.future.done():
         return False
     blockers = queue.blockers(call)
     return bool(blockers) and all(_cannot_end(batch, path) for batch in blockers)
 
 
-def _cannot_end(batch: RunningBatch, path: frozenset[RunningBatch]) -> bool:
+def _cannot_end(batch: Batch, path: frozenset[Batch]) -> bool:
     if batch in path:
         return True
     awaited = _awaited_by(batch.task)
     return any(
-        getattr(call, "future", None) in awaited and _stuck(call, queue, path | {batch})
-        for call, queue in list(batch.calls_made.values())
+        call.future in awaited and _stuck(call, queue, path | {batch})
+        for call, queue in list(batch.calls_made.items())
     )
 
 

@@ -1,141 +1,128 @@
-"""What a batched function's queues share: its settings, its handler and what has been learned."""
+"""What all the queues of one batched function share, and what they need of the server."""
 
-import time
-from asyncio import AbstractEventLoop
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any
+import asyncio
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
-from serve_ext._admission import scope
-from serve_ext._admission.policy.service_time import ServiceTime
-from serve_ext._admission.policy.terms import NO_TERMS, loosest
-from serve_ext._batching.arguments import Binder, Layout, as_passed
-from serve_ext._batching.call import Call, RunningBatch, current_batch, fail
-from serve_ext._batching.executor import Executor
-from serve_ext._batching.host import Host, Settings
-from serve_ext._batching.keys import key_of
-from serve_ext._batching.policy.measure import Measure, amount
-from serve_ext._batching.policy.memory import is_out_of_memory
-from serve_ext._batching.policy.settings import Extras, Leeway, leeway
-from serve_ext._batching.policy.tuner import Tuner
-from serve_ext._batching.stopwatch import LoopStopwatch
-from serve_ext._batching.threads import threads_of
-from serve_ext._context import leave_request
-from serve_ext._sizing.policy.limits import ceiling_of
+from serve_ext import _clock
+from serve_ext._batching.arguments import Binder
+from serve_ext._batching.call import Call
+from serve_ext._batching.measure import Measure
+from serve_ext._batching.threads import Threads
+from serve_ext._batching.tuner import Allowance, Tuner
+from serve_ext._batching.wrappers import Extras
+from serve_ext._core.stats import STATS, Family
+from serve_ext._core.wait_queue import Report
+from serve_ext._deploy.limits import ceiling_of
+
+
+class BatchSettings(Protocol):
+    """Ray's holder of a batched function's settings. Setters can change the first three."""
+
+    max_batch_size: int
+    batch_wait_timeout_s: float
+    max_concurrent_batches: int
+    batch_size_fn: Callable[[list[Any]], Any] | None
+    handle_batch_func: Any
+
+
+class Host:
+    """The server around a batched function. This one has no limit, and knows of no requests."""
+
+    bad_result: type[Exception] = ValueError
+    # None where budgets and priorities are switched off.
+    admission_report: Report | None = None
+
+    def allowance(self, loop: asyncio.AbstractEventLoop) -> Allowance:
+        return Allowance()
+
+    def is_full(self) -> bool:
+        """Whether the replica holds as many requests as it admits."""
+        return False
+
+    def are_callers_on_their_way(self) -> bool:
+        """Whether admitted requests are about to run, and so may join the next batch."""
+        return False
+
+    def fit_window(self, tuner: Tuner, concurrency: int) -> float:
+        """Take in what has been learned. Return the largest batch that is safe and in time."""
+        return math.inf
+
+    def will_run(self, size: int) -> None:
+        """A batch that is larger than any of stock's is about to start."""
+
+    def has_run(self, size: int) -> None:
+        """That batch has ended, and the replica lives."""
+
+    def went_short(self, size: float, ceiling: int) -> None:
+        """A batch that a `batch_size_fn` measures went early, as the limit was reached."""
+
+    def refusal(self, waiting: int) -> Exception:
+        """The error for a call that is shed."""
+        raise NotImplementedError
+
+    def leave_request(self) -> None:
+        """Drop what ties the current context to one request of the server's."""
+
+    def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
+        """Sets up the request and trace context that the handler sees."""
+        return nullcontext()
 
 
 class BatchedFunction:
     """One function under `@serve.batch`, apart from the calls that wait for it."""
 
-    def __init__(
-        self,
-        handler: Callable[..., Any],
-        settings: Settings,
-        host: Host,
-        size_fn: Callable[[list[Any]], Any] | None = None,
-        extras: Extras | None = None,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    def __init__(self, settings: BatchSettings, host: Host, extras: Extras | None = None) -> None:
         """There are no `extras` under `@serve.batch`, which must mean what it does on stock."""
-        as_stock, extras = extras is None, extras or Extras()
-        self.host = host
-        self.clock = clock
-        self.overlaps = extras.overlap
-        self.blocks = extras.blocks
-        # Otherwise model ids share a batch, whose parts run side by side.
-        self.models_take_turns = extras.blocks or extras.length_fn is not None
-        if extras.key_fn:
-            # Our buckets keep keys apart, so the wrapper that does it for Ray's queue is skipped.
-            handler = handler.__wrapped__  # type: ignore[attr-defined]
-        watch = None if self.blocks else LoopStopwatch(clock, host.blocked_its_loop)
-        self.executor = Executor(
-            handler, host, as_stock, extras.isolate_errors, self._is_too_large, watch
-        )
-        # A stream reaches its threads through its wrapper alone.
-        self.threads = threads_of(settings) if self.blocks and not self.executor.streams else None
-        self.measure = Measure(size_fn) if size_fn else None
-        self.tuner = Tuner(self.measure, knows_lengths=extras.length_fn is not None)
-        # Whether a function of the user's has to see each call's arguments.
-        self.inspects = bool(size_fn or extras.length_fn or extras.key_fn)
-        # Whether some batch handler has ever called this function.
-        self.is_nested = False
-        # Whether some call has ever had a budget or a priority.
-        self.has_met_terms = False
-        self.service = ServiceTime()
+        self.as_stock, self.extras = extras is None, (extras := extras or Extras())
+        self.host, self.clock = host, _clock.now
+        self.handler = settings.handle_batch_func
+        self.name: str = getattr(self.handler, "__name__", "unknown")
+        # Those wrappers do for Ray's queue what ours does itself.
+        for _ in range(bool(extras.key_fn) + extras.blocks):
+            self.handler = self.handler.__wrapped__
+        self.threads = Threads() if extras.blocks else None
+        self.measure = Measure(settings.batch_size_fn) if settings.batch_size_fn else None
+        self.tuner = Tuner(knows_lengths=extras.length_fn is not None)
+        self.binder = Binder(self.handler, self.as_stock, extras, self.measure)
+        self.stats = _Stats(self.name)
+        # Held while a batch starts, as the event loops that call it run on different threads.
+        self.lock = threading.RLock()
+        # Whether a batch handler has ever called it, and whether a call has ever had terms.
+        self.is_nested = self.has_met_terms = False
         # The calls that it has had, and how long they have spent in it.
         self.calls, self.inside_s = 0, 0.0
-        self._binder = Binder(handler, as_stock)
-        self._length_fn = extras.length_fn
-        self._key_fn = extras.key_fn
         self.configure(settings)
 
-    def configure(self, settings: Settings) -> None:
+    def configure(self, settings: BatchSettings) -> None:
         self.max_batch_size = settings.max_batch_size
         self.ceiling = ceiling_of(settings.max_batch_size, counts_requests=not self.measure)
         self.wait_s = max(0.0, float(settings.batch_wait_timeout_s))
         self.concurrency = int(settings.max_concurrent_batches)
 
-    def enter(self, batch: RunningBatch) -> None:
-        """Turn a copy of the oldest call's context into that of the batch's handler."""
-        leave_request()
-        self.host.leave_request()
-        current_batch.set(batch)
-        if self.has_met_terms:
-            terms = loosest(getattr(call, "terms", NO_TERMS) for call in batch.calls)
-            scope.current.set(scope.Scope(terms))
 
-    def leeway(self, loop: AbstractEventLoop) -> Leeway:
-        host, has_lengths = self.host, self.tuner.knows_lengths
-        return leeway(host.adaptive(loop), host.has_default_limit(), self.wait_s, has_lengths)
+class _Stats:
+    """One function's series."""
 
-    def requests_in(self, calls: Iterable[Call]) -> int:
-        return len(set(map(self.host.request_of, calls)) - {None})
+    def __init__(self, function_name: str) -> None:
+        def series(name: str) -> Any:
+            return STATS.series(name, function_name=function_name)
 
-    def are_within(self, limit: float, calls: Collection[Call]) -> bool:
-        """Whether the calls come from no more than so many requests."""
-        seen: set[Hashable] = set()
-        for call in calls if len(calls) > limit else ():
-            seen.add(self.host.request_of(call))
-            if len(seen) - (None in seen) > limit:
-                return False
-        return True
-
-    def share_what_is_known(self) -> None:
-        """Let the replica size its window by it, and learn the largest batch that fits in that."""
-        tuner = self.tuner
-        if tuner.sizes.observations:
-            unit = tuner.size_of_a_request()
-            tuner.largest = self.host.fit_window(tuner.sizes, self.concurrency, unit)
-
-    def _is_too_large(self, calls: Sequence[Call], error: BaseException) -> bool:
-        """Whether it ran out of memory only because we made it larger than stock would have."""
-        # A call that fails alone says nothing about batches.
-        if len(calls) == 1 or not is_out_of_memory(error):
-            return False
-        tuner, leeway = self.tuner, self.tuner.situation.leeway
-        is_ours = tuner.is_beyond_stock(self.requests_in(calls))
-        size, now = sum(getattr(call, "size", 1) for call in calls), self.clock()
-        if ((leeway.size and is_ours) or leeway.any_gain) and tuner.memory.failed(size, now):
-            self.host.ran_out_of_memory(error, size, tuner.memory.largest(now))
-        return is_ours
-
-    def prepare(self, call: Call, largest: float) -> tuple[Layout, Hashable]:
-        """Bind and measure a call, and find its key."""
-        self._binder.find_instance(call)
-        key = call.context.run(key_of, self._key_fn, *as_passed(call)) if self._key_fn else None
-        layout = self._binder.bind(call)
-        if self.measure or self._length_fn:
-            call.subject = call.flattened_args[1]
-        if self.measure:
-            call.size = self.measure.alone(call)
-            self.refuse_if_oversized(call, largest)
-        if self._length_fn:
-            call.length = amount(call.context.run(self._length_fn, call.subject), "length_fn")
-        return layout, key
-
-    def refuse_if_oversized(self, call: Call, largest: float) -> None:
-        if call.size > largest:
-            message = (
-                f"Size of item is greater than max_batch_size: batch_size_fn gave {call.size:g}, "
-                f"and the most is {largest}. Send a smaller item, or raise max_batch_size."
-            )
-            fail(call.future, RuntimeError(message))
+        self.waiting = series("serve_batch_queue_length")
+        self.filling_ms = series("serve_batch_wait_time_ms")
+        self.queued_ms = series("serve_ext_batch_queue_time_ms")
+        self.run_ms = series("serve_batch_execution_time_ms")
+        self.batches = series("serve_batches_processed")
+        self.size = series("serve_actual_batch_size")
+        self.size_in_use = series("serve_ext_batch_size_in_use")
+        self.utilization = series("serve_batch_utilization_percent")
+        self.padding = series("serve_ext_batch_padding_percent")
+        self.isolated_errors = series("serve_ext_isolated_errors")
+        self.extra_runs = series("serve_ext_extra_runs")
+        self.reasons = Family("serve_ext_batches", "reason", function_name=function_name)
+        self.last_started_at: float | None = None
+        # How long the handler blocks its event loop at a time, if it does.
+        self.blocked_s: float | None = None

@@ -1,6 +1,6 @@
 """Keeps calls with different keys apart when Ray's queue, which knows no keys, has mixed them.
 
-FROZEN: users' pickled classes name `Failed`, `call_apart` and `stream_apart` in this module.
+This module is pickled by value with the user's class, so it imports nothing of ours.
 """
 
 from collections.abc import AsyncIterator, Callable, Hashable

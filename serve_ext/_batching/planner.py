@@ -1,77 +1,218 @@
-"""Gives the policy what it needs to plan a batch: the rules, and the waiting calls in order."""
+"""Step 2 of a call's way: which waiting calls form the next batch, and when it goes.
 
-from collections.abc import Collection, Sequence
+A group's calls may share a batch. The group whose first call is next in the `WaitQueue` goes once
+it is full or its wait is over, and that call goes with it. A group further back goes sooner only
+if it is full or a budget demands it, and a heap finds such a group. So no step walks all groups.
+"""
 
-from serve_ext._batching.bucket import Bucket
-from serve_ext._batching.call import Call
+import heapq
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain, count
+from operator import attrgetter
+
+from serve_ext._batching.call import Batch, Call, Reason
 from serve_ext._batching.function import BatchedFunction
-from serve_ext._batching.ordering import Ordering
-from serve_ext._batching.policy import fairness
-from serve_ext._batching.policy.plan import (
-    Batch,
-    Rules,
-    first_ready,
-    next_batch,
-    would_fill_a_batch,
-)
-from serve_ext._batching.policy.tuner import Situation
-from serve_ext._batching.policy.wait import brief_wait_s
-from serve_ext._batching.slots import Slots
+from serve_ext._batching.mixing import by_model
+from serve_ext._batching.padding import similar_to_oldest
+from serve_ext._batching.tuner import Allowance
+from serve_ext._core.overload import start_by
+from serve_ext._core.request import Flow
+from serve_ext._core.wait_queue import WaitQueue
+
+# Grouping by length or by model id looks this many batches deep.
+LOOKAHEAD = 8
+# Calls that stock would have run by now, mixed, wait for this share of a run at most.
+_BRIEF_SHARE = 0.05
+_by_age = attrgetter("number")
 
 
 class Planner:
     """Plans the batches of one queue."""
 
-    def __init__(
-        self,
-        function: BatchedFunction,
-        slots: Slots,
-        buckets: Collection[Bucket],
-        ordering: Ordering | None,
-    ) -> None:
-        # Whether a call of `serve_ext.map` has come since the queue was last empty.
-        self.has_lists = False
-        self._function = function
-        self._slots = slots
-        self._buckets = buckets
-        self._ordering = ordering
-        self._rotation = fairness.Rotation()
+    def __init__(self, function: BatchedFunction, waiting: WaitQueue[Call]) -> None:
+        self._function, self._tuner, self._waiting = function, function.tuner, waiting
+        # How many calls of each admitted request wait, and the lists that have sent any.
+        self._owners: dict[Hashable, int] = {}
+        self._flows: set[Flow] = set()
+        # Groups that have changed, and a heap of (when one must go, its place, the group).
+        self._changed: dict[Hashable, None] = {}
+        self._urgent: list[tuple[float, tuple[int, int], int, Hashable]] = []
+        self._entries = count()
+        self._listed_for: dict[Hashable, float] = {}
 
-    def rules(self, first: Bucket, ceiling: int, wait_s: float, now: float) -> Rules:
-        function = self._function
-        waiting: list[Collection[Call]] = [bucket.calls.values() for bucket in self._buckets]
-        if len(waiting) > 1 and would_fill_a_batch(waiting, ceiling):
-            wait_s = brief_wait_s(wait_s, function.tuner.last_run_s)
-        # Counting the admitted requests takes time, and a full batch goes whatever the count.
-        is_full = not function.measure and len(first.calls) >= ceiling
-        at_limit = not is_full and self._at_limit(waiting)
-        stock_limit, leeway = function.host.stock_limit(), function.leeway(self._slots.loop)
-        is_within_stock = leeway.size and function.are_within(stock_limit, first.calls.values())
-        situation = Situation(leeway, stock_limit, at_limit, is_within_stock)
-        return function.tuner.rules(ceiling, wait_s, situation, now)
+    def joined(self, call: Call) -> None:
+        if (owner := call.owner) is not None:
+            self._owners[owner] = self._owners.get(owner, 0) + 1
+        if call.flow:
+            self._flows.add(call.flow)
+        self._changed[call.group] = None
 
-    def plan(self, buckets: Sequence[Bucket], rules: Rules, now: float) -> Batch[Call] | float:
+    def left(self, calls: Sequence[Call]) -> None:
+        """They are all of one group."""
+        owners = self._owners
+        for call in calls if owners else ():
+            if call.owner is not None and (own := owners.pop(call.owner)) > 1:
+                owners[call.owner] = own - 1
+        if calls and len(self._waiting.groups) > 1:
+            self._changed[calls[0].group] = None
+        if self._flows:
+            self._flows = {flow for flow in self._flows if flow.has_more}
+
+    def plan(
+        self, ceiling: int, wait_s: float, allowance: Allowance, running: list[Batch], now: float
+    ) -> Batch | float:
         """The batch to run now, or else the time at which to ask again."""
-        rotation = self._rotation if self.has_lists else None
-        if self._ordering and self._ordering.is_on:
-            return self._ordering.plan(buckets, rules, now, rotation)
-        if not rotation:
-            return next_batch([bucket.calls.values() for bucket in buckets], rules, now)
-        lines = enumerate(rotation.in_turn(bucket.calls.values()) for bucket in buckets)
-        in_order = sorted(lines, key=lambda each: rotation.place(each[1][0]))
-        return first_ready(((index, line, rules) for index, line in in_order), now)
+        tuner, groups = self._tuner, self._waiting.groups
+        tuner.prepare(ceiling, wait_s, allowance, now)
+        if len(groups) == 1:
+            candidates: Iterable[Hashable] = groups
+            self._changed = dict.fromkeys(groups)
+            if self._urgent:
+                self._urgent, self._listed_for = [], {}
+        else:
+            candidates = self._candidates(now)
+            if tuner.last_run_s is not None and self._would_fill_a_batch(ceiling):
+                wait_s = min(wait_s, _BRIEF_SHARE * tuner.last_run_s)
+        ask_at = math.inf
+        for group in candidates:
+            calls = self._upcoming(group)
+            is_whole = tuner.keeps_whole(calls)
+            size = ceiling if is_whole else tuner.full_size()
+            reason: Reason = "full"
+            if self._is_full(calls, size):
+                due_at = now
+            elif self._is_at_the_limit(allowance.limit, running):
+                due_at, reason = now, "limit"
+            else:
+                due_at, reason = self._due(group, calls, size, wait_s, now)
+            if due_at <= now:
+                return self._form(calls, reason, size, is_whole)
+            ask_at = min(ask_at, due_at)
+        return min(ask_at, self._urgent[0][0]) if self._urgent else ask_at
 
-    def will_start(self, bucket: Bucket, calls: list[Call], now: float) -> None:
-        if self.has_lists:
-            self._rotation.served(calls, bucket.calls.values(), now)
+    # When a group goes.
 
-    def _at_limit(self, waiting: list[Collection[Call]]) -> bool:
-        host = self._function.host
-        running = (batch.calls for batch in self._slots.holders)
-        limit, groups = host.limit(), [*waiting, *running]
-        if sum(map(len, groups)) < limit:
+    def _upcoming(self, group: Hashable) -> list[Call]:
+        tuner = self._tuner
+        depth = tuner.ceiling * (LOOKAHEAD if tuner.knows_lengths or tuner.has_models else 1)
+        # With a batch_size_fn, any number of calls may fit.
+        depth = self._waiting.size if self._function.measure else depth + 1
+        return self._waiting.upcoming(depth, group)
+
+    def _is_full(self, calls: list[Call], size: int) -> bool:
+        measure = self._function.measure
+        return measure.fills(calls, size) if measure else len(calls) >= size
+
+    def _due(
+        self, group: Hashable, calls: list[Call], size: int, wait_s: float, now: float
+    ) -> tuple[float, Reason]:
+        """The wait runs from the oldest call, whichever goes first."""
+        oldest = self._waiting.oldest(group)
+        due_at = timeout_at = oldest + wait_s
+        if linger := self._tuner.linger:
+            due_at = linger.due_at(oldest, wait_s, self._tuner.leeway.shorter_wait, now)
+        if due_at > now and (go_by := self._go_by(calls, size)) < due_at:
+            return go_by, "budget"
+        return due_at, "timeout" if now >= timeout_at else "quiet"
+
+    def _go_by(self, calls: list[Call], size: int) -> float:
+        """To wait beyond this time would cost a call its budget."""
+        if not self._function.has_met_terms:
+            return math.inf
+        run_s = self._tuner.cost.seconds(min(len(calls), size))
+        return min(start_by(call, run_s) for call in calls)
+
+    def _is_at_the_limit(self, limit: float, running: list[Batch]) -> bool:
+        """Whether every request that the replica admits is here already."""
+        if len(self._owners) + sum([batch.requests for batch in running]) < limit:
             return False
-        live = [call for calls in groups for call in calls if not call.future.done()]
-        if self.has_lists and any(flow and flow.has_more for flow in map(fairness.flow_of, live)):
+        if any(flow.has_more for flow in self._flows):
             return False
-        return len(set(map(host.request_of, live)) - {None}) >= limit
+        live = {call.owner for batch in running for call in batch.calls if not call.future.done()}
+        only_running = sum(each is not None and each not in self._owners for each in live)
+        return len(self._owners) + only_running >= limit
+
+    def _would_fill_a_batch(self, ceiling: int) -> bool:
+        """If they could all share one, as they do on stock."""
+        if not self._function.measure:
+            return self._waiting.size >= ceiling
+        return any(total >= ceiling for total in accumulate(call.size for call in self._waiting))
+
+    # Which of many groups to look at.
+
+    def _candidates(self, now: float) -> Iterator[Hashable]:
+        """The best first. Usually that one is ready, and the others are never looked for."""
+        groups = self._waiting.groups
+        if max(len(self._changed), len(self._urgent)) > 2 * len(groups):
+            self._urgent, self._listed_for, self._changed = [], {}, dict.fromkeys(groups)
+        for leader in self._waiting.leaders():
+            yield leader.group
+            if (urgent := self._most_urgent(now)) and urgent[0] <= leader.terms.priority:
+                yield urgent[1]
+
+    def _most_urgent(self, now: float) -> tuple[int, Hashable] | None:
+        """A group that is full or must go now for a budget, with its priority."""
+        heap, listed_for = self._urgent, self._listed_for
+        for group in self._changed:
+            self._list(group)
+        self._changed.clear()
+        while heap and heap[0][0] <= now:
+            due_at, (priority, _), _, group = heap[0]
+            if listed_for.get(group) == due_at:
+                if self._urgency(group)[0] <= now:
+                    return priority, group
+                del listed_for[group]
+            heapq.heappop(heap)
+            self._list(group)
+        return None
+
+    def _list(self, group: Hashable) -> None:
+        due_at, place = self._urgency(group)
+        if due_at < self._listed_for.get(group, math.inf):
+            self._listed_for[group] = due_at
+            heapq.heappush(self._urgent, (due_at, place, next(self._entries), group))
+
+    def _urgency(self, group: Hashable) -> tuple[float, tuple[int, int]]:
+        if not (calls := self._upcoming(group)):
+            return math.inf, (0, 0)
+        size, place = self._tuner.full_size(), (calls[0].terms.priority, calls[0].number)
+        return -math.inf if self._is_full(calls, size) else self._go_by(calls, size), place
+
+    # Which of a group's calls go.
+
+    def _form(self, calls: list[Call], reason: Reason, full_size: int, is_whole: bool) -> Batch:
+        tuner, measure = self._tuner, self._function.measure
+        backlog = measure.backlog(calls, tuner.ceiling) if measure else len(calls)
+        cap, instead_of = tuner.size_to_take(backlog, is_whole)
+
+        def longest_fit(these: list[Call]) -> tuple[list[Call], float]:
+            if measure:
+                return measure.longest_fit(these, cap)
+            return these[:cap], min(len(these), cap)
+
+        (taken, size), candidates, was_grouped = longest_fit(calls), calls, None
+        if tuner.knows_lengths:
+            window = calls[: (len(taken) if measure else tuner.ceiling) * LOOKAHEAD]
+            candidates = self._of_similar_length(window, len(window) if measure else cap)
+            taken, size = longest_fit(candidates)
+        if tuner.has_models and len(taken) < len(calls):
+            few, its_size = longest_fit(list(chain(*by_model(calls[: len(taken) * LOOKAHEAD]))))
+            is_fewer = len(by_model(few)) < len(by_model(taken))
+            if is_fewer and (was_grouped := tuner.mixing.groups_next()):
+                taken, size = few, its_size
+        if size < cap and len(taken) == len(candidates):
+            instead_of = None
+            reason = "length" if reason == "full" and tuner.knows_lengths else reason
+        taken.sort(key=_by_age)
+        batch = Batch(taken, size, reason, full_size, instead_of, was_grouped)
+        batch.requests = len({call.owner for call in taken} - {None})
+        return batch
+
+    def _of_similar_length(self, calls: list[Call], most: int) -> list[Call]:
+        padding, lengths = self._tuner.cost.padding, [call.length for call in calls]
+        # An endless overhead asks for full batches, still of the nearest lengths.
+        is_free = self._tuner.leeway.size
+        overhead = padding.overhead(sum(lengths) / len(lengths)) if is_free else math.inf
+        chosen = similar_to_oldest(lengths, most, overhead, is_free and padding.is_known)
+        return [calls[index] for index in chosen]

@@ -1,31 +1,54 @@
-"""Step 2 of a call's way: it waits in a bucket until the policy puts it in a batch."""
+"""Step 1 of a call's way: it waits on the event loop that it was made on, until it is planned."""
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Hashable
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
+from functools import partial
 from typing import Any
 
 from serve_ext import _log
-from serve_ext._batching.bucket import Bucket
-from serve_ext._batching.call import Call, abort, fail, model_of
-from serve_ext._batching.function import BatchedFunction
-from serve_ext._batching.inflight import InFlight
-from serve_ext._batching.ordering import Ordering
+from serve_ext._batching import deadlock
+from serve_ext._batching.call import Batch, Call, abort, current_batch, fail, has_given_up
+from serve_ext._batching.function import BatchedFunction, BatchSettings
 from serve_ext._batching.planner import Planner
-from serve_ext._batching.policy.plan import Batch
-from serve_ext._batching.slots import SharedSlots, Slots
-from serve_ext._batching.standby import Planned, Standby, ThreadRun
-from serve_ext._batching.turns import Spacer
+from serve_ext._batching.prefetch import Prefetch
+from serve_ext._batching.runner import Runner
+from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, asked, current, terms_in_force
+from serve_ext._core.wait_queue import WaitQueue
+from serve_ext._replica.permits import PARKS
 
 # Loops do not signal each other, so one that waits for another's batch looks again this often.
 _OTHER_LOOP_S = 0.002
 # Timers may fire a little early, and a shorter sleep would then be a busy loop.
-_SHORTEST_SLEEP_S = 0.001
-_LONGEST_SLEEP_S = 3600.0
-# Calls made in one turn of the loop share one reading of the clock. This much keeps them in order.
-_APART_S = 1e-7
+_SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.001, 3600.0
+# Concurrent batches need not wait for a slot, so each start waits these turns of the loop, as
+# Ray's does. Callers depend on that to read results which the next batch would overwrite.
+_TURNS_BETWEEN_STARTS = 3
+
+
+class Batcher:
+    """The way in to one batched function. It keeps a queue for each event loop that calls it."""
+
+    def __init__(self, function: BatchedFunction) -> None:
+        self.function = function
+        self.queues: dict[asyncio.AbstractEventLoop, BatchQueue] = {}
+
+    def queue_on(self, loop: asyncio.AbstractEventLoop) -> "BatchQueue":
+        queue = self.queues.get(loop)
+        if queue is None or queue.driver.done():
+            for closed in [each for each in list(self.queues) if each.is_closed()]:
+                self.queues.pop(closed, None)
+            queue = self.queues[loop] = BatchQueue(self.function, self.queues, loop)
+        return queue
+
+    def configure(self, settings: BatchSettings) -> None:
+        self.function.configure(settings)
+        for queue in list(self.queues.values()):
+            with suppress(RuntimeError):  # The loop has closed.
+                queue.loop.call_soon_threadsafe(queue.wake)
 
 
 class BatchQueue:
@@ -34,28 +57,25 @@ class BatchQueue:
     def __init__(
         self,
         function: BatchedFunction,
-        shared: SharedSlots,
+        siblings: dict[asyncio.AbstractEventLoop, "BatchQueue"],
         loop: asyncio.AbstractEventLoop,
-        on_stop: Callable[["BatchQueue"], None],
     ) -> None:
-        self.loop = loop
-        self.slots = Slots(function, shared, loop)
-        self.in_flight = InFlight(function, self.slots, self)
-        report = function.host.admission_report
-        self.ordering = Ordering(function, loop, report) if report else None
-        self._on_stop = on_stop
-        # The calls of this turn of the loop. Sorting them into buckets is cheaper in bulk.
-        self.arrivals: list[Call] = []
-        self._arrived_at = 0.0
-        self._function = function
-        self._buckets: dict[Hashable, Bucket] = {}
-        self.planner = Planner(function, self.slots, self._buckets.values(), self.ordering)
-        self._standby = Standby(function, self.slots) if function.threads else None
-        self._largest = function.max_batch_size
+        self.function, self.loop, self._siblings = function, loop, siblings
+        self.waiting: WaitQueue[Call] = WaitQueue(
+            loop, function.clock, function.host.admission_report, self._refuse
+        )
+        self.planner = Planner(function, self.waiting)
+        self.runner = Runner(self)
+        self.prefetch = Prefetch(self) if function.extras.overlap else None
+        self.arrived_at = 0.0
+        # The calls since the driver last looked, and how the latest of them was grouped.
+        self._arrivals: list[Call] = []
+        self._last: tuple[Any, ...] = (None,) * 5
         # The settings in force. As on stock, a batch that has begun to fill keeps its own.
-        self._ceiling, self._wait_s = function.ceiling, function.wait_s
-        self._is_filling = False
-        self._spacer = Spacer(loop, self._wake)
+        self._largest, self._ceiling = function.max_batch_size, function.ceiling
+        self._wait_s, self._is_filling = function.wait_s, False
+        # Since when another loop's batches have kept this loop's from starting.
+        self._blocked_since = math.inf
         self._woken: asyncio.Future[None] | None = None
         # An empty context, so that nothing of the first caller's reaches other callers' batches.
         self.driver = Context().run(loop.create_task, self._drive())
@@ -63,199 +83,245 @@ class BatchQueue:
         # An idle queue may be collected along with its function, and that is no error.
         self.driver._log_destroy_pending = False  # type: ignore[attr-defined]
 
-    def expect_arrivals(self) -> None:
-        function = self._function
-        self._arrived_at = now = function.clock()
-        function.tuner.waits.arrived(
-            now, bool(self._buckets or self.in_flight.batches), function.wait_s
-        )
-        self._wake()
+    # Coming.
 
-    def wake_from_any_thread(self) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self.loop.call_soon_threadsafe(self._wake)
+    def submit(self, call: Call) -> None:
+        """Queue a call. Whatever is wrong with it ends up in its own future."""
+        function = self.function
+        if not self._arrivals:
+            self._note_arrival()
+        function.calls += 1
+        call.since, call.context, call.cost = self.arrived_at, copy_context(), function.tuner.cost
+        setattr(call.future, PARKS, True)
+        names, instance, model, layout, group = self._last
+        if call.arguments[::2] == names and call.instance is instance and call.model == model:
+            call.layout, call.group = layout, group
+        elif not self._group(call):
+            return
+        request, block = current.get(), asked.get()
+        if request:
+            call.place = request.place
+        if block or (request and request.terms is not NO_TERMS):
+            self._apply_terms(call)
+        if parent := current_batch.get():
+            function.is_nested = True
+            deadlock.watch(parent, call, self)
+        if linger := function.tuner.linger:
+            linger.closed_loop.arrived(1, call.since)
+        self._arrivals.append(call)
+        self.waiting.add(call)
+        self.planner.joined(call)
 
-    def length(self) -> int:
-        """Safe to call from another thread."""
-        return sum(len(bucket.calls) for bucket in list(self._buckets.values()))
+    def _note_arrival(self) -> None:
+        """Calls that are made in one turn of the loop share one reading of the clock."""
+        self.arrived_at = now = self.function.clock()
+        if linger := self.function.tuner.linger:
+            is_accompanied = bool(self.waiting.size or self.runner.running)
+            linger.arrived(now, is_accompanied, self.function.wait_s)
+        self.wake()
 
-    def stopped(self) -> bool:
-        return self.driver.done() or self.loop.is_closed()
+    def _group(self, call: Call) -> bool:
+        """Calls may share a batch if they have the same instance, parameters and key.
 
-    def slot_freed(self) -> None:
-        if self._buckets:
-            self._wake()
+        False if the call has failed, as a user's function or key may make it.
+        """
+        given, function, model = call.arguments, self.function, call.model
+        largest = max(self._largest if self._is_filling else 0, function.max_batch_size)
+        # Otherwise model ids share a batch, whose parts run side by side.
+        if model and not (function.threads or function.tuner.knows_lengths):
+            function.tuner.has_models, model = True, ""
+        try:
+            key = function.binder.prepare(call, largest)
+            call.group = id(call.instance), model, call.layout, key
+            # The user's key is compared here, where an error is still this call's alone.
+            self.waiting.groups.get(call.group)
+        except BaseException as error:
+            fail(call, error)
+            return False
+        if call.arguments is given and not function.binder.inspects:
+            self._last = given[::2], call.instance, call.model, call.layout, call.group
+        return True
 
-    def batch_ended(self, calls: list[Call], started_at: float, now: float) -> None:
-        if self.ordering and (self.ordering.is_on or self._function.has_met_terms):
-            self.ordering.ended(calls, started_at, now)
+    def _apply_terms(self, call: Call) -> None:
+        if block := asked.get():
+            call.flow = block.flow
+        if self.function.host.admission_report and (terms := terms_in_force()) != NO_TERMS:
+            call.terms, self.function.has_met_terms = terms, True
+            if terms.cutoff < math.inf:
+                left_s = terms.cutoff - call.since
+                timer = self.loop.call_later(left_s, fail, call, TimeoutError(OUT_OF_TIME))
+                call.future.add_done_callback(lambda _: timer.cancel())
 
-    def has_arrival_since(self, moment: float) -> bool:
-        return self._arrived_at > moment and bool(self._buckets)
+    # Going.
 
-    def start_batches(self, only_full: bool) -> None:
-        if not self.stopped():
-            self._sort_arrivals()
-            self._start_batches(only_full)
+    def _left(self, call: Call, _: object = None) -> None:
+        """It was cancelled, timed out or failed while it waited."""
+        if call.line is not None:
+            self.planner.left([call])
+            self.waiting.leave(call, has_given_up(call))
+            self.wake()
 
-    def _wake(self) -> None:
+    def _refuse(self, call: Call) -> None:
+        self.planner.left([call])
+        fail(call, self.function.host.refusal(self.waiting.size + 1))
+        self.wake()
+
+    def take(self, batch: Batch, now: float) -> None:
+        """Its calls leave the queue. One that a thread has claimed may have left already."""
+        self.planner.left([call for call in batch.calls if call.line is not None])
+        self.waiting.serve(batch.calls, now)
+        self._is_filling = False
+
+    def _drop_the_gone(self, batch: Batch) -> bool:
+        """True if some of its callers have gone, so that it must be planned again."""
+        if self.runner.executor.closes_streams:
+            for call in batch.calls:
+                self._cancel_if_dropped_unread(call)
+        gone = [call for call in batch.calls if call.future.done()]
+        for call in gone:
+            self._left(call)
+        return bool(gone)
+
+    def _cancel_if_dropped_unread(self, call: Call) -> None:
+        """If a queued stream's consumer is gone, its future dies once we let go of it."""
+        reference = weakref.ref(call.future)
+        del call.future
+        call.future = reference() or _cancelled(self.loop)
+
+    # Forming batches.
+
+    def wake(self) -> None:
         woken, self._woken = self._woken, None
         if woken and not woken.done():
             woken.set_result(None)
 
-    def _left(self, bucket: Bucket, call: Call) -> None:
-        if self.ordering:
-            self.ordering.left(call)
-        self._drop_if_empty(bucket)
-        self._wake()
+    def is_stopped(self) -> bool:
+        return self.driver.done() or self.loop.is_closed()
 
     async def _drive(self) -> None:
+        function = self.function
         while True:
-            self._sort_arrivals()
-            delay_s = self._start_batches()
-            for bucket in self._buckets.values():
-                bucket.watch()
-            self._function.host.queue_length(self.length())
+            if function.concurrency > 1 and not self.prefetch:
+                delay_s = await self._start_batches_apart()
+            else:
+                delay_s = self.start_batches()
+            self._watch_arrivals()
+            function.stats.waiting.set(self.waiting.size)
             woken = self._woken = self.loop.create_future()
             if delay_s is None:
                 await woken
             else:
-                timer = self.loop.call_later(min(delay_s, _LONGEST_SLEEP_S), self._wake)
+                timer = self.loop.call_later(min(delay_s, _LONGEST_SLEEP_S), self.wake)
                 try:
                     await woken
                 finally:
                     timer.cancel()
 
-    def _sort_arrivals(self) -> None:
-        function, queued_at = self._function, self._arrived_at - len(self.arrivals) * _APART_S
-        # A call that passes the same parameters as the one before goes in the same bucket.
-        names: list[Any] | None = None
-        instance, model = None, ""
-        largest = max(self._largest if self._is_filling else 0, function.max_batch_size)
-        waiting: dict[int, Call] = {}
-        for call in self.arrivals:
-            given = call.flattened_args
-            if (
-                given[::2] != names
-                or call.self_arg is not instance
-                or call.request_context.multiplexed_model_id != model
-            ):
-                if not (bucket := self._bucket_for(call, largest)):
-                    continue
-                instance, model, waiting = bucket.instance, model_of(call), bucket.calls
-                untouched = call.flattened_args is given and not function.inspects
-                names = given[::2] if untouched else None
-            call.queued_at = queued_at = queued_at + _APART_S
-            waiting[id(call.future)] = call
-        function.calls += len(self.arrivals)
-        function.tuner.comebacks.arrived(len(self.arrivals), self._arrived_at)
-        self.arrivals.clear()
-        if self.ordering and self.ordering.is_needed:
-            self.ordering.enroll(self._buckets.values(), self.planner.has_lists)
+    async def _start_batches_apart(self) -> float | None:
+        while self.waiting.size:
+            for _ in range(_TURNS_BETWEEN_STARTS):
+                await asyncio.sleep(0)
+            running = len(self.runner.holders)
+            delay_s = self.start_batches(most=running + 1)
+            if len(self.runner.holders) == running:
+                return delay_s
+        return self.start_batches()
 
-    def _bucket_for(self, call: Call, largest: float) -> Bucket | None:
-        """None if the call has failed, as a user's function or key may make it."""
-        try:
-            function = self._function
-            layout, users_key = function.prepare(call, largest)
-            if call.future.done():
-                return None
-            instance, model = call.self_arg, model_of(call)
-            if model and not function.models_take_turns:
-                function.tuner.mixing.has_models, model = True, ""
-            key = (id(instance), model, layout, users_key)
-            if key not in self._buckets:
-                self._buckets[key] = Bucket(key, instance, layout, self._left)
-            return self._buckets[key]
-        except BaseException as error:
-            fail(call.future, error)
-            return None
-
-    def _start_batches(self, only_full: bool = False) -> float | None:
+    def start_batches(self, only_full: bool = False, most: float = math.inf) -> float | None:
         """Start all that may start. Return how long until it is worth looking again unprompted."""
-        function, slots, standby = self._function, self.slots, self._standby
-        with slots.lock:
-            if standby and (claimed := standby.withdraw()):
-                self._adopt(*claimed)
-            while self._buckets:
+        function, prefetch = self.function, self.prefetch
+        with function.lock:
+            if prefetch:
+                prefetch.catch_up()
+            while self.waiting.size and len(self.runner.holders) < most:
                 self._take_up_settings()
-                now, buckets = function.clock(), list(self._buckets.values())
-                has_slot = slots.has_free(now)
-                stands_by = standby and not has_slot and slots.may_be_passed_on()
-                look_again_s = None if slots.blocked_since == math.inf else _OTHER_LOOP_S
-                if not (has_slot or stands_by):
+                has_slot = self._has_a_slot(now := function.clock())
+                look_again_s = None if self._blocked_since == math.inf else _OTHER_LOOP_S
+                if not (has_slot or (prefetch and prefetch.may_offer(len(self._siblings)))):
                     return look_again_s
-                rules = self.planner.rules(buckets[0], self._ceiling, self._wait_s, now)
-                plan = self.planner.plan(buckets, rules, now)
-                if not isinstance(plan, Batch):
+                allowance, running = function.host.allowance(self.loop), self.runner.holders
+                batch = self.planner.plan(self._ceiling, self._wait_s, allowance, running, now)
+                if not isinstance(batch, Batch):
                     self._is_filling = has_slot
-                    return look_again_s or max(_SHORTEST_SLEEP_S, plan - now)
-                if (only_full or stands_by) and plan.reason not in ("full", "length"):
+                    return look_again_s or max(_SHORTEST_SLEEP_S, batch - now)
+                if (only_full or not has_slot) and batch.reason not in ("full", "length"):
                     return None
-                if plan.reason in ("timeout", "quiet") and function.host.are_callers_on_their_way():
-                    self.loop.call_soon(self._wake)
+                if (
+                    batch.reason in ("timeout", "quiet")
+                    and function.host.are_callers_on_their_way()
+                ):
+                    self.loop.call_soon(self.wake)
                     return None
-                if not function.are_within(function.host.stock_limit(), plan.items):
-                    function.host.will_run(function.tuner.sizes.rung_size(plan.size))
-                planned = Planned(buckets[plan.bucket], plan, rules.size)
-                if standby and stands_by:
-                    standby.offer(planned)
+                if self._drop_the_gone(batch):
+                    continue
+                if batch.requests > allowance.stock_limit:
+                    function.host.will_run(function.tuner.sizes.rung_size(batch.size))
+                if prefetch and not has_slot:
+                    prefetch.offer(batch)
                     return None
-                if not self._start(planned, now):
-                    return None
-        self._is_filling, slots.blocked_since = False, math.inf
-        self.planner.has_lists = bool(self.arrivals) and self.planner.has_lists
+                self.take(batch, now)
+                self.runner.start(batch, now)
+        if not self.waiting.size:
+            self._is_filling, self._blocked_since = False, math.inf
         return None
 
-    def _start(self, planned: Planned, now: float) -> bool:
-        """False if it must wait a few turns of the loop."""
-        function, (bucket, plan, _) = self._function, planned
-        if function.concurrency > 1 and not function.overlaps and not self._spacer.lets_through():
-            return False
-        self.planner.will_start(bucket, plan.items, now)
-        if bucket.take(plan.items, function.executor.closes_streams):
-            self._is_filling = False
-            run = self._standby.start(planned) if self._standby else None
-            if self.ordering and self.ordering.is_on:
-                self.ordering.started(plan.items)
-            self.in_flight.start(planned, now, run)
-        self._drop_if_empty(bucket)
-        return True
-
-    def _adopt(self, planned: Planned, run: ThreadRun) -> None:
-        """Catch up with a thread that has claimed a batch."""
-        bucket, calls = planned.bucket, planned.plan.items
-        self.planner.will_start(bucket, calls, run.started_at)
-        for call in calls:
-            bucket.calls.pop(id(call.future), None)
-        self._drop_if_empty(bucket)
-        if self.ordering and self.ordering.is_on:
-            self.ordering.started(calls)
-        self.in_flight.start(planned, run.started_at, run)
-
-    def _drop_if_empty(self, bucket: Bucket) -> None:
-        if not bucket.calls and self._buckets.get(bucket.key) is bucket:
-            del self._buckets[bucket.key]
+    def _watch_arrivals(self) -> None:
+        """Listen for their cancellation. Calls that have gone at once skip this."""
+        for call in self._arrivals:
+            if call.line is not None:
+                call.future.add_done_callback(partial(self._left, call))
+        self._arrivals.clear()
+        self._last = (None,) * 5
 
     def _take_up_settings(self) -> None:
-        function = self._function
+        function = self.function
         if not self._is_filling:
             if function.measure and function.max_batch_size != self._largest:
-                for call in self._queued():
-                    function.refuse_if_oversized(call, function.max_batch_size)
-            self._largest = function.max_batch_size
-            self._ceiling, self._wait_s = function.ceiling, function.wait_s
-
-    def _queued(self) -> list[Call]:
-        return [call for bucket in self._buckets.values() for call in bucket.calls.values()]
+                for call in self.waiting:
+                    if call.size > function.max_batch_size:
+                        fail(call, function.binder.too_large(call, function.max_batch_size))
+            self._largest, self._ceiling = function.max_batch_size, function.ceiling
+            self._wait_s = function.wait_s
 
     def _stop(self, driver: asyncio.Task[None]) -> None:
         if not driver.cancelled() and (error := driver.exception()):
             _log.fault("forming a batch", error)
-        self._on_stop(self)
-        if self._standby:
-            with self.slots.lock:
-                self._standby.withdraw()
-        abort(self.arrivals + self._queued())
-        self.arrivals.clear()
-        self._buckets.clear()
+        if self._siblings.get(self.loop) is self:
+            self._siblings.pop(self.loop, None)
+        if self.prefetch:
+            self.prefetch.withdraw()
+        abort(calls := list(self.waiting))
+        for call in calls:
+            self.waiting.leave(call, has_given_up=False)
+        self._arrivals.clear()
+
+    # `max_concurrent_batches` holds across all the loops.
+
+    def _has_a_slot(self, now: float) -> bool:
+        """Of several loops that want a slot, the one that has waited longest gets it."""
+        concurrency, waited_since = self.function.concurrency, min(self._blocked_since, now)
+        self._blocked_since = math.inf
+        if len(self.runner.holders) >= concurrency:
+            return False
+        if len(self._siblings) > 1:
+            queues = self._live_queues()
+            ahead = sum(each._blocked_since < waited_since for each in queues)
+            if ahead + sum(len(each.runner.holders) for each in queues) >= concurrency:
+                self._blocked_since = waited_since
+        return self._blocked_since == math.inf
+
+    def blockers(self, call: Call) -> list[Batch]:
+        """One of these must end before the call can, unless there are none."""
+        batches = [batch for each in self._live_queues() for batch in each.runner.holders[:]]
+        if own := [batch for batch in batches if call in batch.calls]:
+            return own
+        return [] if len(batches) < self.function.concurrency else batches
+
+    def _live_queues(self) -> list["BatchQueue"]:
+        """A loop that has stopped must not hold the others up."""
+        return [queue for queue in list(self._siblings.values()) if queue.loop.is_running()]
+
+
+def _cancelled(loop: asyncio.AbstractEventLoop) -> asyncio.Future[Hashable]:
+    (future := loop.create_future()).cancel()
+    return future

@@ -1,30 +1,37 @@
 """Runs a blocking handler on threads of its own.
 
-FROZEN: users' pickled classes name `call` and `iterate` in this module.
+This module is pickled by value with the user's class, so it imports nothing of ours.
 """
 
 import asyncio
+import sys
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from copy import copy
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from serve_ext._batching import stored_extras, torch_modes, turns
-from serve_ext._batching.host import Settings
+# The turns of the event loop that callers get to read their results, before the handler runs again.
+READING_TURNS = 9
+_ATTRIBUTE = "_serve_ext_threads"
 
-_END = object()
+_Modes = Callable[[], AbstractContextManager[None]]
+
+
+async def reading_time() -> None:
+    for _ in range(READING_TURNS):
+        await asyncio.sleep(0)
 
 
 class Job:
     """One piece of work for a thread. Once submitted, it always runs."""
 
     def __init__(
-        self, work: Callable[[], Any], successor: Callable[[], "Job | None"] = lambda: None
+        self, work: Callable[[], Any], successor: "Callable[[], Job | None] | None" = None
     ) -> None:
         self.work = work
         # Asked, on the thread, when the work has succeeded.
@@ -55,16 +62,24 @@ class Threads:
         self._workers: list[_Worker] = []
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A function that was tried out locally can still be deployed.
+        return bool, ()
+
     def start(self, job: Job, count: int) -> None:
         """Run the job, and then its successors, on one of `count` threads."""
         worker = self._take(count)
-        worker.submit(self._work_in, torch_modes.of_this_thread(), job, worker)
+        worker.submit(self._work_in, _torch_modes(), job, worker)
+
+    async def call(self, work: Callable[[], Any], count: int) -> Any:
+        self.start(job := Job(partial(copy_context().run, work)), count)
+        return await job.result()
 
     async def iterate(
-        self, handler: Generator[Any, None, Any], count: int, overlaps: bool
+        self, handler: Generator[Any, None, Any], count: int, overlaps: bool = False
     ) -> AsyncIterator[Any]:
-        worker, context = self._take(count), copy_context()
-        chunks = _under(torch_modes.of_this_thread(), handler)
+        worker, context, end = self._take(count), copy_context(), object()
+        chunks = _under(_torch_modes(), handler)
 
         def submit(work: Callable[[], Any], frees: _Worker | None = None) -> Job:
             job = Job(partial(context.run, work))
@@ -72,17 +87,17 @@ class Threads:
             return job
 
         def step() -> Any:
-            chunk = next(chunks, _END)
+            chunk = next(chunks, end)
             # The handler may refill it.
             return copy(chunk) if type(chunk) in (list, dict) else chunk
 
         # With overlap, the thread works on one chunk while the loop delivers the one before.
         steps = deque(submit(step) for _ in range(1 + overlaps))
         try:
-            while (chunk := await steps.popleft().result()) is not _END:
+            while (chunk := await steps.popleft().result()) is not end:
                 yield chunk
                 if not overlaps:
-                    await turns.reading()
+                    await reading_time()
                 steps.append(submit(step))
         finally:
             await submit(chunks.close, frees=worker).result()
@@ -95,14 +110,15 @@ class Threads:
             worker.batches += 1
         return worker
 
-    def _work_in(self, modes: torch_modes.Modes, job: Job, frees: _Worker) -> None:
+    def _work_in(self, modes: _Modes, job: Job, frees: _Worker) -> None:
         with modes():
             self._work(job, frees)
 
     def _work(self, job: Job | None, frees: _Worker | None) -> None:
         while job:
-            finished, outcome = job, _attempt(job.work)
-            job = None if outcome[1] is not None else _attempt(finished.successor)[0]
+            finished, outcome, job = job, _attempt(job.work), None
+            if outcome[1] is None and finished.successor:
+                job = _attempt(finished.successor)[0]
             # First, so that the batch which this outcome lets in finds the thread free.
             if frees and not job:
                 with self._lock:
@@ -112,11 +128,11 @@ class Threads:
             del finished, outcome
 
 
-def _under(
-    modes: torch_modes.Modes, chunks: Generator[Any, None, Any]
-) -> Generator[Any, None, None]:
-    with modes():
-        yield from chunks
+def of(holder: Any) -> Threads:
+    """The threads that serve Ray's own queue, kept on its holder of the function's settings."""
+    threads: Threads = vars(holder).get(_ATTRIBUTE) or Threads()
+    vars(holder)[_ATTRIBUTE] = threads
+    return threads
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
@@ -126,20 +142,28 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
         return None, error
 
 
-# Not on the settings themselves, as those are pickled with the user's class.
-_threads: WeakKeyDictionary[Settings, Threads] = WeakKeyDictionary()
+def _under(modes: _Modes, chunks: Generator[Any, None, Any]) -> Generator[Any, None, None]:
+    with modes():
+        yield from chunks
 
 
-def threads_of(settings: Settings) -> Threads:
-    return _threads.setdefault(settings, Threads())
+def _torch_modes() -> _Modes:
+    """PyTorch keeps some settings for each thread. A handler gets those of its event loop's.
 
+    That is where `__init__` ran, and where an `async def` handler would have seen them.
+    """
+    torch: Any = sys.modules.get("torch")
+    # Another thread may still be importing it.
+    if not hasattr(torch, "inference_mode"):
+        return nullcontext
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    device = torch.empty(0).device
 
-async def call(settings: Settings, work: Callable[[], Any]) -> Any:
-    job = Job(partial(copy_context().run, work))
-    threads_of(settings).start(job, settings.max_concurrent_batches)
-    return await job.result()
+    @contextmanager
+    def applied() -> Iterator[None]:
+        # A default device slows every call of PyTorch's down, even if it is the CPU.
+        on_device = nullcontext() if device.type == "cpu" else device
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_device:
+            yield
 
-
-def iterate(settings: Settings, chunks: Generator[Any, None, Any]) -> AsyncIterator[Any]:
-    count, overlaps = settings.max_concurrent_batches, stored_extras.overlaps(settings)
-    return threads_of(settings).iterate(chunks, count, overlaps)
+    return applied

@@ -10,7 +10,7 @@ from typing import Any
 
 from serve_ext._check.locate import Config
 from serve_ext._check.source import Source
-from serve_ext._finding import Finding
+from serve_ext._core.finding import Finding
 
 _BUILD_TIMEOUT_S = 300
 
@@ -56,7 +56,7 @@ def _build(application: dict[str, Any], app_dir: str) -> list[Finding]:
         result = Path(folder, "result.json")
         try:
             process = subprocess.run(
-                [sys.executable, "-m", "serve_ext._check.adapter.build", app_dir, str(result)],
+                [sys.executable, "-m", "serve_ext._ray.commands.build", app_dir, str(result)],
                 input=json.dumps(application, default=str).encode(),
                 capture_output=True,
                 timeout=_BUILD_TIMEOUT_S,

@@ -6,9 +6,8 @@ import sys
 
 from serve_ext._check.files import Check
 from serve_ext._check.formats import FORMATS
-from serve_ext._exit_codes import FAULTS, FINE, INCOMPLETE
-from serve_ext._finding import Finding
-from serve_ext._terminal import printable
+from serve_ext._core.finding import Finding
+from serve_ext._terminal import FAULTS, FINE, INCOMPLETE, printable
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -3,7 +3,6 @@
 Ray is imported only once a Serve config has been found, as that takes seconds.
 """
 
-import json
 import os
 import re
 import sys
@@ -17,8 +16,8 @@ from serve_ext._check import apps
 from serve_ext._check.locate import Config, locate, mentions_serve
 from serve_ext._check.python.model import Module
 from serve_ext._check.python.project import Project
-from serve_ext._check.source import MAX_BYTES, Source, too_large, unreadable
-from serve_ext._finding import INCOMPLETE, Finding
+from serve_ext._check.source import MAX_BYTES, Source, text_of, too_large, unreadable
+from serve_ext._core.finding import INCOMPLETE, Finding
 
 _SUFFIXES = (".yaml", ".yml", ".json", ".py")
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
@@ -97,9 +96,7 @@ class Check:
             module = self._project.module(path)
             self._note(module, named)
             is_related = module.uses_serve or bool(module.findings)
-        elif not is_python and (
-            is_wanted or mentions_serve(data.decode(json.detect_encoding(data), "replace"))
-        ):
+        elif not is_python and (is_wanted or mentions_serve(text_of(data, "replace"))):
             self._add_config_file(name, data, named)
             is_related = before != (self.configs, len(self.findings))
         if is_wanted and not is_related:
@@ -205,11 +202,10 @@ class Check:
 def _decoded(name: str, data: bytes) -> Source | Finding:
     if len(data) > MAX_BYTES:
         return too_large(name)
-    encoding = json.detect_encoding(data)
     try:
-        return Source(name, re.sub("\r\n?", "\n", data.decode(encoding)))
+        return Source(name, re.sub("\r\n?", "\n", text_of(data)))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = text_of(data[: error.start], "replace").count("\n") + 1
         message = f"This line is not valid {error.encoding.upper()}. Save the file as UTF-8."
         return Finding("unreadable", message, file=name, line=line)
 

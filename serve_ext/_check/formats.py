@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from serve_ext._finding import SEVERITIES, Finding
+from serve_ext._core.finding import SEVERITIES, Finding
 from serve_ext._terminal import printable
 
 _SARIF = "https://json.schemastore.org/sarif-2.1.0.json"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from serve_ext._check.source import Embedded, Source
 from serve_ext._check.tree import Node, Refusal, check_as_ray_loads_it, documents
-from serve_ext._finding import Finding
-from serve_ext._spelling import nearest
+from serve_ext._core.finding import Finding
+from serve_ext._core.spelling import nearest
 
 _MAX_EMBEDDING = 4
 _HELM = re.compile(

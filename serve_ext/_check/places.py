@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from serve_ext._check.tree import Node
-from serve_ext._config.policy.keys import Schema
-from serve_ext._finding import Finding
+from serve_ext._core.finding import Finding
+from serve_ext._deploy.keys import Schema
 
 # Keys and list indices, from the config's root.
 Path = tuple[Any, ...]

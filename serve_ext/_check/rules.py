@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from serve_ext import _options
 from serve_ext._check.locate import Config
 from serve_ext._check.places import Place, with_its_move
 from serve_ext._check.tree import Node, is_placeholder
-from serve_ext._config.adapter import schema as ray_schema
-from serve_ext._config.policy import scaling
-from serve_ext._config.policy.keys import explain
-from serve_ext._finding import Finding
-from serve_ext._spelling import nearest
+from serve_ext._core import settings
+from serve_ext._core.finding import Finding
+from serve_ext._core.spelling import nearest
+from serve_ext._deploy import scaling
+from serve_ext._deploy.keys import explain
+from serve_ext._ray import schema as ray_schema
 
 _LLM_BUILDERS = ("ray.serve.llm:", "ray.serve.llm.", "ray.llm.")
 _LLM_ARGUMENTS = ("llm_configs", "llm_config", "prefill_config", "decode_config")
@@ -162,17 +162,17 @@ class Checker:
 
     def _our_options(self, router_config: Place) -> Iterator[Finding]:
         kwargs = router_config.node.get("request_router_kwargs")
-        if not kwargs or not (ours := kwargs.get(_options.KEY)):
+        if not kwargs or not (ours := kwargs.get(settings.KEY)):
             return
-        for problem in _options.problems(ours.value()):
-            key_node, node = _key(kwargs, _options.KEY), ours
+        for problem in settings.problems(ours.value()):
+            key_node, node = _key(kwargs, settings.KEY), ours
             for key in problem.keys:
                 key_node, node = (node.entries or {})[key]
             if not node.has_placeholder() or problem.is_stray_key:
                 message = f"{problem.message} Until then, serve_ext ignores it."
                 if problem.reading:
                     start = (*router_config.path, "request_router_kwargs")
-                    move = (*start, _options.KEY, *problem.keys), (*start, *problem.reading)
+                    move = (*start, settings.KEY, *problem.keys), (*start, *problem.reading)
                     problem = problem._replace(move=move)
                 elif problem.is_stray_key:
                     problem = problem._replace(unfixable="it has no one right name")
@@ -244,18 +244,18 @@ class Checker:
 
     def _target_utilization(self, deployment: Node, app: Node) -> Iterator[Finding]:
         """Only what the text settles. Where it is silent, the code may autoscale."""
-        ours = deployment.get("request_router_config", "request_router_kwargs", _options.KEY)
+        ours = deployment.get("request_router_config", "request_router_kwargs", settings.KEY)
         section = ours and ours.get("autoscaling")
         if not (section and (target := section.get("target_utilization")) and target.value()):
             return
-        scaling = deployment.get("autoscaling_config")
+        given = deployment.get("autoscaling_config")
         replicas = deployment.get("num_replicas")
         is_auto = replicas is not None and (replicas.text == "auto" or replicas.has_placeholder())
-        is_off = scaling is not None and scaling.value() is None and not is_auto
+        is_off = given is not None and given.value() is None and not is_auto
         policies = deployment.get("autoscaling_config", "policy"), app.get("autoscaling_policy")
         functions = (each and each.get("policy_function") for each in policies)
         has_policy = any(each and each.text != ray_schema.DEFAULT_POLICY for each in functions)
-        if why := _options.scaling_conflict(not is_off, has_policy):
+        if why := scaling.conflict(not is_off, has_policy):
             yield _at(_key(section, "target_utilization"), Finding("invalid-option", why))
 
     def _clashes(self, apps: list[Node]) -> Iterator[Finding]:

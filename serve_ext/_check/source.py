@@ -1,12 +1,13 @@
 """A file's text, or a config embedded in it as a string, and the way back to the file's lines."""
 
+import json
 import re
 from bisect import bisect_right
 from functools import cached_property
 from typing import NamedTuple
 
 from serve_ext._check.tree import Node
-from serve_ext._finding import Finding
+from serve_ext._core.finding import Finding
 
 MAX_BYTES = 16 * 2**20
 _SNIPPET_WIDTH = 120
@@ -14,6 +15,11 @@ _IGNORE = re.compile(r"#\s*serve-ext:\s*ignore(?:\[([^\]]*)\])?(?![\w\[-])")
 _WORD = re.compile(r"[A-Za-z_][\w.-]*")
 # In a quoted string, the "n" of an escaped line break is no part of the next word.
 _WORD_OR_ESCAPE = re.compile(r"\\[nrt]|" + _WORD.pattern)
+
+
+def text_of(data: bytes, errors: str = "strict") -> str:
+    """YAML and JSON allow the same encodings, and tell them apart in the same way."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def unreadable(name: str, error: OSError) -> Finding:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from serve_ext._finding import Finding
+from serve_ext._core.finding import Finding
 
 MAX_DEPTH = 100
 MAX_ALIASED_NODES = 250_000

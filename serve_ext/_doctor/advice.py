@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from serve_ext._batching.policy.advice import blocking_advice
+from serve_ext._batching.executor import blocking_advice
+from serve_ext._deploy import limits
 from serve_ext._doctor.facts import Cluster, Deployment
-from serve_ext._sizing.policy import limits
 
 # Waiting for less than this is not worth a change.
 _NOTICEABLE_MS = 20.0
@@ -16,28 +16,19 @@ _ALONE = 1.5
 
 
 def _verdict(cluster: Cluster, deployment: Deployment) -> limits.Verdict:
-    siblings = {d.name: d for d in cluster.deployments if d.application == deployment.application}
-    nodes: dict[str, limits.Node] = {}
-
-    def visit(each: Deployment) -> None:
-        del siblings[each.name]
-        calls = sorted(
-            {name for replica in each.replicas for name in replica.seen.get("calls", ())}
-        )
-        for name in calls:
-            if name in siblings:
-                visit(siblings[name])
-        nodes[each.name] = limits.Node(
+    nodes = [
+        limits.Node(
             each.name,
             each.limit,
             batches=tuple(each.shapes()),
-            calls=tuple(calls),
+            calls=tuple(sorted({n for r in each.replicas for n in r.seen.get("calls", ())})),
             max_replicas=len(each.replicas) or 1,
             on_default_target=each.on_default_target,
         )
-
-    visit(deployment)
-    return limits.plan(list(nodes.values()), may_resize=False)[deployment.name]
+        for each in cluster.deployments
+        if each.application == deployment.application
+    ]
+    return limits.plan(nodes, may_resize=False)[deployment.name]
 
 
 def advice(cluster: Cluster, deployment: Deployment, report: dict[str, Any]) -> str:
@@ -96,6 +87,12 @@ def _for_waiting(deployment: Deployment, report: dict[str, Any], hint: str | Non
     busiest = max(report["batches"] or [{}], key=lambda batch: batch.get("model_ms") or 0)
     model_ms, queue_ms = busiest.get("model_ms") or 0, busiest.get("queue_ms") or 0
     if router_ms + queue_ms <= max(_NOTICEABLE_MS, model_ms):
+        # Requests that are refused do not wait.
+        if (load := report["load"]) and load["utilization"] > 1:
+            return _for_load(deployment, load, router_ms) or (
+                f"Add replicas: more is offered than they can serve. This load needs "
+                f"{load['replicas_needed']}."
+            )
         return "None: requests spend little time waiting."
     if not model_ms:
         return _for_load(deployment, report["load"], router_ms) or (

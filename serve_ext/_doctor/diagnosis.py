@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from serve_ext._autoscaling.policy import replicas
-from serve_ext._autoscaling.policy.sample import Sample, load_of, total
+from serve_ext._autoscaling import capacity
+from serve_ext._core.protocol import TOKEN
+from serve_ext._deploy import limits
 from serve_ext._doctor.advice import advice
 from serve_ext._doctor.facts import Cluster, Deployment, Process
-from serve_ext._sizing.policy import limits
+from serve_ext._replica.load import Sample, load_of, total
 
 _NOTHING_MISSED = {"passed_over": 0, "refused": 0, "late": 0}
 
@@ -25,6 +26,7 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
         report["advice"] = advice(cluster, deployment, report)
     return {
         "deployments": sorted(reports, key=lambda each: (each["application"], each["name"])),
+        "release": TOKEN,
         "problems": [
             f"{each.name} {each.problem}." for each in cluster.processes() if each.problem
         ],
@@ -36,7 +38,7 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
 
 
 def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
-    routers = _about(deployment, cluster, "routers")
+    routers = _about(deployment, cluster, "router")
     proxies = cluster.proxies if deployment.is_ingress else []
     places: dict[str, list[str]] = {"active": [], "inactive": [], "unknown": []}
     callers = _callers(cluster, deployment)
@@ -51,54 +53,51 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "max_ongoing_requests": {"value": deployment.limit, "set_by": deployment.limit_set_by},
         "window": _window(deployment),
         "mean_bundle_size": _mean(
-            (bundles["mean_size"], bundles["count"])
-            for each in deployment.replicas
-            if (bundles := each.seen.get("bundles"))
+            (each["mean"], each["count"]) for each in deployment.rows("serve_ext_bundle_size")
         ),
         "replicas": len(deployment.replicas),
         "ongoing_requests": sum(replica.seen.get("ongoing", 0) for replica in deployment.replicas),
         "router_wait_ms": _mean((each["wait_s"] * 1000, each["requests"]) for each in routers),
-        "router_wait_age_s": _least(each.get("age_s") for each in routers if each["requests"]),
-        "load": _load(deployment, sum(each.get("queued", 0) for each in routers)),
+        "router_wait_age_s": _least(each["age_s"] for each in routers if each["requests"]),
+        "load": _load(deployment, sum(each["queued"] for each in routers)),
         "batches": [_batch(deployment, shape) for shape in deployment.shapes()],
         "admission": _admission(cluster, deployment),
     }
 
 
-def _about(deployment: Deployment, cluster: Cluster, kind: str) -> list[dict[str, Any]]:
+def _about(deployment: Deployment, cluster: Cluster, name: str) -> list[dict[str, Any]]:
     """What any process has recorded about the deployment."""
     return [
         entry
         for process in cluster.processes()
-        for entry in process.seen.get(kind, ())
+        for entry in process.rows(name)
         if (entry["application"], entry["deployment"]) == (deployment.application, deployment.name)
     ]
 
 
 def _admission(cluster: Cluster, deployment: Deployment) -> list[dict[str, Any]]:
     rows: dict[tuple[str, str], dict[str, Any]] = {}
-    for entry in _about(deployment, cluster, "admission"):
+    for entry in _about(deployment, cluster, "serve_ext_admission_requests"):
         empty = {"queue": entry["queue"], "priority": entry["priority"], **_NOTHING_MISSED}
         row = rows.setdefault((entry["queue"], entry["priority"]), empty)
-        row[entry["outcome"]] = row.get(entry["outcome"], 0) + entry["count"]
+        row[entry["outcome"]] += entry["count"]
     return [rows[key] for key in sorted(rows)]
 
 
 def _load(deployment: Deployment, queued: int) -> dict[str, Any] | None:
-    seen = [each for replica in deployment.replicas if (each := replica.seen.get("load"))]
-    if not seen:
+    if not (seen := deployment.rows("load")):
         return None
     seconds = max(each["seconds"] for each in seen)
-    summed = total([each["sample"].get(name, 0) for name in Sample._fields] for each in seen)
+    summed = total(Sample(**each["sample"]) for each in seen)
     load = load_of(summed, seconds or 1, queued)
-    target = deployment.target_utilization or replicas.USUAL_TARGET
+    target = deployment.target_utilization or capacity.USUAL_TARGET
     capacities = ((each["capacity"], 1) for each in seen if each["capacity"])
     return {
         "items_per_s": round(load.items_per_s, 1),
         "capacity_items_per_s": _mean([(load.capacity, 1)] if load.capacity else capacities),
         "utilization": round(load.offered / len(seen), 2),
         "target_utilization": target,
-        "replicas_needed": math.ceil(replicas.needed(load, target)),
+        "replicas_needed": math.ceil(capacity.needed(load, target)),
         "autoscaled_on_it": deployment.target_utilization is not None,
         "over_s": round(seconds, 1),
         "age_s": _least(each["age_s"] for each in seen),
@@ -111,8 +110,7 @@ def _least(values: Iterable[float | None]) -> float | None:
 
 
 def _window(deployment: Deployment) -> dict[str, Any] | None:
-    windows = [window for each in deployment.replicas if (window := each.seen.get("window"))]
-    if not windows:
+    if not (windows := deployment.rows("window")):
         return None
     return {
         "value": _mean((each["value"], 1) for each in windows),
@@ -141,15 +139,15 @@ def _batch(deployment: Deployment, shape: limits.BatchShape) -> dict[str, Any]:
         "function": shape.name,
         "max_batch_size": shape.size,
         "size_in_use": mean("size_in_use"),
-        "quicker_size": _least(each.get("quicker_size") for each in measured),
-        "keeps_its_wait": any(each.get("keeps_its_wait") for each in measured),
+        "quicker_size": _least(each["quicker_size"] for each in measured),
+        "keeps_its_wait": any(each["keeps_its_wait"] for each in measured),
         "mean_size": mean("mean_size"),
         "queue_ms": mean("queue_s", 1000),
         "model_ms": mean("model_s", 1000),
-        "blocked_ms": _mean((1000 * s, 1) for each in measured if (s := each.get("blocked_s"))),
-        "age_s": _least(each.get("age_s") for each in measured),
-        "isolated_errors": sum(each.get("isolated_errors", 0) for each in measured),
-        "extra_runs": sum(each.get("extra_runs", 0) for each in measured),
+        "blocked_ms": _mean((1000 * s, 1) for each in measured if (s := each["blocked_s"])),
+        "age_s": _least(each["age_s"] for each in measured),
+        "isolated_errors": sum(each["isolated_errors"] for each in measured),
+        "extra_runs": sum(each["extra_runs"] for each in measured),
         "reasons": dict(sum((Counter(each["reasons"]) for each in measured), Counter())),
     }
 

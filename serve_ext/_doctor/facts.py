@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from serve_ext._sizing.policy.limits import BatchShape
+from serve_ext._deploy.limits import BatchShape
 
 
 class Unreachable(Exception):
@@ -15,9 +15,18 @@ class Process:
     """A replica, a proxy or the controller, and what the doctor saw inside it."""
 
     name: str
-    # What `serve_ext._doctor.adapter.inside.look` returned, or else why it returned nothing.
+    # What `inside.look` returned, or else why it returned nothing.
     seen: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        """Those of its `Stats` that have this name."""
+        return [row for row in self.seen.get("stats", ()) if row["name"] == name]
+
+    def functions(self) -> list[dict[str, Any]]:
+        """Its batched functions. Without the plugin, only their settings are known."""
+        measured = [each for row in self.rows("batches") for each in row["functions"]]
+        return measured or self.seen.get("functions", [])
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,10 @@ class Deployment:
     target_utilization: float | None = None
 
     def batches(self) -> list[dict[str, Any]]:
-        return [entry for replica in self.replicas for entry in replica.seen.get("batches", ())]
+        return [entry for replica in self.replicas for entry in replica.functions()]
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        return [row for replica in self.replicas for row in replica.rows(name)]
 
     def shapes(self) -> list[BatchShape]:
         by_name = {entry["name"]: entry for entry in self.batches()}

@@ -16,8 +16,7 @@ _SET_BY = {
 
 def render(report: dict[str, Any]) -> str:
     lines = []
-    # A head that runs an older release sends no such key, nor some of those below.
-    for app in report.get("applications", ()):
+    for app in report["applications"]:
         if app["status"] != "RUNNING":
             text = f"{app['name']} is {app['status']}. {app['message']}"
             lines += [*textwrap.wrap(printable(text), 100, subsequent_indent="  "), ""]
@@ -40,29 +39,29 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
         ("plugin", _plugin(deployment["plugin"])),
         ("limit", f"{limit['value']}, {_SET_BY[limit['set_by']]}; {load}"),
     ]
-    if measured := deployment.get("load"):
+    if measured := deployment["load"]:
         rows.append(("load", _load(measured)))
-    if window := deployment.get("window"):
+    if window := deployment["window"]:
         rows.append(("window", f"{window['value']:g} admitted now; bound: {window['bounded_by']}"))
-    if size := deployment.get("mean_bundle_size"):
+    if size := deployment["mean_bundle_size"]:
         rows.append(("bundle", f"{size:g} requests in an actor call"))
-    for each in deployment.get("admission", ()):
+    for each in deployment["admission"]:
         counts = "{passed_over} passed over, {refused} refused, {late} served late".format(**each)
         rows.append(("missed", f"{each['priority']} priority, {each['queue']} queue: {counts}"))
     times = []
     if deployment["router_wait_ms"] is not None:
-        age = _ago(deployment.get("router_wait_age_s"))
+        age = _ago(deployment["router_wait_age_s"])
         times.append(f"{deployment['router_wait_ms']:.0f} ms waiting in routers{age}")
     for batch in deployment["batches"]:
         text = f"{batch['function']}: {batch['max_batch_size']} configured"
         if batch["mean_size"] is not None:
             text += f", {batch['size_in_use']:g} in use, {batch['mean_size']:g} reached"
-            text += (age := _ago(batch.get("age_s")))
+            text += (age := _ago(batch["age_s"]))
             times.append(
                 f"{batch['queue_ms']:.0f} ms waiting in the queue of {batch['function']}, "
                 f"{batch['model_ms']:.0f} ms in the model{age}"
             )
-        if batch.get("isolated_errors") or batch.get("extra_runs"):
+        if batch["isolated_errors"] or batch["extra_runs"]:
             text += "; {isolated_errors} error(s) isolated in {extra_runs} extra run(s)".format(
                 **batch
             )

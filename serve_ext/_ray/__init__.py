@@ -1,1 +1,5 @@
-"""What all features need of Ray: marks, stored options, shared targets, and the doctor's view."""
+"""Everything that names Ray's internals.
+
+`targets` lists what we need of Ray, and `extensions` puts one wrapper on each function. A request
+meets them in `proxy`, `router`, `replica` and `batching`.
+"""

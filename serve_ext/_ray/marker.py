@@ -1,8 +1,7 @@
 """The marks on a deployment's config, and the pickles that carry the plugin between processes.
 
-STORED FORMAT, version 1. The controller checkpoints all of this, so later releases must go on
-reading these strings, and must keep `Marker` importable from this module. The architecture page
-lists every other name that is stored or sent.
+The controller checkpoints all of this (format 1), so later releases must go on reading these
+strings, and must keep `Marker` in this module. `_stored.py` lists every stored name.
 """
 
 import json

@@ -1,23 +1,252 @@
-"""The routers of this process, as the doctor and other features see them.
+"""A request's steps in a router, which is in the proxy or behind a handle.
 
-FROZEN: a doctor of any release finds `snapshot` here, through `sys.modules`.
+Ray's `AsyncioRouter` calls the functions here. Its request router, which chooses the replica, is
+wrapped in `request_router.py`.
 """
 
-from collections.abc import Callable
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
-# On a request router. Routing puts a function there, and admission calls it with True or False.
-KEEP_HEADROOM = "_serve_ext_keep_headroom"
-# On a request router. Routing puts a function there: how many requests the replicas admit in all.
-ADMITS = "_serve_ext_admits"
-# Routing adds its own when it is loaded.
-sources: list[Callable[[], list[dict[str, Any]]]] = []
+from serve_ext import _clock
+from serve_ext._core.request import NO_TERMS, Request, current, enter, with_terms
+from serve_ext._core.settings import KEY
+from serve_ext._core.stats import STATS
+from serve_ext._hooks import argument
+from serve_ext._log import contained
+from serve_ext._ray import marker
+from serve_ext._ray.metadata import has_request, request_of
+from serve_ext._ray.profile import Profile, settings_of
+from serve_ext._ray.request_router import FEATURES, RequestRouterHooks
+from serve_ext._ray.timeouts import TimedResult, within
+
+# On a router's metrics manager, which every wrapper can reach.
+_ATTRIBUTE = "_serve_ext"
+_routers: WeakSet["Router"] = WeakSet()
 
 
-def snapshot() -> list[dict[str, Any]]:
-    return [entry for source in sources for entry in source()]
+class Router:
+    """Our side of one of Ray's routers. A stock app's has no features, and so does nothing."""
+
+    def __init__(self, manager: Any) -> None:
+        self.hooks: RequestRouterHooks | None = None
+        # A new config, before Ray has stored it anywhere.
+        self.incoming: Any = None
+        self._manager, self._profile = manager, Profile()
+        self._is_settled = False
+        _routers.add(self)
+
+    @staticmethod
+    def of(manager: Any) -> "Router":
+        router: Router | None = vars(manager).get(_ATTRIBUTE)
+        return router or vars(manager).setdefault(_ATTRIBUTE, Router(manager))
+
+    def profile(self) -> Profile:
+        config = self.incoming or self._manager._deployment_config
+        if not self._profile.is_current(config):
+            self._is_settled = False
+            with contained("reading a deployment's options"):
+                self._profile.follow(self._manager._deployment_id.name, config)
+        return self._profile
+
+    def is_settled(self) -> bool:
+        """Whether the request router is wrapped as the latest config asks."""
+        return bool(self.profile() and self._is_settled)
+
+    def settle(self, owner: Any, request_router: Any) -> None:
+        profile, self._is_settled = self.profile(), True
+        if self.hooks and self.hooks.features != profile.features & FEATURES:
+            self.let_go()
+        if not self.hooks and profile.features & FEATURES:
+            self.hooks = RequestRouterHooks(owner, request_router, profile.features & FEATURES)
+        if self.hooks:
+            self.hooks.configure(profile)
+
+    def let_go(self) -> None:
+        hooks, self.hooks = self.hooks, None
+        if hooks:
+            hooks.detach()
 
 
-def defined_by(router: Any, method: str) -> str:
-    # By name: a class that was pickled by value fails `isinstance`.
-    return next(cls.__name__ for cls in type(router).__mro__ if method in vars(cls))
+# 1. The router is offered the request.
+
+
+def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps Ray's check of `max_queued_requests`."""
+    check = wrapped(*args, **kwargs)
+    router = Router.of(manager)
+    if not (features := (profile := router.profile()).features):
+        return check
+    with contained("admitting a request to a router"):
+        request = request_of(meta := argument(args, kwargs, 0, "request_meta"))
+        if "autoscaling" in features:
+            # It counts as load, even if it is refused.
+            request.tally = STATS.tallies[manager._deployment_id]
+            request.tally.requests += 1
+        if "admission" in features:
+            is_from_outside = meta.is_http_request or meta.is_grpc_request
+            terms = request.terms.under(profile.settings.admission, is_from_outside, _clock.now())
+            request.terms, hooks = terms, router.hooks
+            is_full = 0 <= profile.config.max_queued_requests <= manager.num_queued_requests
+            if is_full and hooks and hooks.queue.displace_one_below(terms.priority):
+                return _passing(check, manager)
+    return check
+
+
+@contextmanager
+def _passing(check: Any, manager: Any) -> Iterator[None]:
+    """A displaced request is counted until it wakes, so the check must not see the count."""
+    with ExitStack() as stack:
+        waiting, manager.num_queued_requests = manager.num_queued_requests, 0
+        try:
+            stack.enter_context(check)
+        finally:
+            manager.num_queued_requests = waiting
+        yield
+
+
+# 2. It is routed and sent.
+
+
+def route(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
+    pending = argument(args, kwargs, 0, "pr")
+    router = Router.of(owner._metrics_manager)
+    if not (has_request(pending.metadata) or router.profile().features):
+        return wrapped(*args, **kwargs)
+    again = partial(owner.route_and_send_request, *args, **kwargs)
+    hooks = router.hooks if owner.request_router else None
+    return _route(pending, hooks, partial(wrapped, *args, **kwargs), again)
+
+
+async def _route(
+    pending: Any,
+    hooks: RequestRouterHooks | None,
+    until_accepted: Callable[[], Awaitable[Any]],
+    again: Callable[[], Awaitable[Any]],
+) -> Any:
+    """The steps in a router, in order."""
+    request, bundler = request_of(pending.metadata), hooks and hooks.bundler
+    # It may share a bundle with others that are on their way.
+    if bundler:
+        bundler.expect(request, pending.metadata, again)
+    try:
+        # It waits for a replica (`RequestRouterHooks.place`) and is sent (`Bundler.send`). Ray
+        # repeats the two until a replica accepts it, or else the budget ends them.
+        result = await _in_time(request, until_accepted)
+    finally:
+        if bundler:
+            bundler.forget(request)
+    with contained("following a request"):
+        # Its end teaches the queue how long such requests take.
+        if hooks:
+            hooks.follow(request, result)
+        # The budget ends the wait for its answer too.
+        return _timed(request, result)
+    return result
+
+
+async def _in_time(request: Request, work: Callable[[], Awaitable[Any]]) -> Any:
+    cutoff = request.terms.cutoff
+    return await (work() if cutoff == math.inf else within(cutoff, work))
+
+
+def _timed(request: Request, result: Any) -> Any:
+    cutoff = request.terms.cutoff
+    return result if cutoff == math.inf else TimedResult(result, cutoff, asyncio.get_running_loop())
+
+
+# Ray's other ways to send.
+
+
+def reserve(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    meta, work = argument(args, kwargs, 0, "pr").metadata, partial(wrapped, *args, **kwargs)
+    return _in_time(request_of(meta), work) if has_request(meta) else work()
+
+
+async def dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    meta, result = argument(args, kwargs, 1, "request_meta"), await wrapped(*args, **kwargs)
+    return _timed(request_of(meta), result) if has_request(meta) else result
+
+
+async def broadcast(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
+    """Ray does not check these, and sends them as soon as it knows the deployment."""
+    meta, called_at = argument(args, kwargs, 0, "request_meta"), _clock.now()
+    request = request_of(meta) if has_request(meta) else Request()
+    results = await _in_time(request, partial(wrapped, *args, **kwargs))
+    with contained("giving a broadcast its budget"):
+        if "admission" in (profile := Router.of(owner._metrics_manager).profile()).features:
+            request.terms = request.terms.under(profile.settings.admission, False, called_at)
+    return [_timed(request, result) for result in results]
+
+
+def assign_locally(wrapped: Any, router: Any, args: Any, kwargs: Any) -> Any:
+    """In local testing mode, a call meets neither a router nor a replica."""
+    terms, callee = NO_TERMS, router._user_callable_wrapper
+    with contained("reading a local call's budget"):
+        settings = settings_of(router._deployment_id.name, callee._deployment_config)
+        stated = request_of(argument(args, kwargs, 0, "request_meta")).terms
+        terms = stated.under(settings.admission, False, _clock.now())
+    if terms == NO_TERMS and not current.get():
+        return wrapped(*args, **kwargs)
+    context, served = copy_context(), with_terms(terms) or Request()
+    context.run(enter, served)
+    result = context.run(wrapped, *args, **kwargs).result()
+    result.add_done_callback(lambda _: setattr(served, "terms", NO_TERMS))
+    if terms.cutoff < math.inf:
+        result = TimedResult(result, terms.cutoff, callee._user_code_event_loop)
+    assigned: Future[Any] = Future()
+    assigned.set_result(result)
+    return assigned
+
+
+# Attaching to a request router, and letting go.
+
+
+def configure(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
+    router = Router.of(owner._metrics_manager)
+    router.incoming = argument(args, kwargs, 0, "deployment_config")
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        router.incoming = None
+
+
+def request_router(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
+    """Runs several times for each request, for stock apps too, so the usual path does little.
+
+    `configure` alone would not do: Ray binds that method before the first config imports us.
+    """
+    manager = vars(owner).get("_metrics_manager")
+    if manager is None or (router := Router.of(manager)).is_settled():
+        return wrapped(*args, **kwargs)
+    withheld = None
+    with contained("preparing a router"):
+        given = owner._request_router_kwargs
+        if KEY in given:
+            owner._request_router_kwargs = {key: given[key] for key in given if key != KEY}
+        if owner._request_router is None and marker.is_marked(router.profile().config, "router"):
+            # Until we are attached, or Ray's first probes would double ours.
+            withheld, owner._running_replicas = owner._running_replicas, None
+    try:
+        made = wrapped(*args, **kwargs)
+    finally:
+        if withheld is not None:
+            owner._running_replicas = withheld
+    if made is not None:
+        with contained("attaching to a router"):
+            router.settle(owner, made)
+        if withheld is not None:
+            made._update_running_replicas(withheld)
+    return made
+
+
+def let_go() -> None:
+    for router in list(_routers):
+        router.let_go()
+        vars(router._manager).pop(_ATTRIBUTE, None)

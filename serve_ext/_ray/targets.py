@@ -1,30 +1,289 @@
-"""The parts of Ray that several features wrap. Each feature lists its others itself."""
+"""All that we need of Ray's internals, apart from the functions that `extensions.py` wraps.
+
+An extension's targets are checked before any of its hooks is applied. A test finds any private
+name that the code uses and that is not listed here.
+"""
 
 from serve_ext._hooks import Target
 
-_APP_STATE = "ray.serve._private.application_state"
-_REPLICA = "ray.serve._private.replica"
+_PRIVATE = "ray.serve._private"
+BATCHING = "ray.serve.batching"
+COMMON = f"{_PRIVATE}.common"
+CONFIG = f"{_PRIVATE}.config"
+CONTEXT = "ray.serve.context"
+HANDLE = "ray.serve.handle"
+LOCAL = f"{_PRIVATE}.local_testing_mode"
+PROXY = f"{_PRIVATE}.proxy"
+REPLICA = f"{_PRIVATE}.replica"
+ROUTER = f"{_PRIVATE}.router"
+SCALING = f"{_PRIVATE}.autoscaling_state"
+_REQUEST_ROUTER = f"{_PRIVATE}.request_router.request_router"
+_RUNNING_REPLICA = f"{_PRIVATE}.request_router.replica_wrapper"
 
-# Where the app is built.
-APP_BUILT = Target("ray.serve._private.build_app", "BuiltApplication.__init__", ("deployments",))
-# In the controller.
-YAML_APPLIED = Target(_APP_STATE, "override_deployment_info", ("override_config",))
-# In every router.
-REQUEST_ROUTED = Target(
-    "ray.serve._private.router", "AsyncioRouter.route_and_send_request", ("pr",)
-)
-REQUEST_OFFERED = Target(
-    "ray.serve._private.router", "RouterMetricsManager.wrap_request_assignment", ("request_meta",)
-)
-# In the replica. Never hook ReplicaActor: the controller copies that class for every app.
-REPLICA_STARTED = Target(_REPLICA, "Replica.initialize")
-REPLICA_ADMITS = Target(_REPLICA, "Replica._can_accept_request", ("request_metadata",))
-REPLICA_COUNTS = Target(_REPLICA, "Replica.get_num_ongoing_requests")
-REPLICA_UNPACKS = Target(_REPLICA, "Replica._unpack_proxy_args", ("request_metadata",))
-REPLICA_RESERVES = Target(_REPLICA, "Replica.reserve_slot", ("request_metadata", "slot_token"))
-REPLICA_RECONFIGURED = Target(_REPLICA, "Replica.reconfigure", ("deployment_config",))
+APP_BUILT = Target(f"{_PRIVATE}.build_app", "BuiltApplication.__init__", ("deployments",))
 
 
 def having(module: str, path: str, fields: str) -> Target:
-    """A class that we do not wrap, with the fields that we read, separated by spaces."""
+    """A class or a module that we do not wrap, with the names that we read from it."""
     return Target(module, path, fields=tuple(fields.split()))
+
+
+def _methods(module: str, owner: str, **parameters: str) -> tuple[Target, ...]:
+    """Methods that we call, or wrap on an instance, with the parameters that we rely on."""
+    return tuple(
+        Target(module, f"{owner}.{name}", tuple(names.split()))
+        for name, names in parameters.items()
+    )
+
+
+PROPAGATION = (
+    Target(CONFIG, "DeploymentConfig", ("user_configured_option_names", "request_router_config")),
+    Target(CONFIG, "ReplicaConfig.__init__", ("serialized_deployment_def",)),
+    having(
+        CONFIG,
+        "DeploymentConfig",
+        "autoscaling_config backpressure_config graceful_shutdown_timeout_s health_check_timeout_s "
+        "max_ongoing_requests max_queued_requests needs_pickle num_replicas",
+    ),
+    having(CONFIG, "ReplicaConfig", "serialized_deployment_def"),
+    having("ray.serve.deployment", "Deployment", "_deployment_config _replica_config"),
+    having(f"{_PRIVATE}.build_app", "BuiltApplication", "name deployments"),
+    having(f"{_PRIVATE}.deployment_info", "DeploymentInfo", "deployment_config"),
+    having("ray._private", "worker", "global_worker"),
+    having("ray._private.worker", "Worker", "mode"),
+)
+
+# What any extension needs that follows a request.
+_REQUESTS = (
+    having(
+        COMMON,
+        "RequestMetadata",
+        "_by_reference call_method grpc_context internal_request_id is_direct_ingress "
+        "is_grpc_request is_http_request is_streaming multiplexed_model_id request_id route",
+    ),
+    having(COMMON, "DeploymentID", "app_name name"),
+    having(
+        REPLICA,
+        "Replica",
+        "_deployment_config _deployment_id _semaphore _user_callable_wrapper max_ongoing_requests",
+    ),
+    having(
+        f"{_PRIVATE}.utils",
+        "Semaphore",
+        "_get_value_fn _value _waiters _wake_up_next get_max_value",
+    ),
+    having(ROUTER, "RouterMetricsManager", "_deployment_config _deployment_id num_queued_requests"),
+)
+_REQUEST_ROUTERS = (
+    *_methods(
+        _REQUEST_ROUTER,
+        "RequestRouter",
+        _choose_replica_for_request="pending_request is_retry",
+        _choose_replicas_with_backoff="",
+        _compute_backoff_s="attempt",
+        _fulfill_next_pending_request="",
+        _fulfill_pending_requests="",
+        _get_next_pending_request_to_route="",
+        _select_from_candidate_replicas="",
+        _update_running_replicas="running_replicas",
+        on_new_queue_len_info="replica_id num_ongoing_requests",
+        update_replicas="replicas",
+    ),
+    having(
+        _REQUEST_ROUTER,
+        "RequestRouter",
+        "_deployment_id curr_replicas max_num_routing_tasks max_queue_len_response_deadline_s "
+        "queue_len_response_deadline_s",
+    ),
+    having(_REQUEST_ROUTER, "PendingRequest", "args kwargs metadata reset_future routing_context"),
+    having(
+        ROUTER,
+        "AsyncioRouter",
+        "_event_loop _metrics_manager _request_router _request_router_kwargs _running_replicas "
+        "_self_actor_id",
+    ),
+)
+
+ROUTING = (
+    *_REQUESTS,
+    *_REQUEST_ROUTERS,
+    *_methods(
+        _REQUEST_ROUTER,
+        "RequestRouter",
+        _probe_queue_lens="replicas",
+        _record_queue_wait_time="pending_request",
+        choose_replicas="candidate_replicas pending_request",
+        decrement_queue_len_cache="replica_id",
+        on_replica_actor_died="replica_id",
+        on_replica_actor_unavailable="replica_id",
+        on_request_completed="replica_id internal_request_id",
+        on_send_request="replica_id",
+    ),
+    having(
+        _REQUEST_ROUTER,
+        "RequestRouter",
+        "_pending_requests_to_fulfill _replicas_list _use_replica_queue_len_cache "
+        "num_pending_requests num_routing_tasks_gauge num_routing_tasks_in_backoff_gauge "
+        "target_num_routing_tasks",
+    ),
+    *_methods(_REQUEST_ROUTER, "LocalityMixin", apply_locality_routing="pending_request"),
+    *_methods(_REQUEST_ROUTER, "MultiplexMixin", apply_multiplex_routing="pending_request"),
+    having(f"{_PRIVATE}.request_router.common", "RequestRoutingContext", "should_backoff"),
+    Target(ROUTER, "RouterMetricsManager.wrap_request_assignment"),
+    Target(_RUNNING_REPLICA, "RunningReplica.get_queue_len", ("deadline_s",)),
+    having(
+        _RUNNING_REPLICA,
+        "RunningReplica",
+        "_actor_handle is_cross_language max_ongoing_requests replica_id",
+    ),
+    Target(REPLICA, "ReplicaActor.reserve_slot", ("request_metadata", "slot_token")),
+    having(REPLICA, "Replica", "_quiescing"),
+    having(COMMON, "gRPCStreamingRequest", "session_id"),
+    having(PROXY, "HTTPProxy", "asgi_receive_queues"),
+    having(PROXY, "gRPCProxy", "_streaming_sessions"),
+)
+
+_SERIALISING = (
+    having(
+        "ray._private.serialization",
+        "SerializationContext",
+        "get_and_clear_contained_object_refs set_in_band_serialization "
+        "set_out_of_band_serialization",
+    ),
+    having("ray._private.worker", "Worker", "get_serialization_context"),
+    having("ray._raylet", "MessagePackSerializer", "dumps loads"),
+    Target("ray._raylet", "async_task_id"),
+    having(REPLICA, "UserCallableWrapper", "_run_user_code_in_separate_thread"),
+)
+
+TRANSPORT = (
+    *_REQUESTS,
+    *_REQUEST_ROUTERS,
+    *_SERIALISING,
+    Target(_RUNNING_REPLICA, "RunningReplica.try_send_request", ("pr", "with_rejection")),
+    having(_RUNNING_REPLICA, "RunningReplica", "_actor_handle is_cross_language"),
+    having(REPLICA, "ReplicaActor", "handle_request_streaming handle_request_with_rejection"),
+    Target(COMMON, "StreamingHTTPRequest.__init__", ("asgi_scope", "receive_asgi_messages")),
+    having(COMMON, "ReplicaQueueLengthInfo", "accepted num_ongoing_requests"),
+    having(
+        "ray.serve",
+        "context",
+        "_add_in_flight_request _get_internal_replica_context _get_serve_request_context "
+        "_remove_in_flight_request",
+    ),
+    having(CONTEXT, "_RequestContext", "_internal_request_id cancel_on_parent_request_cancel"),
+    having(_PRIVATE, "constants", "SERVE_HTTP_REQUEST_DISCONNECT_DISABLED_HEADER"),
+    Target(f"{_PRIVATE}.http_util", "ASGIReceiveProxy.fetch_until_disconnect"),
+    having(f"{_PRIVATE}.http_util", "MessageQueue", "_message_queue"),
+    Target(f"{_PRIVATE}.replica_result", "ActorReplicaResult", ("with_rejection",)),
+    having(f"{_PRIVATE}.replica_result", "ReplicaResult", "get_rejection_response"),
+    Target("ray.util.tracing.tracing_helper", "_is_tracing_enabled"),
+    having("ray._private.worker", "Worker", "actor_id actors"),
+    having(PROXY, "ProxyActor.__ray_actor_class__", "_start_http_server_task http_proxy"),
+    having(PROXY, "HTTPProxy", "asgi_receive_queues"),
+)
+
+ADMISSION = (
+    *_REQUESTS,
+    *_REQUEST_ROUTERS,
+    Target("ray.serve.exceptions", "BackPressureError.__init__", ("status_code", "retry_after_s")),
+    having(_PRIVATE, "constants", "SERVE_HTTP_REQUEST_TIMEOUT_S_HEADER"),
+    Target(f"{_PRIVATE}.http_util", "parse_request_timeout_header", ("headers",)),
+    having(f"{_PRIVATE}.proxy_request_response", "ASGIProxyRequest", "headers"),
+    having(f"{_PRIVATE}.proxy_request_response", "gRPCProxyRequest", "ray_serve_grpc_context"),
+    having(f"{_PRIVATE}.replica_result", "ReplicaResult", "add_done_callback cancel get get_async"),
+    having(PROXY, "GenericProxy", "request_timeout_s"),
+    having(LOCAL, "LocalRouter", "_deployment_id _user_callable_wrapper"),
+    having(REPLICA, "UserCallableWrapper", "_deployment_config _user_code_event_loop"),
+    having(REPLICA, "Replica", "_grpc_options _http_options"),
+)
+
+BATCH_QUEUES = (
+    *_REQUESTS,
+    *_SERIALISING,
+    having(
+        BATCHING,
+        "_LazyBatchQueueWrapper",
+        "batch_size_fn batch_wait_timeout_s handle_batch_func max_batch_size "
+        "max_concurrent_batches set_max_batch_size",
+    ),
+    Target(
+        BATCHING,
+        "_SingleRequest",
+        ("self_arg", "flattened_args", "future", "request_context", "trace_context"),
+    ),
+    Target(BATCHING, "_GeneratorResult", ("result", "next_future")),
+    Target(CONTEXT, "_RequestContext", ("multiplexed_model_id", "_internal_request_id")),
+    having(CONTEXT, "ReplicaContext", "_deployment_config"),
+    having(
+        "ray.serve",
+        "context",
+        "_get_internal_replica_context _set_batch_request_context _unset_request_context",
+    ),
+    having(
+        _PRIVATE,
+        "constants",
+        "BATCH_EXECUTION_TIME_BUCKETS_MS BATCH_SIZE_BUCKETS BATCH_UTILIZATION_BUCKETS_PERCENT "
+        "BATCH_WAIT_TIME_BUCKETS_MS DEFAULT_TARGET_ONGOING_REQUESTS SERVE_NAMESPACE",
+    ),
+    Target(f"{_PRIVATE}.tracing_utils", "BatchTraceContextManager"),
+    having(
+        "ray.experimental",
+        "internal_kv",
+        "_internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put",
+    ),
+    having(REPLICA, "Replica", "_controller_handle _replica_id _shutting_down _version"),
+    having(REPLICA, "UserCallableWrapper", "_deployment_def _user_code_event_loop"),
+    having(COMMON, "ReplicaID", "to_full_id_str"),
+    having(f"{_PRIVATE}.version", "DeploymentVersion", "code_version"),
+    having(f"{_PRIVATE}.controller", "ServeController", "get_grpc_config get_http_config"),
+    having("ray.dag.py_obj_scanner", "_PyObjScanner", "clear find_nodes"),
+)
+
+AUTOSCALING = (
+    *_REQUESTS,
+    having(SCALING, "DeploymentAutoscalingState", "_deployment_id"),
+    having(
+        "ray.serve.config",
+        "AutoscalingContext",
+        "config current_num_replicas current_time raw_metrics running_replicas "
+        "target_num_replicas total_num_requests total_queued_requests",
+    ),
+    having(REPLICA, "ReplicaMetricsManager", "_metrics_store start_metrics_pusher"),
+    having(REPLICA, "Replica", "_metrics_manager"),
+    having(f"{_PRIVATE}.metrics_utils", "InMemoryMetricsStore", "add_metrics_point"),
+)
+
+# The checker reads these too.
+SCHEMA = (Target(f"{_PRIVATE}.utils", "validate_route_prefix"),)
+
+# These belong to no extension, and are checked when they are first needed.
+LISTS = (
+    having(HANDLE, "DeploymentHandle", "_router handle_options"),
+    having(HANDLE, "DeploymentResponse", "_fetch_future_result_async"),
+    having(ROUTER, "SingletonThreadRouter", "_asyncio_router"),
+    having(ROUTER, "AsyncioRouter", "_metrics_manager _request_router"),
+    having(ROUTER, "RouterMetricsManager", "_deployment_config"),
+)
+BUILDER = (
+    Target("ray._common.utils", "import_attr"),
+    Target(f"{_PRIVATE}.api", "call_user_app_builder_with_args_if_necessary"),
+    Target(f"{_PRIVATE}.build_app", "build_app", ("name",)),
+)
+DOCTOR = (
+    having(
+        f"{_PRIVATE}.controller",
+        "ServeController",
+        "_all_running_replicas get_app_configs get_proxies list_deployments_internal "
+        "list_serve_statuses",
+    ),
+    having(_PRIVATE, "constants", "SERVE_CONTROLLER_NAME SERVE_NAMESPACE"),
+    Target("ray._private.services", "get_ray_address_from_environment"),
+    having(COMMON, "RunningReplicaInfo", "get_actor_handle is_cross_language replica_id"),
+    having(COMMON, "ReplicaID", "unique_id"),
+    having(f"{_PRIVATE}.deployment_info", "DeploymentInfo", "ingress"),
+    having(REPLICA, "ReplicaActor", "_replica_impl"),
+    having(REPLICA, "Replica", "_metrics_manager list_outbound_deployments"),
+    having(REPLICA, "ReplicaMetricsManager", "get_num_ongoing_requests"),
+    having(REPLICA, "UserCallableWrapper", "user_callable"),
+)

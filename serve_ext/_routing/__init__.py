@@ -1,1 +1,1 @@
-"""Finds a replica with a free slot for each request, or waits for one."""
+"""Route: a request waits in its router until a replica has a free slot."""

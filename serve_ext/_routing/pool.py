@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Protocol
 
-from serve_ext._routing.policy.fair_share import LoadReport
-from serve_ext._routing.policy.replica_view import ReplicaView, Siblings
+from serve_ext._core.protocol import LoadReport
+from serve_ext._routing.replica_view import ReplicaView, Siblings
 
 # Looking through a set of replicas stops here, so that its cost does not grow with their number.
 _SCAN = 64

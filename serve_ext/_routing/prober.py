@@ -1,12 +1,14 @@
 """Asks replicas for their load or for slots. Each has one question at a time."""
 
 import asyncio
-from collections.abc import Coroutine, Hashable
+import math
+from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Protocol
 
-from serve_ext._log import contained
-from serve_ext._options import DeadlineOptions
-from serve_ext._routing.policy.fair_share import HOLD_S, LoadReport
+from serve_ext import _log
+from serve_ext._core.protocol import HOLD_S, LoadReport
+from serve_ext._core.settings import DEFAULTS
+from serve_ext._core.stats import STATS
 from serve_ext._routing.pool import NoWaitlist, Replica, ReplicaPool
 
 # A question is given up, and may be asked again, this long after its answer was due at the latest.
@@ -14,35 +16,68 @@ _ABANDON_S = 10.0
 # Granted slots that no request has claimed by then go back to the replica.
 _CLAIM_S = 0.005
 _MIN_TICK_S = 0.01
+_REPEAT_S = 60.0
 
 
-class Observer(Protocol):
-    """Hears what probing finds out, for metrics, logs and Ray's own cache."""
-
-    def probe_sent(self, deadline_s: float) -> None: ...
-
-    def probe_answered(self, latency_s: float) -> None: ...
-
-    def probe_missed(self, key: Hashable, deadline_s: float) -> None: ...
-
-    def loop_stalled(self, seconds: float) -> None: ...
-
-    def replicas_full(self, waited_s: float) -> None: ...
+class Listener(Protocol):
+    """Hears what probing finds out, for Ray's own cache."""
 
     def counted(self, key: Hashable, ongoing: int) -> None: ...
 
-    def failed(self, key: Hashable, error: BaseException) -> None: ...
+    def lost(self, key: Hashable, error: BaseException) -> bool:
+        """True if the replica has died."""
+
+
+class RoutingReport:
+    """One router's figures about probing, and its lines in the log about why requests wait."""
+
+    def __init__(self, callee: str, clock: Callable[[], float], **tags: str) -> None:
+        self.deadline_s = STATS.series("serve_ext_probe_deadline_s", **tags)
+        self.latency_ms = STATS.series("serve_ext_probe_latency_ms", **tags)
+        self._timeouts = STATS.series("serve_ext_probe_timeouts", **tags)
+        self._callee, self._clock = callee, clock
+        self._said_at: dict[str, float] = {}
+
+    def probe_missed(self, key: Hashable, deadline_s: float) -> None:
+        self._timeouts.add()
+        self._say(
+            "probes are slow",
+            f"{key} did not answer within {deadline_s:.2g} s. Its answer will still be used. "
+            "Look for blocking code on the replica's event loop, or a slow network. To wait "
+            "longer for a preferred replica, raise the deadline's initial_s and max_s.",
+        )
+
+    def loop_stalled(self, seconds: float) -> None:
+        self._say(
+            "this process's event loop stalled",
+            f"it stood still for {seconds:.2g} s, through no fault of the replicas. "
+            "Move blocking code off the loop, or give this process more CPU.",
+        )
+
+    def replicas_full(self, waited_s: float) -> None:
+        self._say(
+            "its replicas are full",
+            f"a request has waited {waited_s:.1f} s for a slot. "
+            "Add replicas, or raise max_ongoing_requests if they have capacity to spare.",
+        )
+
+    def unreachable(self, key: Hashable, error: BaseException) -> None:
+        self._say("a replica is unreachable", f"asking {key} gave {type(error).__name__}.")
+
+    def _say(self, cause: str, detail: str) -> None:
+        now = self._clock()
+        if now - self._said_at.get(cause, -math.inf) >= _REPEAT_S:
+            self._said_at[cause] = now
+            _log.warn(f"routing to {self._callee} waits because {cause}: {detail}")
 
 
 class Prober:
     """Sends one router's questions to its replicas."""
 
-    def __init__(self, pool: ReplicaPool, observer: Observer, options: DeadlineOptions) -> None:
-        self.options = options
+    def __init__(self, pool: ReplicaPool, listener: Listener, report: RoutingReport) -> None:
+        self.options, self.report = DEFAULTS.deadline, report
         self.round_trip_s = 0.0
-        self._pool = pool
-        self._loop = pool.loop
-        self._observer = observer
+        self._pool, self._loop, self._listener = pool, pool.loop, listener
 
     def probe(self, replica: Replica, unused: int = 0) -> None:
         if not replica.question:
@@ -59,12 +94,13 @@ class Prober:
             replica.question = None
             self._stop_waiting_for(replica)
             error = None if task.cancelled() else task.exception()
-            with contained("handling a replica's answer"):
+            with _log.contained("handling a replica's answer"):
                 if isinstance(error, NoWaitlist):
                     replica.has_waitlist = False
                 elif error:
                     replica.unreachable(self._loop.time())
-                    self._observer.failed(replica.key, error)
+                    if not self._listener.lost(replica.key, error):
+                        self.report.unreachable(replica.key, error)
                 self._pool.reindex(replica)
 
         replica.question = self._loop.create_task(question)
@@ -81,7 +117,7 @@ class Prober:
         options, now = self.options, self._loop.time()
         deadline_s = replica.deadline.seconds(options, now)
         stamp = replica.asked(now)
-        self._observer.probe_sent(deadline_s)
+        self.report.deadline_s.add(deadline_s)
         answer = self._loop.create_task(self._ask_load(replica, deadline_s, unused))
         latency_s, late = 0.0, False
         try:
@@ -91,7 +127,7 @@ class Prober:
                     late = True
                     replica.deadline.missed()
                     self._stop_waiting_for(replica)
-                    self._observer.probe_missed(replica.key, deadline_s)
+                    self.report.probe_missed(replica.key, deadline_s)
                 if latency_s > options.max_s + _ABANDON_S:
                     return
             report = answer.result()
@@ -100,9 +136,9 @@ class Prober:
         now = self._loop.time()
         replica.deadline.answered(options, latency_s, late, now)
         self.round_trip_s = latency_s
-        self._observer.probe_answered(latency_s)
+        self.report.latency_ms.add(1000 * latency_s)
         if replica.probed(stamp, report, now):
-            self._observer.counted(replica.key, report.ongoing)
+            self._listener.counted(replica.key, report.ongoing)
 
     async def _ask_load(self, replica: Replica, deadline_s: float, unused: int) -> LoadReport:
         # A full replica reads plain probes as a stock router's wish for a slot, so avoid those.
@@ -125,7 +161,7 @@ class Prober:
         if taken <= 2 * tick_s:
             return taken
         if taken > deadline_s:
-            self._observer.loop_stalled(taken)
+            self.report.loop_stalled(taken)
         return tick_s
 
     async def _wait_for_slots(self, replica: Replica, wants: int) -> None:
@@ -133,7 +169,7 @@ class Prober:
         patience_s = HOLD_S + self.options.max_s + _ABANDON_S
         report = await asyncio.wait_for(replica.link.ask(wants, 0), patience_s)
         replica.waitlist_answered(stamp, report, self._loop.time())
-        self._observer.counted(replica.key, report.ongoing)
+        self._listener.counted(replica.key, report.ongoing)
         if report.granted:
             self._loop.call_later(_CLAIM_S, self._give_back, replica)
 

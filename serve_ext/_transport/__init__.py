@@ -1,1 +1,1 @@
-"""Sends many requests to a replica in one actor call, and brings their answers back in groups."""
+"""Send: many requests in one actor call, at both ends."""

@@ -4,14 +4,12 @@ import asyncio
 import itertools
 import pickle
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 from contextvars import Context
 from typing import Any, Protocol
 
-from serve_ext._context import give_back
-from serve_ext._transport import family, wire
-from serve_ext._transport.family import Family
+from serve_ext._transport import wire
 
 # A message may cross a request's end on the way. Ray then still cancels that request's calls.
 _CROSSING_S = 10.0
@@ -22,7 +20,7 @@ _HELD_S = 600.0
 class Host(Protocol):
     """What Serve's replica does for a bundle."""
 
-    def handle(self, request: Any) -> AsyncGenerator[Any, None]:
+    def handle(self, request: Any, bundled: "Bundled") -> AsyncGenerator[Any, None]:
         """Yields the acknowledgement, and then the request's values."""
 
     def seal(self, value: Any) -> Any:
@@ -61,29 +59,48 @@ class _Outbox:
         return group
 
 
-class _Running:
-    """One request of a bundle, for as long as it can be cancelled."""
+class Bundled:
+    """What an actor call of its own would be to a request of a bundle.
+
+    When a caller cancels an actor call, Ray cancels the calls that it has made. A bundle is one
+    call for many requests, so each keeps its own list of them. Any thread may add to that.
+    """
 
     task: asyncio.Task[None]
 
     def __init__(self, number: int, outbox: _Outbox) -> None:
         self.number, self.outbox = number, outbox
-        self.family = Family()
-        self.has_answered = self.is_returned = False
+        # The HTTP body, if that came along, until the request takes it.
+        self.body: bytes | None = None
+        self.is_cancelled = self.has_answered = self.is_returned = False
+        # Tasks that outlive the request still have its context, and must not pile calls up.
+        self.adopts = True
+        self.children: dict[Callable[[], object], None] = {}
         # For an actor call that has taken the request over, or yet may: (the result, the error).
         self.outcome: asyncio.Future[tuple[Any, BaseException | None]] | None = None
 
-    def is_open(self) -> bool:
-        return not (self.outcome or self.family.is_cancelled)
+    def adopt(self, cancel: Callable[[], object]) -> None:
+        if self.adopts:
+            self.children[cancel] = None
 
-    def send(self) -> None:
-        """Back to its router."""
+    def release(self, cancel: Callable[[], object]) -> None:
+        self.children.pop(cancel, None)
+
+    def may_return(self) -> bool:
+        return not (self.outcome or self.is_cancelled)
+
+    def give_back(self) -> None:
+        """To its router, as its handler has not started."""
         self.is_returned = self.has_answered = True
         self.cancel()
 
     def cancel(self) -> None:
-        if not self.family.is_cancelled:
-            self.family.cancel()
+        """Calls that it makes from now on, as in a `finally`, run to their end."""
+        if not self.is_cancelled:
+            self.is_cancelled, self.adopts = True, False
+            for cancel in list(self.children):
+                self.release(cancel)
+                cancel()
             self.task.cancel()
 
 
@@ -92,7 +109,7 @@ class Receiver:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._running: dict[tuple[str, int], _Running] = {}
+        self._running: dict[tuple[str, int], Bundled] = {}
         self._open_bundles = 0
         self._held: dict[int, tuple[Any, asyncio.TimerHandle]] = {}
         self._held_keys = itertools.count()
@@ -103,7 +120,7 @@ class Receiver:
     async def serve(self, router: str, bundle: list[tuple[int, Any]]) -> AsyncIterator[bytes]:
         outbox, numbers = _Outbox(), {number for number, _ in bundle}
         for number, request in bundle:
-            running = self._running[router, number] = _Running(number, outbox)
+            running = self._running[router, number] = Bundled(number, outbox)
             running.task = asyncio.create_task(self._run(router, running, request))
         del running, request
         bundle.clear()
@@ -127,7 +144,7 @@ class Receiver:
             if running := self._running.get((router, number)):
                 running.cancel()
 
-    async def hand_over(self, router: str, number: int) -> AsyncIterator[Any]:
+    async def hand_over(self, router: str, number: int) -> AsyncGenerator[Any, None]:
         """Ends one unary request in an actor call of its own, as if it had come that way.
 
         First yields whether it can. If not, the result is on its way already.
@@ -152,12 +169,10 @@ class Receiver:
         expiry.cancel()
         return sealed
 
-    async def _run(self, router: str, running: _Running, request: Any) -> None:
+    async def _run(self, router: str, running: Bundled, request: Any) -> None:
         number, outbox = running.number, running.outbox
-        family.current.set(running.family)
-        give_back.set(running)
         try:
-            async with aclosing(self._host.handle(request)) as outputs:
+            async with aclosing(self._host.handle(request, running)) as outputs:
                 outbox.add(number, wire.ACKNOWLEDGED, acknowledgement := await anext(outputs))
                 if acknowledgement[0]:
                     # A router retries what was not acknowledged, so that must not have run.
@@ -171,7 +186,7 @@ class Receiver:
         finally:
             self._end(router, running)
 
-    def _answer(self, running: _Running, sealed: Any) -> None:
+    def _answer(self, running: Bundled, sealed: Any) -> None:
         running.has_answered = True
         if running.outcome:
             running.outcome.set_result((sealed, None))
@@ -182,7 +197,7 @@ class Receiver:
             self._held[key] = sealed, loop.call_later(_HELD_S, self.fetch, key, context=Context())
             running.outbox.add(running.number, wire.HELD, key)
 
-    def _fail(self, running: _Running, error: BaseException) -> None:
+    def _fail(self, running: Bundled, error: BaseException) -> None:
         if self._host.ends_the_actor(error):
             running.outbox.exit = error
             running.outbox.changed.set()
@@ -191,7 +206,7 @@ class Receiver:
         if running.is_returned:
             event = wire.RETURNED
         elif isinstance(error, asyncio.CancelledError):
-            event = wire.CANCELLED if running.family.is_cancelled else wire.ABORTED
+            event = wire.CANCELLED if running.is_cancelled else wire.ABORTED
         else:
             try:
                 packed = self._host.pack_error(error)
@@ -205,14 +220,14 @@ class Receiver:
             running.outcome.set_result((None, error))
         running.outbox.add(running.number, event, packed, len(packed or b""))
 
-    def _end(self, router: str, running: _Running) -> None:
-        running.family.adopts, key = False, (router, running.number)
+    def _end(self, router: str, running: Bundled) -> None:
+        running.adopts, key = False, (router, running.number)
         is_uncollected = running.outcome and not running.has_answered
-        if running.family.children or is_uncollected:
+        if running.children or is_uncollected:
             running.outcome = running.outcome if is_uncollected else None
             asyncio.get_running_loop().call_later(_CROSSING_S, self._forget, key, context=Context())
         else:
             del self._running[key]
 
     def _forget(self, key: tuple[str, int]) -> None:
-        self._running.pop(key).family.children.clear()
+        self._running.pop(key).children.clear()

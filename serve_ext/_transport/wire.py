@@ -1,13 +1,8 @@
 """What a router and a replica say to each other about bundles.
 
-FROZEN: during an upgrade the two ends may be different releases, so any change needs a new token.
-All of it is plain tuples, strings and bytes.
-
 A bundle is a list of (number, request). Its reply is a stream of groups, and a group is a pickled
 list of (number, event, detail).
 """
-
-TOKEN = "serve_ext:bundle:2"
 
 # The events of one request, in their order.
 # Its detail is (accepted, the replica's load).
@@ -25,9 +20,6 @@ CANCELLED = 4
 ABORTED = 5
 # Its handler has not started, and the replica is shutting down. The router sends it to another.
 RETURNED = 6
-
-# A router's other messages, each as (verb, the router's name, numbers).
-GREET, CANCEL, FETCH = "greet", "cancel", "fetch"
 
 # Ray sends up to 100 KiB within a message, and more by way of its object store.
 MOST_BYTES = 96 * 1024

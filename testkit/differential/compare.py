@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,8 +25,9 @@ from testkit.differential.cases import Case, Shape, draw
 from testkit.differential.journal import PATIENCE_S, Journal, until
 from testkit.differential.values import write_private_module
 
-# Stock has races of its own. What it does in any of this many runs is not a difference.
-_STOCK_RUNS = 6
+# Stock has races of its own. What it does in any of these rounds is not a difference. Some are
+# rare, such as a cancellation that finds a stream between two chunks, so a round fills a wave.
+_STOCK_ROUNDS, _RUNS_IN_A_ROUND = 6, 24
 _QUIET_S = 0.6
 # After a large value, a router would keep off bundles for most of a run.
 _PAUSE_S = 0.1
@@ -134,7 +134,7 @@ async def _compare(cluster: Cluster, names: list[str], folder: Path, waves: list
 
 async def _unexplained(stock: _Copy, first: list[Run], ours: _Copy, runs: list[Run]) -> list[str]:
     on_stock = {id(run): [other] for run, other in zip(runs, first, strict=True)}
-    for attempt in range(1, _STOCK_RUNS + 1):
+    for attempt in range(1, _STOCK_ROUNDS + 1):
         lines, stock_lines, odd = ours.lines(), stock.lines(), {}
         for run in runs:
             possible = [other.observed(stock_lines) for other in on_stock[id(run)]]
@@ -145,9 +145,10 @@ async def _unexplained(stock: _Copy, first: list[Run], ours: _Copy, runs: list[R
                     if value != possible[0][key]
                 )
         runs = [run for run in runs if id(run) in odd]
-        if not runs or attempt == _STOCK_RUNS:
+        if not runs or attempt == _STOCK_ROUNDS:
             break
-        for run, other in zip(runs, await stock.run([run.case for run in runs]), strict=True):
+        again = runs * max(1, _RUNS_IN_A_ROUND // len(runs) if attempt > 1 else 1)
+        for run, other in zip(again, await stock.run([run.case for run in again]), strict=True):
             on_stock[id(run)].append(other)
         await asyncio.sleep(_QUIET_S)
     return [f"{replace(run.case, journal='')}{odd[id(run)]}" for run in runs]
@@ -165,11 +166,6 @@ async def _miscounted(stock: _Copy, ours: _Copy) -> list[str]:
 
 def _pause_briefly() -> None:
     sender._PAUSE_S = _PAUSE_S
-
-
-def _bundled() -> int:
-    seen = sys.modules["serve_ext._ray.bundles"].snapshot()
-    return round(seen["count"] * seen["mean_size"]) if seen else 0
 
 
 @contextmanager
@@ -206,5 +202,6 @@ def compare(cluster: Cluster, seed: int, waves: int) -> Report:
             for actor in (*replicas, *actors.proxies().values()):
                 actors.inside(actor, _pause_briefly)
             differences = asyncio.run(_compare(cluster, names, folder, drawn))
-            bundled = sum(actors.inside(replica, _bundled) for replica in replicas)
+            rows = (row for each in replicas for row in actors.stats(each, "serve_ext_bundle_size"))
+            bundled = int(sum(row["total"] for row in rows))
     return Report(sum(map(len, drawn)), bundled, [f"{shape}: {each}" for each in differences])

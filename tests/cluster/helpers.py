@@ -1,6 +1,5 @@
 import os
 import subprocess
-import sys
 
 import pytest
 import requests
@@ -36,14 +35,7 @@ def proxies():
 
 def routers_in(actor, app="default"):
     """The routers to that app which the plugin has attached to in that process."""
-
-    def look():
-        module = sys.modules.get("serve_ext._ray.router")
-        return [
-            each for each in (module.snapshot() if module else ()) if each["application"] == app
-        ]
-
-    return actors.inside(actor, look)
+    return [each for each in actors.stats(actor, "router") if each["application"] == app]
 
 
 def post(cluster, body=None, path="/", timeout=60):

@@ -37,10 +37,10 @@ def got(response):
 
 
 def terms_here():
-    from serve_ext._admission import scope
-    from serve_ext._admission.policy.terms import PRIORITIES
 
-    return [serve_ext.time_left(), PRIORITIES[scope.terms().priority]]
+    from serve_ext._core.request import PRIORITIES, terms_in_force
+
+    return [serve_ext.time_left(), PRIORITIES[terms_in_force().priority]]
 
 
 class Stage:
@@ -61,16 +61,18 @@ class Stage:
         return [[terms_here()]] * len(items)
 
 
-def carried(seen):
+def carried(call):
     """The budget at the first stage and the priority, if they reached the batch handler whole."""
+    start, seen = time.monotonic(), call()
+    took_s = time.monotonic() - start
     left, priorities = zip(*seen, strict=True)
     assert len(seen) == 4
     assert len(set(priorities)) == 1
     if left[0] is None:
         assert set(left) == {None}
         return None, priorities[0]
-    # The budgets are far apart, and no slow machine uses up this much of one.
-    assert left[0] - 50 < left[-1] < left[0] - 0.59
+    # It has lost the three stages' 0.2 s each, to the millisecond, and no more than the call took.
+    assert 0.597 <= left[0] - left[-1] <= took_s
     return round(left[0], -2), priorities[0]
 
 
@@ -82,17 +84,20 @@ def test_each_source_of_a_budget_and_a_priority_reaches_the_last_of_three_stages
     handle = serve.run(deployment(Stage, bundle, name="First").bind(middle))
 
     def by_http(**headers):
-        return carried(requests.get(cluster.url, headers=headers, timeout=60).json())
+        return carried(lambda: requests.get(cluster.url, headers=headers, timeout=60).json())
 
-    assert carried(got(handle.remote())) == by_http() == (None, "normal")
+    assert carried(lambda: got(handle.remote())) == by_http() == (None, "normal")
     with serve_ext.request(priority="high", timeout_s=300):
-        assert carried(got(handle.remote())) == (300, "high")
+        assert carried(lambda: got(handle.remote())) == (300, "high")
     assert by_http(**{TIMEOUT: "200", PRIORITY: "Low"}) == (200, "low")
     assert by_http(**{TIMEOUT: "soon", PRIORITY: "high"}) == (None, "normal")
     with grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
         call = serve_pb2_grpc.UserDefinedServiceStub(channel).__call__
-        answer = call(serve_pb2.UserDefinedMessage(), timeout=400, metadata=[(PRIORITY, "low")])
-    assert carried(json.loads(answer.greeting)) == (400, "low")
+        message, how = (
+            serve_pb2.UserDefinedMessage(),
+            {"timeout": 400, "metadata": [(PRIORITY, "low")]},
+        )
+        assert carried(lambda: json.loads(call(message, **how).greeting)) == (400, "low")
 
 
 @pytest.mark.slow
@@ -185,8 +190,8 @@ def gates(tmp_path):
 
 
 def waiting_in_routers():
-    module = sys.modules["serve_ext._admission.adapter.router"]
-    return sum(manager.num_queued_requests for manager in list(module._attached))
+    rows = sys.modules["serve_ext._core.stats"].STATS.snapshot()
+    return sum(row["queued"] for row in rows if row["name"] == "router")
 
 
 def queue_up(handle, names):
@@ -238,9 +243,8 @@ def test_requests_that_need_a_replica_of_their_own_are_ordered_too(cluster, gate
     queued = queue_up(handle, [*(f"low{n}" for n in range(8)), "high"])
     gates.open()
     assert all(map(got, queued))
-    assert len(gates.log()) == 10
-    # Ray was already seeking a replica for two.
-    assert gates.log().index("high") <= 4
+    # A replica was already being sought for two.
+    assert gates.log() == ["first", "low0", "low1", "high", *(f"low{n}" for n in range(2, 8))]
 
 
 @pytest.mark.smoke
@@ -388,9 +392,8 @@ def test_dispatch_and_broadcast_keep_the_budget_and_count_once(cluster, gates, w
             return await chosen.dispatch(selection, argument)
 
     def counted():
-        from serve_ext._ray import load
-
-        sample = load.snapshot()["sample"]
+        rows = sys.modules["serve_ext._core.stats"].STATS.snapshot()
+        (sample,) = (row["sample"] for row in rows if row["name"] == "load")
         return sample["offered"], sample["begun"]
 
     handle = serve.run(deployment(Both).bind(gates.folder))

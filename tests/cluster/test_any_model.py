@@ -126,9 +126,10 @@ def test_the_window_counts_tokens_and_list_items_and_a_blocked_loop_is_named(clu
     assert report["max_ongoing_requests"] == {"value": 64, "set_by": "serve_ext"}
     assert report["batches"][0]["blocked_ms"] >= 200
     assert "`def tokens`" in report["advice"]
-    assert window()[1] == "batch size"
+    assert (window()[0] >= 40, window()[1]) == (True, "batch size")
     assert max(handle.many.remote(400).result()) == 20
-    assert window()[1] == "list items"
+    # One such request fills a batch by itself.
+    assert window()[0] == 5
 
 
 def test_the_example_serves_openais_client(cluster):

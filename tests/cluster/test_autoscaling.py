@@ -79,12 +79,12 @@ def needed():
     """What the controller's policy makes of its reports, and the metrics that it has."""
 
     def look(actor):
-        from serve_ext._autoscaling.policy import replicas
+        from serve_ext._autoscaling import capacity
 
         apps = actor.autoscaling_state_manager._app_autoscaling_states
         state = apps["default"]._deployment_autoscaling_states[DeploymentID("Model", "default")]
         seen = state._policy.__wrapped__._load
-        return seen and "mine" in state._get_raw_custom_metrics() and replicas.needed(seen, 0.7)
+        return seen and "mine" in state._get_raw_custom_metrics() and capacity.needed(seen, 0.7)
 
     return ray.get(controller().__ray_call__.remote(look)) or 0
 

@@ -251,7 +251,7 @@ def test_nothing_hangs_over_http(cluster):
 
 @pytest.mark.slow
 def test_a_lone_client_stops_waiting(cluster):
-    handle = serve.run(apps.batched(lambda items: 0, wait_s=0.1), name="lone", route_prefix=None)
+    handle = serve.run(apps.batched(lambda items: 0), name="lone", route_prefix=None)
     for _ in range(20):
         together(handle, [0])
     tags = ('reason="quiet"', 'application="lone"')

@@ -21,8 +21,8 @@ from ray.serve.generated import serve_pb2, serve_pb2_grpc
 from starlette.responses import StreamingResponse
 
 import serve_ext
-from serve_ext._transport.adapter import result
-from testkit.actors import inside, replicas
+from serve_ext._ray.bundles import result
+from testkit.actors import inside, replicas, stats
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
 from testkit.differential.journal import until
@@ -40,12 +40,8 @@ def deployment(bundle, **options):
 
 
 def bundles_at(name, app="default"):
-    def count():
-        from serve_ext._ray import bundles
-
-        return (bundles.snapshot() or {"count": 0})["count"]
-
-    return sum(inside(each, count) for each in replicas(name, app))
+    rows = (row for each in replicas(name, app) for row in stats(each, "serve_ext_bundle_size"))
+    return sum(row["count"] for row in rows)
 
 
 def warm(call, bundle, *names):

@@ -35,7 +35,7 @@ def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
     assert min(batch["model_ms"], batch["queue_ms"]) > 0 <= ours["router_wait_ms"]
     assert (stock["plugin"]["active"], stock["max_ongoing_requests"]["set_by"]) == ([], "default")
     assert "Set max_ongoing_requests=16" in stock["advice"]
-    assert not inside(replicas("Model", "stock")[0], lambda: "serve_ext._registry" in sys.modules)
+    assert not inside(replicas("Model", "stock")[0], lambda: "serve_ext._activation" in sys.modules)
 
     with faults.frozen(inside(replicas("Model")[0], os.getpid)):
         process = doctor()

@@ -16,7 +16,7 @@ from ray.serve._private.replica_result import ActorReplicaResult
 from ray.serve.exceptions import BackPressureError
 
 from serve_ext._hooks import wrap
-from serve_ext._routing.policy.replay import KEPT_BYTES
+from serve_ext._routing.replay import KEPT_BYTES
 from testkit import apps, faults, load
 from testkit.actors import inside, replicas
 from testkit.cluster import metrics, wait_until

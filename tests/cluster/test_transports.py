@@ -13,7 +13,7 @@ from ray.serve.exceptions import BackPressureError
 from ray.serve.generated import serve_pb2, serve_pb2_grpc
 from ray.serve.handle import DeploymentHandle
 
-from serve_ext._routing.policy.replay import KEPT_BYTES
+from serve_ext._routing.replay import KEPT_BYTES
 from testkit import faults
 from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT

@@ -17,20 +17,15 @@ from ray.serve.exceptions import BackPressureError
 
 import serve_ext
 from testkit import apps, load
-from testkit.actors import inside, replicas
+from testkit.actors import replicas, stats
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
 from tests.cluster.helpers import HAPROXY, post
 
 
 def window(deployment="Model", replica=0):
-    def look():
-        from serve_ext._ray import windows
-
-        return windows.snapshot()
-
-    found = inside(replicas(deployment)[replica], look)
-    return found and (found["value"], found["bounded_by"])
+    rows = stats(replicas(deployment)[replica], "window")
+    return next(((row["value"], row["bounded_by"]) for row in rows), None)
 
 
 def outcomes(handle, count):

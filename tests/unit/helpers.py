@@ -4,6 +4,8 @@ import functools
 import pytest
 from ray.serve import context
 
+from serve_ext._batching.tuner import Allowance
+from serve_ext._ray.batching import ServeHost
 from testkit.simulation import on_virtual_clock
 
 
@@ -54,3 +56,8 @@ def logged(function):
         return await function(*args)
 
     return wrapper
+
+
+def allow(mocker, **allowance):
+    """Batch queues see a replica that allows this."""
+    mocker.patch.object(ServeHost, "allowance", lambda host, loop: Allowance(**allowance))

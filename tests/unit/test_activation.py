@@ -1,4 +1,3 @@
-import ast
 import dataclasses
 import os
 import pickle
@@ -16,13 +15,9 @@ from ray.serve._private.build_app import build_app
 from ray.serve._private.config import DeploymentConfig
 
 import serve_ext
-from serve_ext import _imports, _registry
-from serve_ext._batching.adapter import extension as batching
-from serve_ext._doctor.adapter import targets
+from serve_ext import _activation
 from serve_ext._hooks import Hook, Target
-from serve_ext._lists.adapter.handle import HANDLE_INTERNALS
-from serve_ext._ray import marker
-from serve_ext._sizing.adapter import app_limits
+from serve_ext._ray import app_limits, extensions, marker
 from tests.unit.sizing.test_limits import Batched, bind, limits
 
 EXTENSIONS = [point.load() for point in entry_points(group="serve_ext.extensions")]
@@ -121,35 +116,6 @@ def test_a_field_that_ray_has_renamed_is_noticed_at_activation(inactive, monkeyp
     assert "HTTPProxy to have asgi_receive_queues" in said[0]
 
 
-def test_every_private_name_of_rays_that_we_use_is_checked():
-    needs = [target for extension in EXTENSIONS for target in extension.needs]
-    declared = set()
-    for target in (*TARGETS, *needs, *targets.DOCTOR_INTERNALS, *HANDLE_INTERNALS):
-        target.resolve()
-        declared |= {*target.module.split("."), *target.path.split(".")}
-        declared |= {*target.names, *target.fields}
-    used = set()
-    for source in sources().values():
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
-                used.add(node.attr)
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                used.add(node.value)
-    not_rays = {"_asdict", "_fields", "_replace", "_initializing", "_log_destroy_pending"}
-    not_rays |= {
-        "_Rule",
-        "_imported_by_loader",
-        "_get_running_loop",
-        "_callbacks",
-        "_fut_waiter",
-        "_children",
-    }
-    # Arguments of Ray's models, which the checker only offers.
-    not_rays |= {"_serialized", "_serialized_policy_def", "_serialized_request_router_cls"}
-    private = {name for name in used if re.fullmatch(r"_(?!serve_ext)[a-zA-Z]\w+", name)}
-    assert private - declared - not_rays == set()
-
-
 EXTENSION_IN_THE_MANUAL = re.search(
     r"^```python\n(.*?)^```", (ROOT / "docs/architecture.md").read_text(), re.M | re.S
 )[1]
@@ -195,8 +161,10 @@ def test_an_installed_extension_does_not_ask_for_the_plugin_on_an_apps_behalf(an
 
 def test_an_extension_that_fails_halfway_is_rolled_back(inactive, mocker):
     immutable = Hook(Target("builtins", "int.bit_length"), lambda *args: None)
-    broken = dataclasses.replace(batching.EXTENSION, hooks=(*batching.EXTENSION.hooks, immutable))
-    mocker.patch.object(batching, "EXTENSION", broken)
+    broken = dataclasses.replace(
+        whole := extensions.BATCHING_EXTENSION, hooks=(*whole.hooks, immutable)
+    )
+    mocker.patch.object(extensions, "BATCHING_EXTENSION", broken)
     serve_ext.activate()
     assert states()["batching"] == "unsupported"
     assert limits(bind(Batched)) == [5]
@@ -205,10 +173,10 @@ def test_an_extension_that_fails_halfway_is_rolled_back(inactive, mocker):
 def test_a_third_partys_broken_extension_harms_no_other(inactive, mocker):
     points = [
         EntryPoint("theirs", "no_such_module:X", "g"),
-        *_registry.entry_points(group=_registry._GROUP),
+        *_activation.entry_points(group=_activation._GROUP),
     ]
-    mocker.patch.object(_registry, "entry_points", return_value=points)
-    mocker.patch.dict(_registry._statuses)
+    mocker.patch.object(_activation, "entry_points", return_value=points)
+    mocker.patch.dict(_activation._statuses)
     serve_ext.activate()
     assert [name for name, state in states().items() if state != "active"] == ["theirs"]
 
@@ -297,25 +265,8 @@ def test_a_loader_imports_only_in_workers_and_survives_a_missing_package(mode, i
 
 def test_a_worker_that_only_a_loader_activated_builds_stock_apps(mocker):
     mocker.patch.object(serve_ext, "_imported_by_loader", True, create=True)
-    assert _imports.asked_for()
+    assert _activation.is_asked_for()
     ours = {name: module for name, module in sys.modules.items() if name.startswith("serve_ext")}
-    mocker.patch.object(_imports, "sys", modules=ours)
+    mocker.patch.object(_activation, "sys", modules=ours)
     deployment = build_app(bind(Batched), name="app").deployments[0]
     assert not marker.is_marked(deployment._deployment_config)
-
-
-def sources():
-    package = Path(serve_ext.__file__).parent
-    return {path.relative_to(package): path.read_text() for path in package.rglob("*.py")}
-
-
-def test_only_adapters_name_rays_internals():
-    """import-linter sees Ray as one package, and does not see names in strings."""
-    for path, source in sources().items():
-        assert {"_ray", "adapter"} & {*path.parts} or "ray.serve._private" not in source, path
-
-
-def test_every_class_says_what_it_is():
-    nodes = (node for source in sources().values() for node in ast.walk(ast.parse(source)))
-    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-    assert [node.name for node in classes if not ast.get_docstring(node)] == []

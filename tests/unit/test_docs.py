@@ -1,5 +1,6 @@
 """The examples in the manual run, and its tables match the code."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import pytest
 import ray
 
 from serve_ext._cli import main
-from serve_ext._finding import SEVERITIES
-from serve_ext._options import Options
+from serve_ext._core.finding import SEVERITIES
+from serve_ext._core.settings import DEFAULTS
+from serve_ext._core.stats import METRICS
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -25,9 +27,13 @@ def blocks(language):
 @pytest.mark.parametrize("source", blocks("python"))
 def test_python_examples(source, mocker):
     mocker.patch("ray.serve.api.RAY_SERVE_FORCE_LOCAL_TESTING_MODE", True)
-    names = {"__name__": "example"}
-    exec(source, names)  # Most examples assert their own result.
-    assert names.keys() & {"serve_ext", "EXTENSION"}
+    # What shows that an example is right is its own assertion, which must be reached.
+    tree, checked = ast.parse(source), []
+    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Assert)):
+        node.test = ast.Call(ast.Name("_checked", ast.Load()), [node.test], [])
+    names = {"__name__": "example", "_checked": lambda value: checked.append(value) or value}
+    exec(compile(ast.fix_missing_locations(tree), "example", "exec"), names)
+    assert checked
 
 
 @pytest.mark.parametrize("text", [*blocks("yaml"), (ROOT / "examples/rayservice.yaml").read_text()])
@@ -53,16 +59,17 @@ def test_every_code_option_and_metric_is_listed():
         dict(re.findall(r"\| `([a-z-]+)` \| (error|warning) ", PAGES["check.md"].read_text()))
         == SEVERITIES
     )
-    options = {
-        f"{name}.{key}" for name, section in vars(Options()).items() for key in vars(section)
-    }
+    options = {f"{name}.{key}" for name, section in DEFAULTS for key, _ in section}
     assert set(re.findall(r"\| `(\w+\.\w+)` ", PAGES["options.md"].read_text())) == options
-    source = "".join(path.read_text() for path in ROOT.glob("serve_ext/*/adapter/metrics.py"))
     listed = re.findall(r"\| `(serve_ext_\w+)` ", PAGES["operations.md"].read_text())
-    assert set(listed) == set(re.findall(r'"(serve_ext_\w+)"', source))
+    assert set(listed) == {name for name in METRICS if name.startswith("serve_ext")}
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

@@ -7,8 +7,8 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import RequestRouter
 
 import serve_ext
-from serve_ext._options import DeadlineOptions, Options, parse
-from serve_ext._ray.stored_options import LastGood
+from serve_ext._core.settings import DeadlineSettings, Settings
+from serve_ext._ray.profile import settings_of
 
 
 class Strict(RequestRouter):
@@ -49,12 +49,9 @@ def test_bad_options_fail_at_once_with_the_key_and_the_remedy(given, message):
         serve_ext.options(**given)
 
 
-def test_rays_variables_set_the_defaults(monkeypatch):
-    assert parse(None).deadline == DeadlineOptions(0.1, 2, 1.0, True)
-    monkeypatch.setenv("RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S", "0.3")
-    monkeypatch.setenv("RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S", "7")
-    assert parse({}).deadline == DeadlineOptions(initial_s=0.3, max_s=7)
-    assert parse({"deadline": {"initial_s": 9}}).deadline == DeadlineOptions(initial_s=9, max_s=9)
+def test_rays_own_deadlines_are_the_defaults():
+    assert DeadlineSettings().over(0.3, 7) == DeadlineSettings(initial_s=0.3, max_s=7)
+    assert DeadlineSettings(initial_s=9).over(0.3, 7) == DeadlineSettings(initial_s=9, max_s=9)
 
 
 def test_options_merge_and_keep_the_users_router_config():
@@ -76,7 +73,7 @@ def test_a_later_router_config_keeps_the_options_that_it_does_not_name(later, ma
     original = serve_ext.options(deadline={"max_s": 5, "multiplier": 3})(deployment())
     kwargs = {"serve_ext": later} if later else {}
     changed = original.options(request_router_config={"request_router_kwargs": kwargs})
-    deadline = LastGood().update("name", changed._deployment_config).deadline
+    deadline = settings_of("name", changed._deployment_config).deadline
     assert (deadline.max_s, deadline.multiplier) == (max_s, multiplier)
 
 
@@ -103,11 +100,11 @@ def test_options_written_by_hand_are_checked_at_build_time():
 
 
 def test_at_run_time_bad_options_are_logged_once_and_change_nothing(said):
-    options = LastGood()
+    last = None
     for max_s in (5, "long", "long"):
         section = {"request_router_kwargs": {"serve_ext": {"deadline": {"max_s": max_s}}}}
         config = deployment(request_router_config=section)._deployment_config
-        assert options.update("Model", config).deadline.max_s == 5
+        assert (last := settings_of("Model", config, last)).deadline.max_s == 5
     assert len(said) == 1
 
 
@@ -124,8 +121,8 @@ def test_what_a_later_release_wrote_is_logged_once_and_the_rest_applies(later, s
     section = {"request_router_kwargs": {"serve_ext": {"deadline": {"max_s": 5}, **later}}}
     written = deployment(request_router_config=section)
     for _ in range(2):
-        options = LastGood().update("Model", written._deployment_config)
-        assert options == Options(DeadlineOptions(max_s=5))
+        options = settings_of("Model", written._deployment_config)
+        assert options == Settings(deadline={"max_s": 5})
     assert ["teleport" in line for line in said] == [True]
     with pytest.raises(ValueError, match="teleport"):
         build_app(written.bind(), name="a")
@@ -137,8 +134,8 @@ def test_stacked_options_are_judged_together(order):
     for part in [{"max_s": 0.05}, {"initial_s": 0.01}][::order]:
         stacked = serve_ext.options(deadline=part)(stacked)
     (built,) = build_app(stacked.bind(), name="a").deployments
-    assert LastGood().update("a", built._deployment_config).deadline == DeadlineOptions(
-        0.01, 2, 0.05
+    assert settings_of("a", built._deployment_config).deadline == DeadlineSettings(
+        initial_s=0.01, max_s=0.05
     )
 
     alone = serve_ext.options(deadline={"max_s": 0.05})(deployment())

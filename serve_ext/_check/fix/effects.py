@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
 from functools import reduce
 from typing import Any
 
 from serve_ext._check.places import Path
 from serve_ext._check.tree import Node
-from serve_ext._config.adapter import schema as ray_schema
-from serve_ext._options import KEY, Options
+from serve_ext._core.settings import DEFAULTS, KEY
+from serve_ext._ray import schema as ray_schema
 
 
 def describe(root: Node, source: Path, target: Path, added: str | None) -> str:
@@ -45,7 +44,7 @@ def _default(path: Path) -> str:
     *outer, key = (step for step in path if isinstance(step, str))
     holder = outer[-1] if outer else "config" if len(path) == 1 else "applications"
     if outer[-2:-1] == [KEY]:
-        defaults = asdict(Options()).get(holder, {})
+        defaults = DEFAULTS.model_dump().get(holder, {})
     else:
         name = (
             "deployment" if holder == "deployment_config" else ray_schema.LISTS.get(holder, holder)

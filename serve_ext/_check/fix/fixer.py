@@ -13,7 +13,7 @@ from serve_ext._check.fix.effects import describe
 from serve_ext._check.locate import Config
 from serve_ext._check.places import Path
 from serve_ext._check.source import Edit, Source
-from serve_ext._finding import INCOMPLETE, Finding
+from serve_ext._core.finding import INCOMPLETE, Finding
 
 # A finding, with the config that it is in, if any.
 Found = tuple[Finding, Config | None]

@@ -1,6 +1,5 @@
 """Carries edits back to a file's own bytes, and replaces the file safely."""
 
-import codecs
 import difflib
 import errno
 import json
@@ -12,25 +11,15 @@ from bisect import bisect_left
 from contextlib import suppress
 
 from serve_ext._check.fix.fixer import applied
-from serve_ext._check.source import Edit
+from serve_ext._check.source import Edit, text_of
 from serve_ext._terminal import printable
 
 _LINE_BREAK = re.compile(r"\r\n?|\n")
-# Codecs that keep a byte-order mark as a character, so that it is written back as it was.
-_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 def edited(data: bytes, passes: list[list[Edit]]) -> bytes:
     """The edits were made to the text without a byte-order mark, and with plain line ends."""
-    mark = next((each for each in _BY_MARK if data.startswith(each)), b"")
-    codec = _BY_MARK.get(mark) or json.detect_encoding(data)
-    text = data[len(mark) :].decode(codec)
+    text = text_of(data)
     for edits in passes:
         pairs = [match.start() - count for count, match in enumerate(re.finditer("\r\n", text))]
         in_place = []
@@ -39,7 +28,10 @@ def edited(data: bytes, passes: list[list[Edit]]) -> bytes:
             near = _LINE_BREAK.search(text, start) or _LINE_BREAK.search(text)
             in_place.append(Edit(start, end, new.replace("\n", near[0] if near else "\n")))
         text = applied(text, in_place)
-    return mark + text.encode(codec)
+    codec = json.detect_encoding(data)
+    # Python would write a byte-order mark in this machine's order, and not in the file's.
+    is_swapped = not data.startswith("".encode(codec))
+    return f"\ufeff{text}".encode(f"{codec}-be") if is_swapped else text.encode(codec)
 
 
 def diff(name: str, before: bytes, after: bytes) -> str:

@@ -4,13 +4,12 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from serve_ext._check.python.keys import Keys, known_as, offset_of, section_of
+from serve_ext._check.python.keys import Keys, known_as, offset_of, schema_with, section_of
 from serve_ext._check.python.model import App, Deployment, Made, Module, Spot
 from serve_ext._check.python.names import UNKNOWN, Definition, Names
 from serve_ext._check.source import Source
-from serve_ext._config.adapter import schema as ray_schema
-from serve_ext._options import KEY
-from serve_ext._sizing.policy.limits import BatchShape
+from serve_ext._core.settings import KEY
+from serve_ext._deploy.limits import BatchShape
 
 _BATCH_SETTINGS = (
     "max_batch_size",
@@ -162,7 +161,7 @@ class Maker:
         name = known_as(self._names, call.func if call else decorator)
         if name not in ("serve.batch", "serve_ext.batch"):
             return None
-        values = dict(ray_schema.load_for_python(name).sections["batch"].defaults)
+        values = dict(schema_with(name).sections["batch"].defaults)
         values |= self._names.keywords(call) if call else {}
         size, _, concurrent, size_fn = map(values.get, _BATCH_SETTINGS)
         if UNKNOWN in values or (call and call.args) or not type(size) is type(concurrent) is int:

@@ -1,18 +1,18 @@
 """Judges an app's settings together, with those of its YAML laid over them, as a deploy would."""
 
+import graphlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from serve_ext import _options
 from serve_ext._check.python.model import App, Deployment, Spot
 from serve_ext._check.python.names import UNKNOWN
 from serve_ext._check.source import Source
 from serve_ext._check.tree import Node
-from serve_ext._config.adapter import schema as ray_schema
-from serve_ext._config.policy import scaling
-from serve_ext._finding import Finding
-from serve_ext._sizing.policy import limits
+from serve_ext._core.finding import Finding
+from serve_ext._core.settings import KEY, Settings, salvage
+from serve_ext._deploy import limits, scaling
+from serve_ext._ray import schema as ray_schema
 
 _LIMIT, _SCALING = "max_ongoing_requests", "autoscaling_config"
 # So many that nothing is found wanting.
@@ -22,7 +22,7 @@ _PLENTY = 10**9
 def judge(
     app: App, has_plugin: bool, config: tuple[Source, Node] | None = None
 ) -> Iterator[tuple[Spot, Finding]]:
-    apps = list(_callees_first(app, set()))
+    apps = list(_callees_first(app))
     deployments = {each: each.deployment for each in apps}
     if config:
         yield from _lay_over(deployments, *config)
@@ -50,19 +50,20 @@ def judge(
                 yield at_scaling, Finding("default-target", remark.message)
         for finding in _of_scaling(deployment, is_final=config is not None):
             yield (
-                deployment.spots.get(_options.KEY, at_scaling)
+                deployment.spots.get(KEY, at_scaling)
                 if finding.code == "invalid-option"
                 else at_scaling,
                 finding,
             )
 
 
-def _callees_first(app: App, seen: set[App]) -> Iterator[App]:
-    if app not in seen:
-        seen.add(app)
-        for callee in app.callees:
-            yield from _callees_first(callee, seen)
-        yield app
+def _callees_first(app: App) -> Iterable[App]:
+    calls, unseen = {}, [app]
+    while unseen:
+        if (each := unseen.pop(0)) not in calls:
+            calls[each] = each.callees
+            unseen += each.callees
+    return graphlib.TopologicalSorter(calls).static_order()
 
 
 def _lay_over(
@@ -103,8 +104,8 @@ def _setting(deployment: Deployment, key: str, default: Any = None) -> Any:
     return deployment.settings.get(key, deployment.settings.get(UNKNOWN, default))
 
 
-def _options_of(deployment: Deployment) -> _options.Options:
-    return _options.salvage(deployment.our_options(), _options.Options())[0]
+def _options_of(deployment: Deployment) -> Settings:
+    return salvage(deployment.our_options())[0]
 
 
 def _node(name: str, deployment: Deployment, calls: list[str]) -> limits.Node:
@@ -139,5 +140,5 @@ def _of_scaling(deployment: Deployment, is_final: bool) -> Iterator[Finding]:
         policy = autoscaling.get("policy") if is_known else None
         function = policy.get("policy_function") if isinstance(policy, dict) else policy
         has_policy = function is not None and function != ray_schema.DEFAULT_POLICY
-        if why := _options.scaling_conflict(not is_off, has_policy and policy is not UNKNOWN):
+        if why := scaling.conflict(not is_off, has_policy and policy is not UNKNOWN):
             yield Finding("invalid-option", why)

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from serve_ext import _options
+from serve_ext import _api
 from serve_ext._check.python.names import UNKNOWN, Entries, Names
 from serve_ext._check.source import Source
-from serve_ext._config.adapter import schema as ray_schema
-from serve_ext._config.policy.keys import Schema, explain
-from serve_ext._finding import Finding
+from serve_ext._core import settings
+from serve_ext._core.finding import Finding
+from serve_ext._deploy.keys import Schema, explain
+from serve_ext._ray import schema as ray_schema
 
 _CLASSES = {
     model.__name__: name
@@ -50,7 +51,7 @@ class Keys:
         if is_deployment:
             yield from self._section(ray_schema.load_for_python(), "deployment", call)
         elif name in ("serve.batch", "serve_ext.batch"):
-            yield from self._section(ray_schema.load_for_python(name), "batch", call)
+            yield from self._section(schema_with(name), "batch", call)
         elif name == "serve_ext.options":
             yield from self._ours(call)
         elif section := section_of(self._names, call):
@@ -68,7 +69,7 @@ class Keys:
                 elif finding := explain(schema, name, key, names.value(value)):
                     yield self._at(where, finding)
             elif key == "request_router_kwargs" and names.is_dict(value):
-                if ours := self._entries(value).get(_options.KEY):
+                if ours := self._entries(value).get(settings.KEY):
                     yield from self._ours(ours[1]) if names.is_dict(ours[1]) else ()
             # A config class is judged where it is called.
             elif key in section.children and names.is_dict(value):
@@ -76,7 +77,7 @@ class Keys:
 
     def _ours(self, node: ast.AST) -> Iterator[Finding]:
         values = self._names.keywords(node)
-        for problem in _options.problems_of_a_part(values):
+        for problem in settings.problems_of_a_part(values):
             if UNKNOWN in problem.keys:
                 continue
             where, inner, value = node, node, values
@@ -93,4 +94,9 @@ class Keys:
 
 
 def _batch_keys() -> frozenset[str]:
-    return ray_schema.load_for_python("serve_ext.batch").sections["batch"].keys
+    return schema_with("serve_ext.batch").sections["batch"].keys
+
+
+def schema_with(decorator: str) -> Schema:
+    """Ray's schema for Python, with the parameters of this batch decorator."""
+    return ray_schema.load_for_python(None if decorator == "serve.batch" else _api.batch)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from serve_ext._check.python.names import UNKNOWN
 from serve_ext._check.source import Source
-from serve_ext._finding import Finding
-from serve_ext._options import KEY, merged
-from serve_ext._sizing.policy.limits import BatchShape
+from serve_ext._core.finding import Finding
+from serve_ext._core.settings import KEY, merged
+from serve_ext._deploy.limits import BatchShape
 
 
 class Spot(NamedTuple):

@@ -12,7 +12,7 @@ from serve_ext._check.python.model import App, Made, Module
 from serve_ext._check.python.names import Names
 from serve_ext._check.source import MAX_BYTES, Source, too_large, unreadable
 from serve_ext._check.tree import Node
-from serve_ext._finding import Finding
+from serve_ext._core.finding import Finding
 
 
 class Project:

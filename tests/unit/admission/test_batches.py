@@ -11,10 +11,11 @@ from ray import serve
 from ray.serve.exceptions import BackPressureError
 
 import serve_ext
-from serve_ext._admission import scope
-from serve_ext._admission.adapter import ingress, metadata
-from serve_ext._admission.policy.terms import HIGH, LOW, NORMAL, Terms, from_wire, on_arrival
-from serve_ext._options import AdmissionOptions
+from serve_ext._core import protocol
+from serve_ext._core.request import HIGH, LOW, NORMAL, Terms, enter, terms_in_force, with_terms
+from serve_ext._core.settings import AdmissionSettings
+from serve_ext._ray.metadata import request_of
+from serve_ext._ray.proxy import http_terms
 from testkit.simulation import now
 from tests.unit.helpers import in_request, outcomes, virtual
 
@@ -35,7 +36,7 @@ def under(call, *args, budget_s=math.inf, priority=NORMAL, shed=False):
     """As a request that has come with these terms."""
 
     async def run():
-        scope.current.set(scope.Scope(Terms(now() + budget_s, priority, shed)))
+        enter(with_terms(Terms(now() + budget_s, priority, shed)))
         return await call(*args)
 
     return asyncio.ensure_future(run())
@@ -151,7 +152,7 @@ async def test_a_handler_has_the_loosest_terms_of_its_batch_and_its_tasks_do_not
     @serve.batch(max_batch_size=2)
     async def handler(items):
         tasks.append(asyncio.ensure_future(later()))
-        return [(serve_ext.time_left(), scope.terms().priority)] * len(items)
+        return [(serve_ext.time_left(), terms_in_force().priority)] * len(items)
 
     both = under(handler, 1, budget_s=5, priority=HIGH), under(handler, 2, budget_s=9, priority=LOW)
     assert await asyncio.gather(*both) == [(9, HIGH)] * 2
@@ -179,9 +180,9 @@ async def test_blocks_nest_and_never_extend_a_budget():
     with serve_ext.request(priority="low", timeout_s=2):
         await asyncio.sleep(0.5)
         with serve_ext.request(timeout_s=10):
-            assert (serve_ext.time_left(), scope.terms().priority) == (1.5, LOW)
+            assert (serve_ext.time_left(), terms_in_force().priority) == (1.5, LOW)
         with serve_ext.request(priority="high", timeout_s=1):
-            assert (serve_ext.time_left(), scope.terms().priority) == (1, HIGH)
+            assert (serve_ext.time_left(), terms_in_force().priority) == (1, HIGH)
         await asyncio.sleep(3)
         assert serve_ext.time_left() == 0
     assert serve_ext.time_left() is None
@@ -212,20 +213,22 @@ def test_a_bad_option_raises_with_the_remedy(section):
 
 
 @virtual
-async def test_a_budget_travels_as_the_time_that_remains_and_needs_no_plugin_to_load():
+async def test_a_budget_travels_as_the_time_that_remains_and_needs_no_plugin_to_load(mocker):
     carrier = SimpleNamespace()
-    metadata.write(carrier, Terms(now() + 5, LOW, shed=True, cutoff=now() + 5))
+    request_of(carrier).terms = Terms(now() + 5, LOW, shed=True, cutoff=now() + 5)
     await asyncio.sleep(2)
     sent = pickle.dumps(carrier)
     assert b"serve_ext." not in sent
-    assert vars(pickle.loads(sent)) == {"_serve_ext_terms": (3, LOW, True)}
-    assert from_wire((3, 7, False, "from a later release"), 100) == Terms(103, LOW)
+    await asyncio.sleep(100)
+    assert request_of(pickle.loads(sent)).terms == Terms(now() + 3, LOW, shed=True)
+    mocker.patch.object(protocol, "TOKEN", "another release")
+    assert request_of(pickle.loads(sent)).terms == Terms()
 
 
 @pytest.mark.parametrize("value", [b"", b"soon", b"-1", b"0", b"nan", b"\xff", b"inf"])
 def test_a_bad_header_counts_as_absent(value):
     headers = {b"x-request-priority": value, b"x-request-timeout-seconds": value}
-    assert ingress.of_http(headers, None) == Terms()
+    assert http_terms(headers, None) == Terms()
 
 
 @pytest.mark.parametrize(
@@ -233,7 +236,7 @@ def test_a_bad_header_counts_as_absent(value):
     [("lower", [NORMAL, NORMAL, LOW]), ("any", [HIGH, NORMAL, LOW]), ("ignore", [NORMAL] * 3)],
 )
 def test_what_a_header_may_claim(rule, allowed):
-    options, claims = AdmissionOptions(priority_header=rule), [HIGH, NORMAL, LOW]
+    options, claims = AdmissionSettings(priority_header=rule), [HIGH, NORMAL, LOW]
     for is_from_outside, expected in ((True, allowed), (False, claims)):
-        terms = [on_arrival(Terms(priority=each), options, is_from_outside, 0) for each in claims]
+        terms = [Terms(priority=each).under(options, is_from_outside, 0) for each in claims]
         assert [each.priority for each in terms] == expected

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_ext._admission.policy.terms import HIGH, LOW, NORMAL
-from serve_ext._admission.policy.ticket import Outlook
+from serve_ext._core.overload import Outlook
+from serve_ext._core.request import HIGH, LOW, NORMAL
 from testkit.queue_simulation import Request, Server, poisson
 from testkit.simulation import now, on_virtual_clock
 

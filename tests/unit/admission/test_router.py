@@ -3,14 +3,12 @@
 import asyncio
 import math
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 from ray.exceptions import RayTaskError, TaskCancelledError
 
-from serve_ext._admission.adapter import router_queue
-from serve_ext._admission.adapter.router_queue import _how_it_ended
-from serve_ext._admission.policy.terms import HIGH, LOW, NORMAL, Terms
+from serve_ext._core.request import HIGH, LOW, NORMAL, Terms
+from serve_ext._ray.request_router import how_it_ended
 from testkit.simulation import Replica, Router, now
 from tests.unit.helpers import virtual
 
@@ -18,7 +16,7 @@ from tests.unit.helpers import virtual
 @virtual
 async def test_slots_are_kept_for_urgent_requests_only_while_those_keep_coming():
     replica = Replica(32)
-    router = Router([replica]).with_admission()
+    router = Router([replica])
     low = [router.request(1, terms=Terms(math.inf, LOW)) for _ in range(1000)]
     bulk = asyncio.gather(*low)
 
@@ -46,26 +44,19 @@ async def test_slots_are_kept_for_urgent_requests_only_while_those_keep_coming()
     ],
 )
 def test_a_cancellation_is_seen_however_ray_wraps_it(outcome, verdict):
-    assert _how_it_ended(outcome) == verdict
+    assert how_it_ended(outcome) == verdict
 
 
+@pytest.mark.parametrize("features", [("router", "admission"), ("admission",)])
 @virtual
-async def test_requests_without_terms_get_no_tickets(monkeypatch):
-    monkeypatch.setattr(router_queue, "Ticket", made := Mock())
-    replica = Replica(2)
-    router = Router([replica]).with_admission()
-    await asyncio.gather(*(router.request(0.1, name) for name in range(50)))
-    assert (sorted(replica.started), made.call_count) == (list(range(50)), 0)
-
-
-@virtual
-async def test_requests_that_were_only_listed_keep_their_places_when_one_with_terms_comes():
+async def test_requests_go_by_priority_and_then_by_age(features):
     replica = Replica(1)
-    router = Router([replica]).with_admission()
+    router = Router([replica], features=frozenset(features))
     requests = []
     for name, priority in enumerate([NORMAL, NORMAL, NORMAL, LOW, NORMAL, HIGH, NORMAL]):
         terms = Terms(math.inf, priority)
         requests.append(asyncio.ensure_future(router.request(1, name, terms=terms)))
         await asyncio.sleep(0.01)
     await asyncio.gather(*requests)
-    assert replica.started == [0, 5, 1, 2, 4, 6, 3]
+    # Where Ray does the routing, it has taken up two requests by the time the urgent one comes.
+    assert replica.started == ([0, 5, 1, 2] if "router" in features else [0, 1, 2, 5]) + [4, 6, 3]

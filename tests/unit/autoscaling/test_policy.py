@@ -1,21 +1,20 @@
 """Load, capacity and the replica count, on a virtual clock."""
 
 import math
-import pickle
 import statistics
 from types import SimpleNamespace
 
 import pytest
 from ray.serve.config import AutoscalingConfig
 
-from serve_ext._autoscaling.adapter.config import SPAN
-from serve_ext._autoscaling.adapter.controller import CapacityPolicy
-from serve_ext._autoscaling.policy import replicas
-from serve_ext._autoscaling.policy.meter import Meter
-from serve_ext._autoscaling.policy.sample import load_of, total
-from serve_ext._ray.load import Tally, Work
+from serve_ext._autoscaling import capacity
+from serve_ext._autoscaling.capacity import CapacityPolicy
+from serve_ext._core.stats import Tally
+from serve_ext._replica.load import SPAN, load_of, total
+from serve_ext._replica.meter import Meter, Work
 from testkit.batch_simulation import COSTS, Arrivals, simulate
 from testkit.fleet_simulation import Fleet, Model
+from tests.unit.helpers import first_quick
 
 QUICK = {"upscale_delay_s": 20, "downscale_delay_s": 40}
 
@@ -46,23 +45,24 @@ def test_a_new_replica_does_not_underrate_itself(seconds):
     assert 0.75 < cold.capacity / 32 < 1.5
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("slower", [1, 3])
-def test_steps_of_load(slower, seed):
+@pytest.mark.parametrize("seed", first_quick(range(6), 2))
+@pytest.mark.parametrize(("slower", "counts"), [(1, [1, 3, 1]), (3, [2, 5, 2])])
+def test_steps_of_load_end_at_the_ideal_count(slower, counts, seed):
+    """Each load calls for half a replica less, as a need within noise of a count may get either."""
     model = Model(16, 0.8 * slower, 0.0125 * slower)
-    load = steps(0.5 * slower, 1.75 * slower, 0.5 * slower)
+    load = steps(*(0.7 * (count - 0.5) for count in counts))
     targets = Fleet(model, load, settings=QUICK, seed=seed).run(900).targets
-    for at in (290, 590, 890):
-        ideal = math.ceil(load(at) / 0.7)
-        # A need of 2.14 is within the noise of 2.
-        assert load(at) / 0.76 <= targets[at] <= ideal + (slower > 1)
+    assert [targets[at] for at in (290, 590, 890)] == counts
 
 
-@pytest.mark.parametrize("load", [0.2, 1.1, 1.4, 2.1, 6])
-def test_a_steady_load_brings_no_changes_even_when_the_controller_restarts(load):
-    outcome = Fleet(Model(), lambda _: load, settings=QUICK, restart_controller_at=700).run(1000)
-    assert outcome.changes(after_s=400) == 0
-    assert load / 0.8 <= outcome.replicas[-1] <= load / 0.6 + 1
+@pytest.mark.parametrize("seed", first_quick(range(6)))
+@pytest.mark.parametrize(
+    ("load", "counts"), [(0.2, {1}), (1.1, {2}), (1.4, {2, 3}), (2.1, {3, 4}), (6, {9})]
+)
+def test_a_steady_load_brings_no_changes_even_when_the_controller_restarts(load, counts, seed):
+    fleet = Fleet(Model(), lambda _: load, settings=QUICK, restart_controller_at=700, seed=seed)
+    outcome = fleet.run(1000)
+    assert (outcome.changes(after_s=400), outcome.replicas[-1] in counts) == (0, True)
 
 
 def test_what_is_shed_is_seen_in_one_step():
@@ -128,7 +128,7 @@ def test_a_function_that_has_never_succeeded_silences_nothing():
 def test_lists_count_by_their_items_but_one_list_needs_one_replica():
     def need(lists, items):
         load = held(Meter(64, 0), lists, 30, Work("a", lists * items, 0, 30 * lists, 0.1))
-        return math.ceil(replicas.needed(load, 0.7))
+        return math.ceil(capacity.needed(load, 0.7))
 
     assert [need(4, 10), need(4, 200), need(1, 100_000)] == [1, 4, 2]
 
@@ -145,11 +145,11 @@ def test_a_callers_unsent_items_are_a_backlog():
     meter.offer(0, 30 * 3000)
     load = held(meter, 20, 30, Work("a", 20, 0, 600, 0.1))
     assert load.backlog_s == pytest.approx(300)
-    assert replicas.desired(load, 0.7, current=1) == 11
+    assert capacity.desired(load, 0.7, current=1) == 11
 
 
 def test_a_tally_tells_of_each_request_once():
     tally = Tally()
     tally.requests = 7
-    assert [pickle.loads(pickle.dumps(tally)) for _ in range(2)] == [(7, 0), (0, 0)]
+    assert [tally.take(0) for _ in range(2)] == [(7, 0), (0, 0)]
     assert load_of(total([]), 1) == (0, 0, 0, 0, 0, None)

@@ -12,11 +12,9 @@ import pytest
 from ray import cloudpickle, serve
 
 import serve_ext
-from serve_ext._batching.function import BatchedFunction
-from serve_ext._ray import batch_queue
-from serve_ext._sizing.adapter.discovery import holder_of, sync_handlers
-from serve_ext._sizing.adapter.replica import replica
-from tests.unit.helpers import in_request, on_a_real_loop, outcomes
+from serve_ext._core.stats import STATS
+from serve_ext._deploy.discovery import holder_of, sync_handlers
+from tests.unit.helpers import allow, in_request, on_a_real_loop, outcomes
 
 PATIENCE_S = 30
 
@@ -24,7 +22,7 @@ PATIENCE_S = 30
 @pytest.fixture
 def fixed_size(mocker):
     """On a real clock, the learner would try other sizes at moments of its own."""
-    mocker.patch.object(replica, "adaptive", lambda loop: False)
+    allow(mocker, adaptive=False)
 
 
 def gated(size=2, **settings):
@@ -319,9 +317,8 @@ def test_its_thread_ends_with_it_and_a_used_class_can_be_pickled():
 def test_an_async_handler_that_blocks_is_named_once_and_stays_on_its_loop(
     streams, blocked_s, awaited_s, is_told, said, mocker
 ):
-    passed_s, constructor = [0.0], BatchedFunction.__init__
-    defaults = (*constructor.__defaults__[:-1], lambda: passed_s[0])
-    mocker.patch.object(constructor, "__defaults__", defaults)
+    passed_s = [0.0]
+    mocker.patch("serve_ext._clock.now", lambda: passed_s[0])
 
     def wait():
         passed_s[0] += awaited_s
@@ -348,5 +345,6 @@ def test_an_async_handler_that_blocks_is_named_once_and_stays_on_its_loop(
     name = holder_of(predict).handle_batch_func.__name__
     assert [f"{name} blocks its event loop for 300 ms" in line for line in said] == [True] * is_told
     if is_told:
-        seen = (each.get("measured", {}).get("blocked_s") for each in batch_queue.snapshot())
+        (row,) = (row for row in STATS.snapshot() if row["name"] == "batches")
+        seen = (each.get("measured", {}).get("blocked_s") for each in row["functions"])
         assert pytest.approx(0.3) in list(seen)

@@ -10,11 +10,10 @@ from ray.serve import batching, context
 from ray.serve.exceptions import RayServeException
 
 import serve_ext
-from serve_ext._sizing.adapter.replica import replica
 from testkit.cluster import plugin_active
 from testkit.simulation import now
 from tests.unit.batching.test_faults import echo
-from tests.unit.helpers import in_request, outcomes, virtual
+from tests.unit.helpers import allow, in_request, outcomes, virtual
 
 
 async def drain(stream):
@@ -128,7 +127,7 @@ async def test_setters_work_before_first_use_and_after():
 
 @virtual
 async def test_request_and_trace_contexts_reach_the_handler(mocker):
-    tracing = mocker.patch("serve_ext._batching.adapter.host.BatchTraceContextManager")
+    tracing = mocker.patch("serve_ext._ray.batching.BatchTraceContextManager")
     mocker.patch.object(batching, "get_trace_context", side_effect=["first", "second"])
 
     @serve.batch
@@ -296,7 +295,7 @@ async def test_streams_are_retried_only_before_their_first_chunk():
 
 @virtual
 async def test_a_batch_that_cannot_grow_goes_now(mocker):
-    mocker.patch.object(replica, "limit", return_value=2)
+    allow(mocker, limit=2)
     f = echo(serve.batch, batch_wait_timeout_s=1)
 
     async def two_items():
@@ -313,7 +312,7 @@ async def test_a_batch_that_cannot_grow_goes_now(mocker):
 @pytest.mark.parametrize(("adaptive", "latency"), [(True, 0.01), (False, 0.11), ("auto", 0.11)])
 @virtual
 async def test_a_lone_client_stops_waiting(adaptive, latency, mocker):
-    mocker.patch.object(replica, "adaptive", return_value=adaptive)
+    allow(mocker, adaptive=adaptive)
     f = echo(serve.batch, 0.01, batch_wait_timeout_s=0.1)
     latencies = []
     for _ in range(20):
@@ -326,7 +325,7 @@ async def test_a_lone_client_stops_waiting(adaptive, latency, mocker):
 @pytest.mark.parametrize("model_s", [0.02, 0.001], ids=["overlapping", "never overlapping"])
 @virtual
 async def test_waiting_resumes_when_traffic_returns(model_s, mocker):
-    mocker.patch.object(replica, "adaptive", return_value=True)
+    allow(mocker, adaptive=True)
     f = echo(serve.batch, model_s, batch_wait_timeout_s=0.1)
     for _ in range(30):
         await f(0)
@@ -348,7 +347,7 @@ async def test_similar_lengths_share_a_batch_and_the_oldest_goes_first():
 
 @virtual
 async def test_a_learned_size_refuses_nothing(mocker):
-    mocker.patch.object(replica, "adaptive", return_value=True)
+    allow(mocker, adaptive=True)
     sizes = []
 
     @serve.batch(max_batch_size=64, batch_size_fn=sum)
@@ -362,16 +361,15 @@ async def test_a_learned_size_refuses_nothing(mocker):
     assert await f(64) == 64
 
 
-@pytest.mark.parametrize("attribute", ["_serve_ext_extras", "_serve_ext_later_extras"])
 @virtual
-async def test_a_setting_from_a_later_release_is_logged_once_and_the_rest_applies(attribute, said):
+async def test_a_setting_from_a_later_release_is_logged_once_and_the_rest_applies(said):
     for _ in range(2):
 
         @serve_ext.batch(isolate_errors=True)
         async def f(items):
             return [1 / item for item in items]
 
-        vars(f.set_max_batch_size.__self__)[attribute]["teleport"] = True
+        vars(f.set_max_batch_size.__self__)["_serve_ext_batch"]["teleport"] = True
         bad, good = await outcomes(f(0), f(2))
         assert (type(bad), good) == (ZeroDivisionError, 0.5)
     assert ["teleport" in line for line in said] == [True]

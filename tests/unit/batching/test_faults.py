@@ -214,7 +214,7 @@ async def test_the_wall_clock_steps_back(batch, mocker):
 async def test_a_broken_metric_stops_nothing(batch, mocker, faults):
     mocker.patch("ray.util.metrics.Metric._record", side_effect=OSError)
     assert await echo(batch)(1) == 1
-    assert faults.pop() == "recording a batch metric"
+    assert faults.pop() == "recording a metric"
 
 
 @pytest.mark.parametrize("death", ["cancelled", "crashed"])
@@ -227,7 +227,7 @@ async def test_a_dead_queue_fails_its_calls_and_is_replaced(batch, death, mocker
         f.set_max_batch_size.__self__.queue._handle_batch_task.cancel()
     else:
         crash = mocker.patch(
-            "serve_ext._batching.planner.next_batch", side_effect=ZeroDivisionError
+            "serve_ext._batching.planner.Planner.plan", side_effect=ZeroDivisionError
         )
     with pytest.raises(RuntimeError, match="queue stopped"):
         await waiting

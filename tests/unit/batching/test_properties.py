@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import weakref
+from unittest import mock
 
 import async_solipsism
 from hypothesis import settings
@@ -11,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from ray import serve
 
 import serve_ext
-from tests.unit.helpers import in_request
+from tests.unit.helpers import in_request, virtual
 
 
 class Item:
@@ -34,7 +35,11 @@ class Queue(RuleBasedStateMachine):
         sized=st.booleans(), grouped=st.booleans(), isolate=st.booleans(), streams=st.booleans()
     )
     def start(self, sized, grouped, isolate, streams):
+        # So that a collection looks only at this example's objects.
+        gc.freeze()
         self.loop = async_solipsism.EventLoop()
+        self.clock = mock.patch("serve_ext._clock.now", self.loop.time)
+        self.clock.start()
         self.refuses, self.sized, self.isolate, self.streams = (
             sized or grouped,
             sized,
@@ -163,6 +168,8 @@ class Queue(RuleBasedStateMachine):
                 task.cancel()
             self.wait(1)
             self.loop.close()
+            self.clock.stop()
+            gc.unfreeze()
 
     def judge(self, call):
         task = call["task"]
@@ -185,3 +192,21 @@ class Queue(RuleBasedStateMachine):
 
 TestQueue = Queue.TestCase
 TestQueue.settings = settings(max_examples=150, stateful_step_count=25)
+
+
+@virtual
+async def test_an_answered_calls_payload_is_freed_without_the_collector():
+    @serve_ext.batch(max_batch_size=2, key_fn=lambda item: item.size)
+    async def count(items):
+        await asyncio.sleep(0.1)
+        return [1] * len(items)
+
+    alive = weakref.WeakSet(items := [Item(number, number % 2, None) for number in range(9)])
+    gc.disable()
+    try:
+        with serve_ext.request(timeout_s=60):
+            assert await asyncio.gather(*(count(items.pop()) for _ in range(9))) == [1] * 9
+        await asyncio.sleep(1)
+        assert not alive
+    finally:
+        gc.enable()

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_ext._batching.policy.memory import is_out_of_memory
-from serve_ext._batching.policy.padding import similar_to_oldest
-from serve_ext._batching.policy.size import Observation, SizeLearner
+from serve_ext._batching.errors import is_out_of_memory
+from serve_ext._batching.padding import similar_to_oldest
+from serve_ext._batching.size import SizeLearner
+from serve_ext._core.cost import CostModel, Observation
 from testkit.batch_simulation import ARRIVALS, COSTS, Arrivals, simulate
 from testkit.simulation import now
 from tests.unit.helpers import first_quick
@@ -20,9 +21,7 @@ from tests.unit.helpers import first_quick
 BUSY = Arrivals(clients=64)
 
 
-@pytest.mark.parametrize(
-    ("curve", "pattern"), first_quick(list(itertools.product(COSTS, ARRIVALS))[::5], 3)
-)
+@pytest.mark.parametrize(("curve", "pattern"), first_quick(itertools.product(COSTS, ARRIVALS), 3))
 def test_no_case_serves_less_than_stock(curve, pattern):
     case = COSTS[curve], ARRIVALS[pattern]
     ours, stock = simulate(*case, seconds=30), simulate(*case, adaptive=False, limit=5, seconds=30)
@@ -43,7 +42,8 @@ def test_padded_text_nears_the_best_fixed_size_and_lengths_beat_it(seed):
 @pytest.mark.parametrize("lengths", first_quick([False, True]))
 @pytest.mark.parametrize("seed", first_quick(range(0, 50, 10)))
 def test_where_bigger_is_better_it_stays_at_the_ceiling(curve, lengths, seed):
-    assert statistics.median(simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes) == 32
+    sizes = simulate(COSTS[curve], BUSY, seed, knows_lengths=lengths).sizes
+    assert (statistics.median(sizes), statistics.mean(sizes) > 28) == (32, True)
 
 
 def test_it_starts_at_stocks_batch_and_doubles_while_each_step_pays():
@@ -60,11 +60,11 @@ def test_a_sizes_first_run_is_not_taken_for_its_cost(curve):
 
 
 def test_the_cost_is_a_mean_and_not_a_typical_time():
-    learner, chance = SizeLearner(1), random.Random(0)
+    cost, chance = CostModel(), random.Random(0)
     estimates = []
     for _ in range(3000):
-        learner.observe(Observation(1, 1, 2 if chance.random() < 0.2 else 0.2))
-        estimates.append(learner.cost(1))
+        cost.observe(Observation(1, 1, 2 if chance.random() < 0.2 else 0.2))
+        estimates.append(cost.seconds(1))
     assert statistics.mean(estimates) == pytest.approx(0.56, rel=0.1)
 
 
@@ -162,27 +162,28 @@ def test_it_follows_a_changing_workload():
 
 
 def test_light_traffic_teaches_the_cost_of_a_size_with_no_trial():
-    learner = SizeLearner(32)
+    learner = SizeLearner(cost := CostModel(), 32)
     for size in [1, 3, 2, 7, 5] * 20:
         learner.observe(Observation(size, size, 0.1 + 0.01 * size))
     for size in (1, 2, 4, 6):
-        assert learner.cost(size) == pytest.approx(0.1 + 0.01 * size, rel=0.1)
+        assert cost.seconds(size) == pytest.approx(0.1 + 0.01 * size, rel=0.1)
     assert learner.size() >= 8
 
 
 def test_light_traffic_can_show_the_doctor_a_quicker_size():
-    learner = SizeLearner(32)
+    learner = SizeLearner(CostModel(), 32)
     for size in (1, 4) * 8:
-        learner.observe(Observation(size, size, 0.1 * size**1.5, had_backlog=False))
+        learner.observe(Observation(size, size, 0.1 * size**1.5), had_backlog=False)
     assert (learner.size(), learner.quicker_size()) == (32, 1)
 
 
-def test_a_trial_that_loses_is_not_repeated_on_light_traffic():
+@pytest.mark.parametrize("seed", first_quick(range(0, 50, 10)))
+def test_trials_that_lose_cost_light_traffic_at_most_two_percent(seed):
     ours, stock = (
-        simulate(COSTS["flat"], Arrivals(clients=3), adaptive=on, seconds=20)
-        for on in (True, False)
+        simulate(COSTS["flat"], Arrivals(clients=3), seed, adaptive=on) for on in (True, False)
     )
-    assert ours.p99_s < 1.2 * stock.p99_s
+    assert ours.rate >= 0.98 * stock.rate
+    assert ours.p99_s <= stock.p99_s
 
 
 @pytest.mark.parametrize("clients", [2, 4])

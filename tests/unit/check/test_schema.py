@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from serve_ext._cli import main
-from serve_ext._config.adapter import json_schema
-from serve_ext._config.adapter import schema as ray_schema
-from serve_ext._options import value_schemas
+from serve_ext._core.settings import SECTIONS
+from serve_ext._ray import schema as ray_schema
+from serve_ext._ray.commands import json_schema
 from tests.unit.check.samples import APP, FAULTY, deployment
 
 VALIDATOR = jsonschema.Draft7Validator(json_schema.build())
@@ -63,9 +63,9 @@ def test_it_agrees_with_the_checker(check, text):
     assert VALIDATOR.is_valid(yaml.safe_load(text)) == (check(text)[0] == 0)
 
 
-@pytest.mark.parametrize("section", value_schemas())
+@pytest.mark.parametrize("section", SECTIONS)
 def test_it_agrees_on_each_of_our_options(check, section):
-    for key in value_schemas()[section]:
+    for key in SECTIONS[section].model_fields:
         for value in (0, 0.5, 1, "true", "null", "auto", "warn", "any"):
             text = ours(f"{{{section}: {{{key}: {value}}}}}")
             assert VALIDATOR.is_valid(yaml.safe_load(text)) == (check(text)[0] == 0), text

@@ -9,8 +9,8 @@ from ray.serve._private.config import DeploymentConfig, ReplicaConfig
 from ray.serve._private.deployment_info import DeploymentInfo
 from ray.serve.schema import ServeDeploySchema
 
-from serve_ext._config.adapter import schema
-from serve_ext._config.policy import keys
+from serve_ext._deploy import keys
+from serve_ext._ray import schema
 from tests.unit.helpers import first_quick
 
 DEPLOYMENT = {

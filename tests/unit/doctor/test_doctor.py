@@ -14,28 +14,27 @@ ACTIVE = {"extensions": ["router"]}
 
 def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", proxy=ACTIVE, **more):
     measured = {"batches": 9, "mean_size": 4, "size_in_use": 32, "queue_s": queue_s, "model_s": 0.2}
-    measured["blocked_s"] = more.pop("blocked_s", None)
-    measured |= more.pop("measured", {})
+    measured |= {"age_s": 0, "isolated_errors": 0, "extra_runs": 0, "reasons": {reason: 9}}
+    measured |= {"quicker_size": None, "keeps_its_wait": False}
+    measured |= {"blocked_s": more.pop("blocked_s", None), **more.pop("measured", {})}
     batch = {"name": "embed", "size": 32, "concurrent": 1, "counts_requests": True}
-    if imported:
-        batch["measured"] = {**measured, "reasons": {reason: 9}}
     router = {"application": "app", "deployment": "Model", "requests": 5, "wait_s": router_s}
-    seen = {**ACTIVE, "batches": [batch], "routers": [router], "load": more.pop("load", None)}
-    replica = Process("replica a", seen)
+    rows = [
+        {"name": "router", **router, "age_s": 0, "queued": 0},
+        *filter(None, [more.pop("load", None)]),
+    ]
+    if imported:
+        rows.append({"name": "batches", "functions": [{**batch, "measured": measured}]})
+    replica = Process("replica a", {**ACTIVE, "functions": [batch], "stats": rows})
     fields = {"on_default_target": False, "replicas": [replica], **more}
     model = Deployment("app", "Model", imported, True, limit, "default", **fields)
     return diagnose(Cluster(Process("controller", ACTIVE), [Process("proxy on b", proxy)], [model]))
 
 
 def load(busy, idle_s=0):
-    sample = {
-        "offered": 100,
-        "begun": 100,
-        "held_s": 100,
-        "batches_s": 10 * busy,
-        "of_a_later_release": 1,
-    }
-    return {"seconds": 10, "sample": sample, "age_s": 0, "capacity": 10, "idle_s": idle_s}
+    sample = {"offered": 100, "begun": 100, "held_s": 100, "batches_s": 10 * busy}
+    figures = {"seconds": 10, "sample": sample, "age_s": 0, "capacity": 10, "idle_s": idle_s}
+    return {"name": "load", **figures}
 
 
 @pytest.mark.parametrize(
@@ -65,6 +64,7 @@ def load(busy, idle_s=0):
         ),
         ({"router_s": 4, "load": load(1)}, "for it. This load needs 2."),
         ({"router_s": 4, "load": load(1), "target_utilization": 0.4}, "needs 3 replicas. If they"),
+        ({"load": load(3)}, "more is offered than they can serve. This load needs 5."),
         ({"router_s": 4, "load": load(0.3)}, "None: the replicas are at 30%"),
         ({"router_s": 4, "load": load(0, idle_s=25)}, "idle for 25 s"),
         ({"load": load(0, idle_s=None)}, "no request yet"),
@@ -96,7 +96,7 @@ def test_without_a_cluster_it_says_so(flags, says):
 
 
 def test_a_head_without_the_package_gives_the_shells_words(mocker, capsys):
-    client = mocker.patch("serve_ext._doctor.adapter.job.JobSubmissionClient").return_value
+    client = mocker.patch("serve_ext._ray.commands.job.JobSubmissionClient").return_value
     client.get_job_logs.return_value = (
         "sh: 1: serve-ext: not found\nRunning entrypoint for job 1: serve-ext doctor\n"
     )

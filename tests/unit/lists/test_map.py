@@ -10,9 +10,8 @@ import pytest
 from ray import serve
 
 import serve_ext
-from serve_ext._sizing.adapter.replica import replica
 from testkit.simulation import now
-from tests.unit.helpers import in_request, outcomes, virtual
+from tests.unit.helpers import allow, in_request, outcomes, virtual
 
 RUN_S = 0.1
 
@@ -121,7 +120,7 @@ async def test_it_nearly_matches_the_sorted_list():
 
 @virtual
 async def test_the_limit_rule_does_not_cut_the_batches_of_a_list(mocker):
-    mocker.patch.object(replica, "limit", lambda: 1)
+    allow(mocker, limit=1)
     predict, batches = model()
 
     @functools.wraps(predict)

@@ -9,16 +9,13 @@ import pytest
 from ray.serve.experimental.round_robin_router import RoundRobinRouter
 from ray.serve.request_router import FIFOMixin, RequestRouter
 
-from serve_ext._options import DeadlineOptions
-from serve_ext._routing.policy.fair_share import LoadReport
-from serve_ext._routing.policy.probe_timeout import ProbeTimeout, backoff
-from serve_ext._routing.policy.replica_view import ReplicaView
+from serve_ext._core.protocol import LoadReport
+from serve_ext._core.settings import DeadlineSettings
+from serve_ext._routing.probe_timeout import ProbeTimeout, backoff
 from serve_ext._routing.prober import Prober
+from serve_ext._routing.replica_view import ReplicaView
 from testkit.simulation import WAYS, Replica, Router, now
-from tests.unit.helpers import virtual
-
-# Older releases of Ray lose requests when replicas leave, unless the router serves in order.
-OUT_OF_ORDER_IS_SAFE = hasattr(RequestRouter, "_cancel_routing_task_for_pending_request")
+from tests.unit.helpers import outcomes, virtual
 
 
 class AtRandom(RequestRouter):
@@ -52,19 +49,19 @@ def between(low, high):
 
 
 def test_the_deadline_grows_to_its_ceiling_and_never_overflows():
-    options = DeadlineOptions()
+    options = DeadlineSettings()
     assert [backoff(options, n) for n in (0, 1, 2, 3, 4, 10**9)] == [0.1, 0.2, 0.4, 0.8, 1, 1]
 
 
 def test_a_learned_deadline_rises_at_once_and_fades():
-    options, deadline = DeadlineOptions(max_s=2), ProbeTimeout()
+    options, deadline = DeadlineSettings(max_s=2), ProbeTimeout()
     for second in range(20):
         deadline.answered(options, 0.001, False, second)
     assert deadline.seconds(options, 20) == 0.1
     deadline.answered(options, 0.7, True, 20)
     assert 0.7 < deadline.seconds(options, 20) < 2
     assert deadline.seconds(options, 80) == 0.1
-    assert deadline.seconds(DeadlineOptions(adaptive=False), 20) == 0.1
+    assert deadline.seconds(DeadlineSettings(adaptive=False), 20) == 0.1
 
 
 def test_a_stale_answer_does_not_overwrite_a_newer_one():
@@ -239,7 +236,7 @@ async def test_state_goes_with_its_replica():
     router = Router(replicas)
     await router.clients(10, lambda: 0.1, 1)
     await asyncio.sleep(1)
-    views = weakref.WeakSet(router.adapter._pool.replicas.values())
+    views = weakref.WeakSet(router.hooks._pool.replicas.values())
     router.update(replicas[:1])
     await asyncio.sleep(1)
     gc.collect()
@@ -249,9 +246,9 @@ async def test_state_goes_with_its_replica():
 @virtual
 async def test_a_fault_of_ours_leaves_a_working_stock_router(mocker, faults):
     router = Router([Replica(1)])
-    mocker.patch("serve_ext._routing.dispatcher.Dispatcher._best", side_effect=ZeroDivisionError)
+    mocker.patch("serve_ext._routing.search.Searcher._best", side_effect=ZeroDivisionError)
     assert await router.clients(3, lambda: 0.1, 10) > 30
-    assert "choose_replicas" not in vars(router.inner)
+    assert "_choose_replica_for_request" not in vars(router.inner)
     assert faults.pop() == "routing a request"
 
 
@@ -268,8 +265,7 @@ async def test_random_schedules(seed):
 
     live = [new_replica() for _ in range(random.randint(1, 4))]
     everyone = list(live)
-    kinds = [kind for kind in KINDS if OUT_OF_ORDER_IS_SAFE or kind.get("kind") is not AtRandom]
-    routers = [Router(live, **random.choice(kinds)) for _ in range(random.randint(1, 3))]
+    routers = [Router(live, **random.choice(KINDS)) for _ in range(random.randint(1, 3))]
     requests, cancelled = [], set()
     for _ in range(150):
         replica, event = random.choice(live), random.random()
@@ -308,3 +304,60 @@ async def test_a_frozen_replica_is_not_watched_in_a_busy_loop(mocker):
     Router([replica])
     await asyncio.sleep(10)
     assert 0 < tick.call_count < 25
+
+
+@pytest.mark.parametrize("is_fifo", [True, False])
+@virtual
+async def test_a_request_that_a_router_class_raises_for_holds_nobody_up(is_fifo):
+    class Choosy(*[FIFOMixin] * is_fifo, RequestRouter):
+        async def choose_replicas(self, candidate_replicas, pending_request=None):
+            if pending_request.metadata.request_id == "bad":
+                raise KeyError
+            return [candidate_replicas]
+
+    router = Router([Replica(1)], kind=Choosy)
+    got = await outcomes(*(router.request(0.1, name) for name in ["bad"] * 5 + ["good"]))
+    # As on stock, a class that serves in order gives them what it finds for the next request.
+    assert list(map(type, got)) == [Replica if is_fifo else KeyError] * 5 + [Replica]
+
+
+@virtual
+async def test_a_router_class_still_sees_how_many_requests_wait():
+    router = Router([Replica(1)], kind=AtRandom)
+    requests = asyncio.gather(*(router.request(1) for _ in range(7)))
+    await asyncio.sleep(0.5)
+    assert (router.inner.num_pending_requests, isinstance(router.inner, AtRandom)) == (6, True)
+    await requests
+
+
+@pytest.mark.parametrize("kind", [{}, {"kind": RoundRobinRouter}], ids=["default", "robin"])
+@virtual
+async def test_letting_go_leaves_the_router_as_it_was_and_loses_no_request(kind):
+    replica = Replica(1)
+    router, stock = Router([replica], **kind), Router([], plugin=False, **kind)
+    requests = asyncio.gather(*(router.request(0.1, name) for name in range(9)))
+    await asyncio.sleep(0.25)
+    router.hooks.detach()
+    await requests
+    assert sorted(replica.started) == list(range(9))
+    assert (vars(router.inner).keys(), type(router.inner)) == (
+        vars(stock.inner).keys(),
+        type(stock.inner),
+    )
+
+
+@virtual
+async def test_a_request_that_is_cancelled_as_it_gets_a_replica_frees_the_slot():
+    router = Router([Replica(1)])
+    first, second = (asyncio.ensure_future(router.request(1)) for _ in range(2))
+    await asyncio.sleep(0.5)
+    assign = router.hooks.assign
+    router.hooks.assign = lambda *args: (
+        assign(*args),
+        asyncio.get_running_loop().call_soon(second.cancel),
+    )
+    assert [type(each) for each in await outcomes(first, second)] == [
+        Replica,
+        asyncio.CancelledError,
+    ]
+    assert [each.load for each in router.hooks._pool.replicas.values()] == [0]

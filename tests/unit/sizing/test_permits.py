@@ -8,9 +8,9 @@ import pytest
 from ray import serve
 
 import serve_ext
-from serve_ext import _permits
-from serve_ext._batching.adapter.host import ServeHost
-from serve_ext._sizing.adapter import handlers
+from serve_ext._core.request import Request, current
+from serve_ext._ray.this_replica import is_users_work
+from serve_ext._replica.permits import Permits, Place
 from testkit.simulation import now
 from tests.unit.helpers import outcomes, virtual
 
@@ -19,7 +19,7 @@ class Replica:
     """Runs handlers as a replica with a sized limit does, and has a pool of five connections."""
 
     def __init__(self):
-        self.permits = _permits.Permits(5, self, handlers.is_users_work)
+        self.permits = Permits(5, self, is_users_work)
         self.reports, self.sizes, self.used, self.most_used = [], [], 0, 0
         self.rows = [[None] for _ in range(32)]
 
@@ -59,18 +59,14 @@ class Replica:
             self.used -= 1
 
     async def request(self, handler, item):
-        handlers.current.set(handlers.Admitted(lambda: self.permits, 0))
-        return await handlers.call(handler, None, (self, item), {})
+        current.set(request := Request())
+        request.place = Place()
+        return await self.permits.call(request, lambda: handler(self, item))
 
     async def serve(self, handler, items=range(64)):
         got = await outcomes(*(self.request(handler, item) for item in items))
         assert (self.permits.held, self.permits.away) == (0, 0)
         return got
-
-
-@pytest.fixture(autouse=True)
-def queue_sees_the_permits(mocker):
-    mocker.patch.object(ServeHost, "late_callers", staticmethod(_permits.late))
 
 
 async def before(replica, item):

@@ -11,13 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_ext._ray import windows
-from serve_ext._routing.policy.fair_share import LoadReport
-from serve_ext._routing.policy.replica_view import ReplicaView, Siblings
-from serve_ext._sizing.policy.deaths import Death, Deaths
-from serve_ext._sizing.policy.models import ModelsInUse
-from serve_ext._sizing.policy.payload import bytes_of
-from serve_ext._sizing.policy.window import PAYLOAD_BYTES, Bound, Need, Window
+from serve_ext._core.protocol import LoadReport, WindowReport
+from serve_ext._replica.deaths import Death, Deaths
+from serve_ext._replica.gate import ModelsInUse
+from serve_ext._replica.window import PAYLOAD_BYTES, Bound, Need, Window, bytes_of
+from serve_ext._routing.replica_view import ReplicaView, Siblings
 from testkit.batch_simulation import DEFAULT_LIMIT, Arrivals, simulate
 from tests.unit.helpers import first_quick
 
@@ -160,8 +158,8 @@ def test_no_more_models_are_in_use_than_fit(events):
 
 @given(st.integers(0, 10**6), st.integers(1, 10**6), st.booleans())
 def test_a_reply_carries_the_window_and_a_plain_count_carries_none(ongoing, window, is_growing):
-    load = windows.Load(ongoing, window, is_growing)
-    assert (windows.unpack(load.pack()), windows.unpack(ongoing)) == (load, None)
+    load = WindowReport(ongoing, window, is_growing)
+    assert (WindowReport.unpack(load.pack()), WindowReport.unpack(ongoing)) == (load, None)
 
 
 def test_a_router_gives_a_new_replica_only_its_first_window_and_asks_while_that_grows():

@@ -28,7 +28,7 @@ class Replica:
     def cancel(self, numbers):
         asyncio.get_running_loop().call_later(ONE_WAY_S, self.receiver.cancel, "router", numbers)
 
-    async def handle(self, request):
+    async def handle(self, request, bundled):
         seconds, chunks, outcome = request
         yield outcome != "refused", 0
         for chunk in range(chunks * (outcome != "refused")):

@@ -1,1 +1,0 @@
-"""Budgets and priorities: under overload, which waiting request is served next."""

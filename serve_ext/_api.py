@@ -1,0 +1,258 @@
+"""The public functions. Importing this module loads nothing of Ray's."""
+
+# As in `_types`.
+# mypy: disable-error-code="overload-overlap"
+
+import functools
+import inspect
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from numbers import Real
+from operator import length_hint
+from typing import Any, Literal, TypeVar, overload
+
+from serve_ext import _clock
+from serve_ext._batching import keys, threads, wrappers
+from serve_ext._batching.lists import map_items
+from serve_ext._core.request import PRIORITIES, Asked, asked, terms_in_force
+from serve_ext._core.settings import problems_of_a_part, refuse
+from serve_ext._deploy.discovery import holder_of
+from serve_ext._ray import profile
+from serve_ext._types import (
+    AdmissionSection,
+    AutoscalingSection,
+    BatchDecorator,
+    Batched,
+    BatchedMethod,
+    BatchingSection,
+    DeadlineSection,
+    Function,
+    Handle,
+    Instance,
+    Item,
+    Later,
+    Method,
+    Rest,
+    Result,
+    Stream,
+    StreamMethod,
+    TransportSection,
+)
+
+DeploymentT = TypeVar("DeploymentT")
+
+
+def options(
+    *,
+    deadline: DeadlineSection | None = None,
+    batching: BatchingSection | None = None,
+    transport: TransportSection | None = None,
+    admission: AdmissionSection | None = None,
+    autoscaling: AutoscalingSection | None = None,
+) -> Callable[[DeploymentT], DeploymentT]:
+    """Set options on one deployment. Goes above `@serve.deployment`.
+
+    Args:
+        deadline: `initial_s`, `multiplier`, `max_s` and `adaptive`, for probes of its replicas.
+            It is not a deadline for requests.
+        batching: `auto_limit`, `on_conflict` ("warn" or "error") and `adaptive`.
+        transport: `bundle`: True, False, or "auto" for deployments that batch and their callers.
+        admission: `timeout_s`, a budget for each request; `shed`, to refuse a request as soon as
+            it is known to be too late; and `priority_header` ("lower", "any" or "ignore").
+        autoscaling: `target_utilization`, the share of their measured capacity at which to hold the
+            replicas. It needs an `autoscaling_config`.
+    """
+    given: dict[str, Any] = {
+        "deadline": deadline,
+        "batching": batching,
+        "transport": transport,
+        "admission": admission,
+        "autoscaling": autoscaling,
+    }
+    refuse(problems_of_a_part(given))
+    sections = {name: dict(values) for name, values in given.items() if values}
+
+    def decorate(deployment: DeploymentT) -> DeploymentT:
+        from ray import serve
+
+        if not isinstance(deployment, serve.Deployment):
+            raise TypeError(
+                f"serve_ext.options needs a deployment, not {type(deployment).__name__}. "
+                "Put it above @serve.deployment, and call .bind() on the result."
+            )
+        result: DeploymentT = profile.stored_on(deployment, sections)
+        return result
+
+    return decorate
+
+
+@overload
+def batch(_func: Function[Item, Rest, Result], /) -> Batched[Item, Later[Result]]: ...
+@overload
+def batch(_func: Stream[Item, Rest, Result], /) -> Batched[Item, AsyncIterator[Result]]: ...
+@overload
+def batch(
+    _func: Method[Instance, Item, Rest, Result], /
+) -> BatchedMethod[Instance, Item, Later[Result]]: ...
+@overload
+def batch(
+    _func: StreamMethod[Instance, Item, Rest, Result], /
+) -> BatchedMethod[Instance, Item, AsyncIterator[Result]]: ...
+@overload
+def batch(
+    _func: None = None,
+    /,
+    max_batch_size: int = 10,
+    batch_wait_timeout_s: float = 0.01,
+    max_concurrent_batches: int = 1,
+    batch_size_fn: Callable[[list[Any]], int] | None = None,
+    *,
+    length_fn: Callable[[Any], float] | None = None,
+    key_fn: Callable[..., Hashable] | None = None,
+    isolate_errors: bool = False,
+    overlap: bool = False,
+) -> BatchDecorator: ...
+def batch(
+    _func: Callable[..., Any] | None = None,
+    /,
+    max_batch_size: int = 10,
+    batch_wait_timeout_s: float = 0.01,
+    max_concurrent_batches: int = 1,
+    batch_size_fn: Callable[[list[Any]], int] | None = None,
+    *,
+    length_fn: Callable[[Any], float] | None = None,
+    key_fn: Callable[..., Hashable] | None = None,
+    isolate_errors: bool = False,
+    overlap: bool = False,
+) -> Any:
+    """`serve.batch`, with more arguments and a `set_max_concurrent_batches` setter.
+
+    The handler may also be a plain `def` or generator. It then runs on threads of its own, and
+    callers await it as usual.
+
+    Args:
+        length_fn: Gives the length of a call's first argument. Similar lengths share a batch.
+        key_fn: Gets a call's arguments. Only calls whose keys are equal share a batch.
+        isolate_errors: Split and retry a failing batch until only its bad items fail, and raise
+            an exception that the handler returns for an item to that item's caller. The handler
+            may then see an item more than once.
+        overlap: Start a full batch before the last one's callers have their answers. The handler
+            must then leave its earlier results, and whatever their callers read, untouched.
+    """
+    from ray import cloudpickle, serve
+
+    for module in keys, threads, wrappers:
+        cloudpickle.register_pickle_by_value(module)
+    for name, function in (("length_fn", length_fn), ("key_fn", key_fn)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function such as len, not {function!r}.")
+    for name, flag in (("isolate_errors", isolate_errors), ("overlap", overlap)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}.")
+    stock_decorator = serve.batch(
+        max_batch_size=max_batch_size,
+        batch_wait_timeout_s=batch_wait_timeout_s,
+        max_concurrent_batches=max_concurrent_batches,
+        batch_size_fn=batch_size_fn,
+    )
+
+    def decorate(handler: Any) -> Any:
+        is_async = inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler)
+        if not (is_async or inspect.isfunction(handler)):
+            raise TypeError(
+                f"serve_ext.batch decorates functions, not {handler!r}. "
+                "Pass its settings by keyword."
+            )
+        awaitable = handler if is_async else wrappers.on_threads(handler, lambda: holder, overlap)
+        batched = stock_decorator(wrappers.by_key(awaitable, key_fn) if key_fn else awaitable)
+        holder: Any = holder_of(batched)
+        extras = wrappers.Extras(length_fn, isolate_errors, overlap, key_fn, blocks=not is_async)
+        wrappers.store(holder, extras)
+        batched.set_max_concurrent_batches = functools.partial(wrappers.set_concurrency, holder)
+        errors = (Exception,) * isolate_errors + (keys.Failed,) * bool(key_fn)
+        return wrappers.raising(batched, errors) if errors else batched
+
+    return decorate if _func is None else decorate(_func)
+
+
+@overload
+async def map(
+    fn: Handle, items: Iterable[Any], *, return_exceptions: bool = False
+) -> list[Any]: ...
+@overload
+async def map(
+    fn: Callable[[Item], Awaitable[Result]],
+    items: Iterable[Item],
+    *,
+    return_exceptions: Literal[False] = False,
+) -> list[Result]: ...
+@overload
+async def map(
+    fn: Callable[[Item], Awaitable[Result]], items: Iterable[Item], *, return_exceptions: bool
+) -> list[Result | Exception]: ...
+async def map(fn: Any, items: Iterable[Any], *, return_exceptions: bool = False) -> list[Any]:
+    """Call `fn` for each item, and return the results in order.
+
+    Only a window of the items is in flight, and other callers share their batches.
+
+    Args:
+        fn: A batched function, a `functools.partial` of one, or a handle's method.
+        items: Any iterable but a string. It is read as the window moves.
+        return_exceptions: Give each item's error in its place. Otherwise the first error cancels
+            the other items, and is raised with its item's index in a note.
+    """
+    from serve_ext._ray.lists import callee_of
+
+    if isinstance(items, str | bytes | bytearray):
+        raise TypeError(
+            f"serve_ext.map got one {type(items).__name__} as its items, and would map its "
+            "characters. Put it in a list."
+        )
+    try:
+        iterator = iter(items)
+    except TypeError:
+        raise TypeError(
+            "serve_ext.map needs its items in a list or another iterable, "
+            f"not of type {type(items).__name__}."
+        ) from None
+    return await map_items(callee_of(fn), iterator, length_hint(items), return_exceptions)
+
+
+def request(
+    *, priority: Literal["high", "normal", "low"] | None = None, timeout_s: float | None = None
+) -> AbstractContextManager[None]:
+    """Set the priority and the budget of the calls made inside a `with` block.
+
+    Args:
+        priority: Replaces the priority of the request that is being served.
+        timeout_s: Counted from the start of the block. A call that is still unanswered by then is
+            cancelled and raises `TimeoutError`. It never extends the budget that is in force.
+    """
+    if priority is not None and priority not in PRIORITIES:
+        raise ValueError(f"priority is {priority!r}. Use 'high', 'normal' or 'low'.")
+    if timeout_s is not None:
+        remedy = f"timeout_s is {timeout_s!r}. Use a number of seconds above 0, or None."
+        if isinstance(timeout_s, bool) or not isinstance(timeout_s, Real):
+            raise TypeError(remedy)
+        if not float(timeout_s) > 0:
+            raise ValueError(remedy)
+    return _asking(None if priority is None else PRIORITIES.index(priority), timeout_s)
+
+
+@contextmanager
+def _asking(priority: int | None, timeout_s: float | None) -> Iterator[None]:
+    block = (outer := asked.get()) or Asked()
+    cutoff = min(block.cutoff, _clock.now() + (timeout_s or math.inf))
+    asked.set(Asked(block.priority if priority is None else priority, cutoff, block.flow))
+    try:
+        yield
+    finally:
+        # Not `reset`, which raises when a generator is closed from another context.
+        asked.set(outer)
+
+
+def time_left() -> float | None:
+    """The seconds that remain of the current request's budget, or None if it has no budget."""
+    deadline = terms_in_force().deadline
+    return None if deadline == math.inf else max(0.0, deadline - _clock.now())

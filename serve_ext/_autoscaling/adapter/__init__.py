@@ -1,1 +1,0 @@
-"""Autoscaling's hooks in routers, replicas and the controller."""

@@ -1,1 +1,0 @@
-"""What load and capacity are, and how many replicas they call for."""

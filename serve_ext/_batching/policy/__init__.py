@@ -1,1 +1,0 @@
-"""Decisions only: no Ray, no event loop, and the time is passed in."""

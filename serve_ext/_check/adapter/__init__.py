@@ -1,1 +1,0 @@
-"""The part of this feature that names Ray's internals."""

@@ -1,0 +1,51 @@
+"""What live processes say to each other, apart from bundles (see `_transport/wire.py`).
+
+None of it is stored. One token marks every message, and a process that meets another token treats
+the sender as one without the plugin. So any of this may change with the release.
+"""
+
+from typing import NamedTuple
+
+TOKEN = "serve_ext:0.2.0"
+
+# No method can be added to a running actor. So a router's message to a replica is a call of Ray's
+# `reserve_slot` with (verb, the router's name, *details) and the token. A replica that does not
+# know the token raises before it reserves anything.
+ASK, GREET, CANCEL, FETCH = "ask", "greet", "cancel", "fetch"
+
+# The name of every router without the plugin.
+STOCK = ""
+# The longest that a router on a replica's waitlist goes without an answer.
+HOLD_S = 2.0
+
+_BITS = 24
+
+
+class LoadReport(NamedTuple):
+    """The answer to `ASK`: the load, the slots given to this router, and whether others wait."""
+
+    ongoing: int
+    granted: int = 0
+    contended: bool = False
+
+
+class WindowReport(NamedTuple):
+    """What a replica with a window tells our routers when it accepts or refuses a request.
+
+    Ray's reply has room for one number, so all three are packed into that. Any other count has the
+    closed part of the limit added to it, and so shows any router just the slots that are free.
+    """
+
+    ongoing: int
+    window: int
+    # It is in slow start, so slots may open with no request ending.
+    is_growing: bool
+
+    def pack(self) -> int:
+        return (2 * self.window + self.is_growing) << _BITS | self.ongoing
+
+    @classmethod
+    def unpack(cls, number: int) -> "WindowReport | None":
+        """None for a plain count."""
+        window, is_growing = divmod(number >> _BITS, 2)
+        return cls(number % (1 << _BITS), window, bool(is_growing)) if window else None

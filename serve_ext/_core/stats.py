@@ -1,0 +1,188 @@
+"""All that a process counts. The metrics are an export of it, and the doctor reads it whole."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
+from weakref import WeakSet
+
+from serve_ext import _log
+from serve_ext._core.request import PRIORITIES
+from serve_ext._core.wait_queue import Outcome, Report
+
+
+class Metric(NamedTuple):
+    """How a series is exported."""
+
+    kind: Literal["counter", "gauge", "histogram"]
+    description: str
+    # A histogram's bounds, or the name of the constant of Ray's that has them.
+    buckets: tuple[float, ...] | str = ()
+    # A router's are tagged by hand. All others get the tags of their replica.
+    is_of_a_replica: bool = True
+
+
+_WAITS, _PERCENTS = "BATCH_WAIT_TIME_BUCKETS_MS", "BATCH_UTILIZATION_BUCKETS_PERCENT"
+METRICS = {
+    # Ray's own six, which its queue would have recorded.
+    "serve_batch_wait_time_ms": Metric("histogram", "Time to fill a batch.", _WAITS),
+    "serve_batch_execution_time_ms": Metric(
+        "histogram", "Time in the handler.", "BATCH_EXECUTION_TIME_BUCKETS_MS"
+    ),
+    "serve_batch_queue_length": Metric("gauge", "Calls in the queue."),
+    "serve_batch_utilization_percent": Metric(
+        "histogram", "Size against max_batch_size.", _PERCENTS
+    ),
+    "serve_actual_batch_size": Metric("histogram", "Size of a batch.", "BATCH_SIZE_BUCKETS"),
+    "serve_batches_processed": Metric("counter", "Batches run."),
+    "serve_ext_batches": Metric("counter", "Batches, by why they went."),
+    "serve_ext_isolated_errors": Metric("counter", "Calls that failed alone."),
+    "serve_ext_extra_runs": Metric("counter", "Runs of parts of a failed batch."),
+    "serve_ext_batch_size_in_use": Metric("gauge", "The size that counts as full."),
+    "serve_ext_batch_queue_time_ms": Metric(
+        "histogram", "Whole wait of a batch's oldest call.", _WAITS
+    ),
+    "serve_ext_batch_padding_percent": Metric("histogram", "Padding in a batch.", _PERCENTS),
+    "serve_ext_window": Metric("gauge", "Requests admitted at most."),
+    "serve_ext_bundle_size": Metric(
+        "histogram", "Requests in one actor call.", tuple(2**n for n in range(8))
+    ),
+    "serve_ext_admission_requests": Metric(
+        "counter", "Requests passed over, refused or served late.", is_of_a_replica=False
+    ),
+    "serve_ext_probe_deadline_s": Metric(
+        "gauge", "The deadline of the latest probe.", is_of_a_replica=False
+    ),
+    "serve_ext_probe_latency_ms": Metric(
+        "histogram",
+        "Round trip of probes, late ones included.",
+        (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000),
+        is_of_a_replica=False,
+    ),
+    "serve_ext_probe_timeouts": Metric(
+        "counter", "Probes that missed their deadline.", is_of_a_replica=False
+    ),
+}
+_EXPORTING = "recording a metric"
+
+
+class Recent:
+    """The mean of roughly the last `memory` values."""
+
+    def __init__(self, memory: int = 200) -> None:
+        self.count = 0
+        self.mean = 0.0
+        self._memory = memory
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self.mean += (value - self.mean) / min(self.count, self._memory)
+
+
+class Series(Recent):
+    """One figure about one subject. It is listed for as long as its owner keeps it."""
+
+    def __init__(self, name: str, tags: dict[str, str]) -> None:
+        super().__init__()
+        self.name, self.tags = name, tags
+        self.total = 0.0
+        self.last: float | None = None
+        self.export: Callable[[float], object] | None = None
+        # Gives what is known only when it is asked for, or None if there is nothing to show.
+        self.read: Callable[[], dict[str, Any] | None] | None = None
+
+    def add(self, value: float = 1) -> None:
+        count = self.count = self.count + 1
+        self.mean += (value - self.mean) / (count if count < self._memory else self._memory)
+        self.total, self.last = self.total + value, value
+        if self.export:
+            try:
+                self.export(value)
+            except Exception as error:
+                _log.fault(_EXPORTING, error)
+
+    def set(self, value: float) -> None:
+        """For a gauge, which keeps its reading."""
+        if value != self.last:
+            self.add(value)
+
+
+class Tally:
+    """What this process has for one callee, and has not yet told it of.
+
+    It rides on each request, and is emptied when one is sent. So a replica hears of the requests
+    that were refused or still wait, with no message of their own.
+    """
+
+    def __init__(self) -> None:
+        self.requests = 0
+        # Items of lists for which no call has been made yet, and their integral over time.
+        self.unsent = 0
+        self._unsent_s = self._since = 0.0
+
+    def add_unsent(self, items: int, now: float) -> None:
+        self._unsent_s += self.unsent * (now - self._since)
+        self.unsent, self._since = self.unsent + items, now
+
+    def take(self, now: float) -> tuple[int, float]:
+        self.add_unsent(0, now)
+        told, self.requests, self._unsent_s = (self.requests, self._unsent_s), 0, 0.0
+        return told
+
+
+class Stats:
+    """The series of one process."""
+
+    def __init__(self) -> None:
+        # Makes the function that sends one series to a metrics system.
+        self.exporter: Callable[[str, dict[str, str]], Callable[[float], object]] | None = None
+        # By a deployment's id, or by the id() of a batched function's settings.
+        self.tallies: defaultdict[Hashable, Tally] = defaultdict(Tally)
+        self._series: WeakSet[Series] = WeakSet()
+
+    def series(self, name: str, **tags: str) -> Series:
+        series = Series(name, tags)
+        if self.exporter and name in METRICS:
+            with _log.contained(_EXPORTING):
+                series.export = self.exporter(name, tags)
+        self._series.add(series)
+        return series
+
+    def watch(self, name: str, read: Callable[[], dict[str, Any] | None], **tags: str) -> Series:
+        series = self.series(name, **tags)
+        series.read = read
+        return series
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        """A row of plain data for each series that has anything to show."""
+        rows = []
+        for each in self._series.copy():
+            figures = {"count": each.count, "total": each.total, "mean": each.mean}
+            if found := each.read() if each.read else each.count and figures:
+                rows.append({"name": each.name, **each.tags, **found})
+        return rows
+
+
+class Family(dict[tuple[str, ...], Series]):
+    """The series of one name that differ in some tags. Each is made when it is first needed."""
+
+    def __init__(self, name: str, *varying: str, **tags: str) -> None:
+        self._name, self._varying, self._tags = name, varying, tags
+
+    def __missing__(self, values: tuple[str, ...]) -> Series:
+        varying = dict(zip(self._varying, values, strict=True))
+        series = self[values] = STATS.series(self._name, **self._tags, **varying)
+        return series
+
+
+STATS = Stats()
+
+
+def admission_report(application: str, deployment: str, queue: str) -> Report:
+    """Counts the requests that one `WaitQueue` passes over, refuses and serves late."""
+    tags = {"application": application, "deployment": deployment, "queue": queue}
+    counts = Family("serve_ext_admission_requests", "priority", "outcome", **tags)
+
+    def report(outcome: Outcome, priority: int) -> None:
+        counts[PRIORITIES[priority], outcome].add()
+
+    return report

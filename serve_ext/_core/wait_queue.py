@@ -1,0 +1,372 @@
+"""The order in which waiting requests are served: in a router, at a replica and in a batch queue.
+
+1. Priority. It is strict, except that each priority is owed a small share (deficit round robin:
+   Shreedhar and Varghese, 1995). That share never overtakes an older, higher request.
+2. Usefulness. A request that is too late is passed over. Those passed over go when nobody else
+   waits, newest first, and so correct a wrong estimate. Only one that asks for it is refused.
+3. Age. The calls of a list count as coming one in each round, so that they take turns with other
+   callers (self-clocked fair queueing: Golestani, 1994). While lists are being served, a single
+   call goes first in the round (sparse flows first, as in RFC 8290).
+
+No step walks all the requests or all the groups.
+"""
+
+import heapq
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextvars import Context
+from itertools import chain, count, islice, takewhile
+from operator import attrgetter
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+from serve_ext._core.overload import Losses, Outlook, budget_s, is_near_its_deadline
+from serve_ext._core.request import PRIORITIES, Flow, Request
+from serve_ext._log import contained
+
+R = TypeVar("R", bound=Request)
+Outcome = Literal["passed_over", "refused", "late"]
+# Counts one request of a priority.
+Report = Callable[[Outcome, int], None]
+
+SHARE = 1 / 16
+# A request that finds a free slot has left by then. So it is tried, whatever the estimates say.
+_TRIED_FOR_S = 0.02
+_DRAIN_MEMORY_S = 2.0
+
+_place = attrgetter("turn", "number")
+# A line's priority, whether its requests have been passed over, and their list.
+_Lane = tuple[int, bool, Flow | None]
+
+
+class Timer(Protocol):
+    """An event loop, as far as the queue needs one."""
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any: ...
+
+
+class Line(OrderedDict[R, None]):
+    """Requests of one group that are served first come, first served."""
+
+    lane: _Lane
+
+
+class WaitQueue(Generic[R]):
+    """The requests that wait in one place."""
+
+    def __init__(
+        self,
+        timer: Timer,
+        clock: Callable[[], float],
+        report: Report | None,
+        refuse: Callable[[R], None] | None = None,
+    ) -> None:
+        """Without a `report`, admission is switched off, and losses change no order."""
+        self.size = 0
+        # For each priority.
+        self.waiting = [0] * len(PRIORITIES)
+        self.groups: dict[Hashable, dict[_Lane, Line[R]]] = {}
+        self.losses = Losses()
+        self._timer, self._clock, self._report, self._refuse = timer, clock, report, refuse
+        self._owed = [0.0] * len(PRIORITIES)
+        self._numbers = count(1)
+        self._round = self._in_lists = self._served = 0
+        self._has_deadlines = False
+        # While there are several groups: their lines, by the place of the first in each.
+        self._heaps: dict[tuple[bool, int], list[tuple[Any, int, Line[R]]]] | None = None
+        # How quickly it moves while requests wait: two sums that decay exponentially.
+        self._drained = self._busy_s = self._drained_at = 0.0
+        self._checks: dict[R, Any] = {}
+        # Until then, a request that was shed would still be waiting.
+        self._shed_until = -math.inf
+
+    # Coming and going.
+
+    def add(self, request: R, is_retry: bool = False) -> None:
+        terms = request.terms
+        if not self.size:
+            self._drained_at = self._clock()
+        if not is_retry:
+            request.turn, request.number = self._round, next(self._numbers)
+        if terms.deadline < math.inf:
+            self._has_deadlines = True
+            if terms.shed and self._refuse:
+                ahead = sum(self.waiting[: terms.priority + 1])
+                ahead = 0 if is_retry else ahead if request.flow else ahead - self._in_lists
+                self._check_in(_TRIED_FOR_S, request, self._served + max(0, ahead))
+        if flow := request.flow:
+            # The half puts it behind the single calls of its round.
+            request.turn = flow.turn = max(flow.turn + 1, self._round + 0.5)
+            self._in_lists += 1
+        line = request.line = self._line_for(request, (terms.priority, False, flow))
+        line[request] = None
+        if is_retry:
+            line.move_to_end(request, last=False)
+        self.waiting[terms.priority] += 1
+        self.size += 1
+
+    def serve(self, requests: Collection[R], now: float) -> None:
+        """These leave, to be worked on together. Some may have left already."""
+        had_lists = self._in_lists
+        for request in requests:
+            request.started_at = now
+        served = self._remove(requests)
+        self._served += (total := sum(served))
+        gap_s, self._drained_at = max(0.0, now - self._drained_at), now
+        if self.size or gap_s > _TRIED_FOR_S:
+            kept = math.exp(-gap_s / _DRAIN_MEMORY_S)
+            self._drained, self._busy_s = self._drained * kept + total, self._busy_s * kept + gap_s
+        if had_lists and total:
+            self._advance_the_round(requests)
+        if self.size:
+            self._settle_shares(served, total)
+        else:
+            self._emptied()
+
+    def leave(self, request: R, has_given_up: bool) -> None:
+        """A request goes unserved. Nothing happens if it has left already."""
+        if request.line is not None:
+            self._remove([request])
+            if has_given_up:
+                self._lost(request, self._clock())
+            if not self.size:
+                self._emptied()
+
+    def refuse(self, request: R) -> None:
+        assert self._refuse is not None
+        self.leave(request, has_given_up=False)
+        self._count("refused", request)
+        self._refuse(request)
+
+    def ended(self, request: R, now: float, has_given_up: bool) -> None:
+        """The work for a request that was served is over."""
+        if request.since < request.terms.deadline < now:
+            self._count("late", request)
+        # Cancelled work frees its slot, so a queue can lose everyone while nobody leaves it.
+        waited_s, ran_s = request.started_at - request.since, now - request.started_at
+        if has_given_up and self.size and waited_s > ran_s:
+            self._lost(request, now)
+
+    # Who is next.
+
+    def next(self, group: Hashable = None) -> R | None:
+        return next(iter(self.upcoming(1, group)), None)
+
+    def upcoming(self, most: int, group: Hashable = None) -> list[R]:
+        """The requests of a group that should go next, in order."""
+        if not (lines := self.groups.get(group)):
+            return []
+        outlook = self._outlook()
+        if len(lines) == 1 and not outlook:
+            (line,) = lines.values()
+            if not line.lane[1]:
+                return list(islice(line, most))
+        in_time: dict[int, list[R]] = {}
+        for line in sorted(lines.values(), key=_passed_first):
+            in_time.setdefault(line.lane[0], []).extend(self._in_time(line, most, outlook))
+        queues = {priority: deque(sorted(each, key=_place)) for priority, each in in_time.items()}
+        chosen = list(islice(self._by_priority(queues), most))
+        if len(chosen) == most:
+            return chosen
+        passed = (each for each in self.groups[group].values() if each.lane[1])
+        newest = (islice(reversed(each), most) for each in sorted(passed, key=_passed_first))
+        taken = set(chosen)
+        spare = [request for request in chain(*newest) if request not in taken]
+        plausible = [each for each in spare if not (outlook and outlook.is_hopeless(each))]
+        # An estimate may be wrong, so something always goes.
+        return ((chosen + plausible) or spare)[:most]
+
+    def leaders(self) -> list[R]:
+        """The first request of each priority, from whatever group. The best comes first."""
+        outlook, heads = self._outlook(), list(self._heads())
+        late = {head for head in heads if outlook and outlook.is_late(head)}
+        rivals = [head for head in heads if head not in late]
+
+        def rank(head: R) -> tuple[Any, ...]:
+            is_due = _is_due(head, self._owed, rivals)
+            return head in late, not is_due, head.terms.priority, _place(head)
+
+        return sorted(heads, key=rank) if len(heads) > 1 else heads
+
+    def oldest(self, group: Hashable) -> float:
+        """When the request came that has waited longest in that group."""
+        return min([next(iter(line)).since for line in self.groups[group].values()])
+
+    def least_urgent(self) -> R | None:
+        """The newest request of the lowest priority."""
+        lines = (line for lines in self.groups.values() for line in lines.values())
+        last = (next(reversed(line)) for line in lines)
+        return max(last, key=lambda each: (each.terms.priority, each.number), default=None)
+
+    def __iter__(self) -> Iterator[R]:
+        """In no particular order."""
+        return (each for lines in self.groups.values() for line in lines.values() for each in line)
+
+    # The lines.
+
+    def _line_for(self, request: R, lane: _Lane) -> Line[R]:
+        if (lines := self.groups.get(request.group)) is None:
+            lines = self.groups[request.group] = {}
+        if (line := lines.get(lane)) is None:
+            line = lines[lane] = Line()
+            line.lane = lane
+            if self._heaps is not None:
+                self._index(line, request)
+        return line
+
+    def _close(self, line: Line[R], group: Hashable) -> None:
+        del (lines := self.groups[group])[line.lane]
+        if not lines:
+            del self.groups[group]
+
+    def _remove(self, requests: Collection[R]) -> list[int]:
+        """Returns how many of each priority were still here."""
+        removed = [0] * len(PRIORITIES)
+        for request in requests:
+            if (line := request.line) is not None:
+                del line[request]
+                request.line = None
+                removed[line.lane[0]] += 1
+                if not line:
+                    self._close(line, request.group)
+                if request.flow:
+                    self._in_lists -= 1
+                if self._checks and (check := self._checks.pop(request, None)):
+                    check.cancel()
+        for priority, gone in enumerate(removed):
+            if gone:
+                self.size -= gone
+                self.waiting[priority] -= gone
+                self._owed[priority] *= bool(self.waiting[priority])
+        return removed
+
+    def _emptied(self) -> None:
+        self._has_deadlines, self._heaps = False, None
+        # A queue that is empty because it sheds has not caught up with its load.
+        if self.losses.occasions and self._clock() >= self._shed_until:
+            self.losses.forget()
+
+    def _index(self, line: Line[R], first: R) -> None:
+        assert self._heaps is not None
+        heapq.heappush(self._heaps[line.lane[1], line.lane[0]], (_place(first), id(line), line))
+
+    def _heads(self) -> Iterator[R]:
+        """For each priority, the first that is in time and the first that has been passed over."""
+        if self._heaps is None:
+            self._heaps = {(passed, at): [] for passed in (False, True) for at in range(3)}
+            for line in (line for lines in self.groups.values() for line in lines.values()):
+                self._index(line, next(iter(line)))
+        outlook = self._outlook()
+        for heap in self._heaps.values():
+            # An entry is brought up to date only when it reaches the top.
+            while heap:
+                place, _, line = heap[0]
+                if outlook and not line.lane[1]:
+                    self._in_time(line, 1, outlook)
+                if not line:
+                    heapq.heappop(heap)
+                elif _place(first := next(iter(line))) != place:
+                    heapq.heapreplace(heap, (_place(first), id(line), line))
+                else:
+                    yield first
+                    break
+        if len(self.groups) < 2:
+            self._heaps = None
+
+    def _advance_the_round(self, served: Collection[R]) -> None:
+        if first := min(self._heads(), key=_place, default=None):
+            has_moved = first.flow and any(each.flow and each.turn <= first.turn for each in served)
+            # Unless the lists have moved, those who come from now on go behind one call of each.
+            reached = math.floor(first.turn) + (not has_moved)
+        else:
+            reached = math.ceil(max(each.turn for each in served))
+        self._round = max(self._round, reached)
+
+    # Priority.
+
+    def _by_priority(self, queues: dict[int, deque[R]]) -> Iterator[R]:
+        owed = self._owed[:]
+        while len(firsts := [queue[0] for queue in queues.values() if queue]) > 1:
+            due = (first for first in firsts if _is_due(first, owed, firsts))
+            priority = next(due, firsts[0]).terms.priority
+            owed[priority] -= 1
+            yield queues[priority].popleft()
+        yield from chain(*queues.values())
+
+    def _settle_shares(self, served: list[int], total: int) -> None:
+        for priority, own in enumerate(served):
+            if self.waiting[priority]:
+                # A whole batch may go on one request's credit, and is then paid off. No more is
+                # held against a priority, as it may have been served because nobody else waited.
+                owed = self._owed[priority] + SHARE * total - own
+                owed = max(owed, -own) if own else owed
+                # Credit that could not be used must not pile up, or it would be spent in one burst.
+                self._owed[priority] = min(owed, 1 + SHARE * total)
+
+    # Usefulness.
+
+    def _outlook(self) -> Outlook | None:
+        """None if nobody can be late."""
+        if self._has_deadlines or self.losses.occasions:
+            return self.losses.outlook(self._served, self._clock())
+        return None
+
+    def _in_time(self, line: Line[R], most: int, outlook: Outlook | None) -> list[R]:
+        """The first of a line that are not late. Those before them are passed over."""
+        if not outlook:
+            return list(islice(line, most))
+        if line.lane[1]:
+            # One that was passed over is back in its old place once the reason has gone.
+            return list(islice(takewhile(lambda each: not outlook.is_late(each), line), most))
+        useful: list[R] = []
+        late: list[R] = []
+        for request in line:
+            if len(useful) == most:
+                break
+            (late if outlook.is_late(request) else useful).append(request)
+        for request in late:
+            del line[request]
+            passed = request.line = self._line_for(request, (line.lane[0], True, None))
+            passed[request] = None
+            self._count("passed_over", request)
+        if late and not line:
+            self._close(line, late[0].group)
+        return useful
+
+    def _lost(self, request: R, now: float) -> None:
+        if self._report:
+            hung_up = not is_near_its_deadline(request, now)
+            self.losses.lost(now - request.since, hung_up, self._served, now)
+
+    def _count(self, outcome: Outcome, request: R) -> None:
+        if self._report:
+            self._report(outcome, request.terms.priority)
+
+    def _check_in(self, delay_s: float, request: R, place: int) -> None:
+        self._checks[request] = self._timer.call_later(
+            delay_s, self._shed_if_too_late, request, place, context=Context()
+        )
+
+    def _shed_if_too_late(self, request: R, place: int) -> None:
+        """`place`: how many requests will have been served when its turn comes."""
+        del self._checks[request]
+        with contained("shedding a request"):
+            outlook = self.losses.outlook(self._served, now := self._clock())
+            last_chance = outlook.last_chance(request)
+            ahead = max(0, min(place - self._served, self.size - 1))
+            if now + (self._drained and ahead * self._busy_s / self._drained) <= last_chance:
+                self._check_in(max(last_chance - now, _TRIED_FOR_S), request, place)
+            else:
+                self.losses.lost(budget_s(request), False, self._served, now)
+                self._shed_until = max(self._shed_until, request.terms.deadline)
+                self.refuse(request)
+
+
+def _passed_first(line: Line[Any]) -> tuple[int, bool]:
+    return line.lane[0], not line.lane[1]
+
+
+def _is_due(request: Request, owed: Sequence[float], rivals: Iterable[Request]) -> bool:
+    priority = request.terms.priority
+    higher = (rival for rival in rivals if rival.terms.priority < priority)
+    return owed[priority] >= 1 and all(request.since <= rival.since for rival in higher)

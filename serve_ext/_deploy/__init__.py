@@ -1,0 +1,1 @@
+"""Build time: finds batched functions, sizes limits, and judges keys."""

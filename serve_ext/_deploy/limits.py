@@ -1,0 +1,191 @@
+"""How large `max_ongoing_requests` must be for batches to fill, and what to say about it."""
+
+import graphlib
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from serve_ext._core.settings import DEFAULTS, BatchingSettings
+
+# A replica's actor runs 1,000 calls at once, or its limit if that is more. Probes and health checks
+# are such calls too, and would wait behind a full replica. So no limit is sized past this.
+MOST_SIZED = 900
+# A batch_size_fn hides how many requests make a batch. Its budget bounds each, whatever we guess.
+_GUESSED_REQUESTS = 32
+_LARGEST = 2**31
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The settings of a batched function that decide how many requests it needs."""
+
+    name: str
+    size: int
+    concurrent: int = 1
+    # False with a batch_size_fn: the size is then in tokens or the like.
+    counts_requests: bool = True
+
+    @property
+    def requests(self) -> int:
+        """In a full batch."""
+        return self.size if self.counts_requests else min(self.size, _GUESSED_REQUESTS)
+
+    def __str__(self) -> str:
+        return f"{self.name} (max_batch_size={self.size}, max_concurrent_batches={self.concurrent})"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What batches ask of one replica's limit."""
+
+    fill: int = 0  # Below this, some batch can never be full.
+    room: int = 0  # With this, the next batch forms while the last one runs.
+    cause: str = ""
+
+
+@dataclass(frozen=True)
+class Node:
+    """One deployment of an app."""
+
+    name: str
+    limit: int
+    limit_set_by_user: bool = False
+    batches: tuple[BatchShape, ...] = ()
+    calls: tuple[str, ...] = ()
+    max_replicas: int = 1
+    sync_handlers: tuple[str, ...] = ()
+    on_default_target: bool = False
+    options: BatchingSettings = DEFAULTS.batching
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something to tell the user about one deployment's limit."""
+
+    kind: Literal["sized", "hint", "conflict", "capped", "autoscaling"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The limit that a deployment gets, and what to say about it."""
+
+    limit: int
+    demand: Demand
+    remarks: tuple[Remark, ...]
+    # The callees whose windows its own window follows.
+    follows: tuple[str, ...] = ()
+
+
+def ceiling_of(max_batch_size: float, counts_requests: bool) -> int:
+    """Ray adds calls while a batch is below this value, but keeps a `batch_size_fn` within it."""
+    if not max_batch_size >= 1:
+        return 1
+    return (math.ceil if counts_requests else math.floor)(min(max_batch_size, _LARGEST))
+
+
+def demand_of(batches: Iterable[BatchShape], may_guess: bool = False) -> Demand:
+    """A guess is good enough to size a limit, but not to find fault with one."""
+    counted = [shape for shape in batches if shape.counts_requests or may_guess]
+    return Demand(
+        fill=max((s.size * s.concurrent for s in counted if s.counts_requests), default=0),
+        room=sum(shape.requests * (shape.concurrent + 1) for shape in counted),
+        cause=" and ".join(map(str, counted)),
+    )
+
+
+def conflict(name: str, limit: int, demand: Demand) -> str | None:
+    if limit >= demand.fill:
+        return None
+    return (
+        f"{name}: max_ongoing_requests={limit} is below the {demand.fill} requests that it takes "
+        f"to fill {demand.cause}. Set max_ongoing_requests={demand.room}, or lower max_batch_size."
+    )
+
+
+def plan(nodes: Sequence[Node], may_resize: bool = True) -> dict[str, Verdict]:
+    """A verdict for each deployment, callees first."""
+    by_name = {node.name: node for node in nodes}
+    calls = {node.name: [name for name in node.calls if name in by_name] for node in nodes}
+    # Handles that are looked up by name can make a circle. The given order then stands.
+    with suppress(graphlib.CycleError):
+        nodes = [by_name[name] for name in graphlib.TopologicalSorter(calls).static_order()]
+    verdicts: dict[str, Verdict] = {}
+    for node in nodes:
+        callees = [(by_name[name], verdicts[name]) for name in node.calls if name in verdicts]
+        verdict = _judge(node, _passed_up(node, callees), may_resize)
+        batching = tuple(callee.name for callee, its in callees if its.demand.room)
+        verdicts[node.name] = replace(verdict, follows=() if node.sync_handlers else batching)
+    return verdicts
+
+
+def _passed_up(caller: Node, callees: Sequence[tuple[Node, Verdict]]) -> Demand:
+    """A caller holds a slot for each request that waits in a batch downstream."""
+    fill, room, causes = 0, 0, []
+    for node, verdict in callees:
+        if verdict.demand.room:
+            fill = max(fill, min(verdict.limit, verdict.demand.fill))
+            room += min(verdict.limit, verdict.demand.room) * node.max_replicas
+            causes.append(node.name)
+    return Demand(
+        fill=-(-fill // caller.max_replicas),
+        room=max(fill, min(room, MOST_SIZED)),
+        cause=f"the batches of {' and '.join(causes)} downstream",
+    )
+
+
+def _judge(node: Node, downstream: Demand, may_resize: bool) -> Verdict:
+    may_size = may_resize and node.options.auto_limit and not node.limit_set_by_user
+    own = demand_of(node.batches, may_guess=may_size)
+    larger = max(own, downstream, key=lambda demand: demand.room)
+    neediest = max(own, downstream, key=lambda demand: demand.fill)
+    demand = Demand(neediest.fill, larger.room, neediest.cause)
+    limit, remarks = node.limit, []
+
+    # More slots for a sync handler mean more threads in code that may not expect them.
+    target = own if node.sync_handlers else larger
+    if may_size and min(target.room, MOST_SIZED) > limit:
+        limit = min(target.room, MOST_SIZED)
+        message = (
+            f"{node.name}: max_ongoing_requests raised from {node.limit} to {limit}, "
+            f"so that {target.cause} can fill while the last batch runs."
+        )
+        remarks.append(Remark("sized", message))
+
+    if may_size and limit < target.room:
+        message = (
+            f"{node.name}: max_ongoing_requests={limit} caps {target.cause}. It is sized no "
+            "higher, as probes and health checks would wait behind a full replica. Lower "
+            f"max_batch_size, or set max_ongoing_requests={target.room} yourself."
+        )
+        remarks.append(Remark("capped" if limit < demand.fill else "hint", message))
+    elif may_size and limit < demand.room:
+        message = (
+            f"{node.name}: max_ongoing_requests={limit} caps {downstream.cause}. It was left "
+            f"alone because {', '.join(node.sync_handlers)} is not async. Set "
+            f"max_ongoing_requests={demand.room}, or make the handlers async."
+        )
+        remarks.append(Remark("capped", message))
+    elif clash := conflict(node.name, limit, demand):
+        remarks.append(Remark("conflict", clash))
+    elif limit < own.room:
+        message = (
+            f"{node.name}: max_ongoing_requests={limit} fills {own.cause}, but the next batch "
+            f"cannot fill meanwhile. {own.room} would keep the model busy."
+        )
+        remarks.append(Remark("hint", message))
+
+    if node.on_default_target and any(shape.size > 2 for shape in node.batches):
+        remarks.append(Remark("autoscaling", default_target(node.name, min(own.fill, limit))))
+    return Verdict(limit, demand, tuple(remarks))
+
+
+def default_target(name: str, fill: int) -> str:
+    value = fill or "the number of requests in a full batch"
+    return (
+        f"{name} batches, but autoscales on the default target_ongoing_requests of 2, so it adds "
+        f"replicas before batches fill. Set target_ongoing_requests to about {value}, or scale on "
+        'measured capacity with serve_ext.options(autoscaling={"target_utilization": 0.7}).'
+    )

@@ -1,3 +1,0 @@
-"""What the `serve-ext` command exits with."""
-
-FINE, FAULTS, INCOMPLETE = 0, 1, 2

@@ -1,1 +1,0 @@
-"""What a list can be mapped over: a batched function, or a handle."""

@@ -1,1 +1,0 @@
-"""Brings the plugin to every process that serves an app which imported it."""

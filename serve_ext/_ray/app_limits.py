@@ -1,0 +1,89 @@
+"""Applies the limit policy: to an app as it is built, and again under the controller's YAML."""
+
+from typing import Any
+
+from ray.dag.py_obj_scanner import _PyObjScanner
+from ray.serve._private.constants import DEFAULT_TARGET_ONGOING_REQUESTS
+from ray.serve.handle import DeploymentHandle
+
+from serve_ext import _log
+from serve_ext._core.settings import salvage
+from serve_ext._deploy import discovery, limits
+from serve_ext._ray import marker
+from serve_ext._ray.profile import raw, settings_of
+
+
+def survey(app: Any, deployment: Any) -> dict[str, Any]:
+    """What only the code can tell. It is stored as the config's note, so keys may only be added."""
+    definition = deployment.func_or_class
+    shapes = map(discovery.shape_of, discovery.batch_holders(definition))
+    return {
+        "batches": [[s.name, s.size, s.concurrent, s.counts_requests] for s in shapes],
+        "calls": _callees(app, deployment),
+        "sync": [] if isinstance(definition, str) else discovery.sync_handlers(definition),
+        "limit": deployment.max_ongoing_requests,
+    }
+
+
+def node(name: str, config: Any, note: dict[str, Any]) -> limits.Node:
+    by_user = marker.has_users_limit(config)
+    scaling = config.autoscaling_config
+    return limits.Node(
+        name,
+        limit=config.max_ongoing_requests if by_user else note["limit"],
+        limit_set_by_user=by_user,
+        batches=tuple(limits.BatchShape(*fields[:4]) for fields in note["batches"]),
+        calls=tuple(note["calls"]),
+        max_replicas=(scaling.max_replicas if scaling else config.num_replicas) or 1,
+        sync_handlers=tuple(note["sync"]),
+        on_default_target=on_default_target(config),
+        options=settings_of(name, config).batching,
+    )
+
+
+def _plan(configs: dict[str, Any]) -> tuple[list[limits.Node], dict[str, limits.Verdict]]:
+    notes = ((name, config, marker.read_note(config)) for name, config in configs.items())
+    nodes = [node(name, config, note) for name, config, note in notes if note]
+    return nodes, limits.plan(nodes)
+
+
+def apply(configs: dict[str, Any], as_built: dict[str, Any] | None = None) -> list[str]:
+    """Set the limits and log what is new. Return the conflicts that must fail the deploy."""
+    already_said = {
+        each for verdict in _plan(as_built or {})[1].values() for each in verdict.remarks
+    }
+    nodes, verdicts = _plan(configs)
+    refusals = []
+    for each in nodes:
+        verdict, config = verdicts[each.name], configs[each.name]
+        if config.max_ongoing_requests != verdict.limit:
+            config.max_ongoing_requests = verdict.limit
+        marker.write_note(config, {**marker.read_note(config), "follows": verdict.follows})
+        for remark in verdict.remarks:
+            if remark.kind == "conflict" and each.options.on_conflict == "error":
+                refusals.append(f"serve_ext: {remark.message}")
+            elif remark not in already_said:
+                (_log.info if remark.kind in ("sized", "hint") else _log.warn)(remark.message)
+    return refusals
+
+
+def _callees(app: Any, deployment: Any) -> list[str]:
+    scanner = _PyObjScanner(source_type=DeploymentHandle)
+    try:
+        handles = scanner.find_nodes((deployment.init_args, deployment.init_kwargs))
+        # A handle to another app may bear the name of one of this app's deployments.
+        return sorted({each.deployment_name for each in handles if each.app_name == app.name})
+    finally:
+        scanner.clear()
+
+
+def on_default_target(config: Any) -> bool:
+    scaling = config.autoscaling_config
+    if not scaling or scaling.target_ongoing_requests != DEFAULT_TARGET_ONGOING_REQUESTS:
+        return False
+    if salvage(raw(config))[0].autoscaling.target_utilization:
+        return False
+    # Under num_replicas="auto", Ray fills the default in as if the user had written it.
+    auto = "num_replicas" in config.user_configured_option_names
+    chosen = "target_ongoing_requests" in scaling.model_fields_set and not auto
+    return not chosen and scaling.policy.is_default_policy_function()

@@ -1,0 +1,304 @@
+"""Puts our queue behind `@serve.batch`, and is the host that gives it Serve's context and limit."""
+
+import asyncio
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from ray import serve
+from ray._raylet import async_task_id  # type: ignore[attr-defined]
+from ray.serve import context
+from ray.serve._private.tracing_utils import BatchTraceContextManager
+from ray.serve.exceptions import RayServeException
+
+from serve_ext import _activation, _clock, _log
+from serve_ext._batching import wrappers
+from serve_ext._batching.call import Call, current_batch
+from serve_ext._batching.function import BatchedFunction, Host
+from serve_ext._batching.planner import LOOKAHEAD
+from serve_ext._batching.queue import Batcher
+from serve_ext._batching.tuner import Allowance, Tuner
+from serve_ext._batching.wrappers import Extras
+from serve_ext._core.stats import STATS, admission_report
+from serve_ext._deploy import discovery, limits
+from serve_ext._deploy.discovery import shape_of
+from serve_ext._ray.profile import settings_of
+from serve_ext._ray.this_replica import here
+from serve_ext._ray.timeouts import backpressure
+from serve_ext._replica.meter import Work
+
+# Where our queue is kept on Ray's holder of a function's settings. It bears the name of the
+# property that we wrap, so that later lookups find it in the instance and skip the hook.
+_QUEUE = "queue"
+_SETTINGS = ("max_batch_size", "batch_wait_timeout_s", "max_concurrent_batches")
+
+# The holders of the batched functions that are known to live in this process.
+holders: WeakSet[Any] = WeakSet()
+# The last warning about each of them. While the settings are changing, there are none.
+_said: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
+_changes: list[object] = []
+# In local testing mode, many deployments share this process, each with a loop of its own.
+_adaptive_on: WeakKeyDictionary[asyncio.AbstractEventLoop, bool | str] = WeakKeyDictionary()
+
+
+class ServeQueue:
+    """Our queue, as Ray's wrapper sees it."""
+
+    def __init__(self, holder: Any) -> None:
+        self.batcher = Batcher(BatchedFunction(holder, ServeHost(holder), _extras_of(holder)))
+
+    def put(self, record: Any) -> None:
+        served = record.request_context
+        # Not Ray's id itself, which all the handle calls made for one upstream request share.
+        owner = id(served) if served._internal_request_id else None
+        if current_batch.get() and not served.multiplexed_model_id:
+            # A call from inside a handler has the model id of that handler's batch.
+            model = serve.get_multiplexed_model_id()
+            served = dataclasses.replace(served, multiplexed_model_id=model)
+        call = Call(
+            record.future,
+            record.self_arg,
+            record.flattened_args,
+            served.multiplexed_model_id,
+            owner,
+            served,
+            record.trace_context,
+        )
+        self.batcher.queue_on(record.future.get_loop()).submit(call)
+
+    # Read by Ray's debugging accessors.
+
+    @property
+    def curr_iteration_start_times(self) -> dict[Any, float]:
+        queues = [queue for queue in list(self.batcher.queues.values()) if queue.loop.is_running()]
+        running = [each for queue in queues for each in list(queue.runner.running.items())]
+        return {batch.task: start for batch, start in running}
+
+    @property
+    def _handle_batch_task(self) -> asyncio.Task[None]:
+        return self.batcher.queue_on(asyncio.get_running_loop()).driver
+
+
+class ServeHost(Host):
+    """Serve, around one batched function."""
+
+    bad_result = RayServeException
+
+    def __init__(self, holder: Any) -> None:
+        self._key, self._name = id(holder), shape_of(holder).name
+        self._told_of_limits: set[int] = set()
+        if "admission" in here.profile.features:
+            callee = here.rays._deployment_id
+            self.admission_report = admission_report(callee.app_name, callee.name, "batch")
+        elif "admission" in _activation.active and not here.rays:
+            self.admission_report = lambda outcome, priority: None
+
+    def allowance(self, loop: asyncio.AbstractEventLoop) -> Allowance:
+        profile, gate = here.profile, here.gate
+        if profile.config is None:
+            return Allowance(adaptive=_adaptive_on.get(loop, "auto"))
+        limit, adaptive = profile.config.max_ongoing_requests, profile.settings.batching.adaptive
+        if gate:
+            return Allowance(gate.limit(), gate.stock_limit, True, adaptive)
+        return Allowance(limit, limit, not profile.has_users_limit, adaptive)
+
+    def is_full(self) -> bool:
+        return bool(here.gate and here.gate.is_full())
+
+    def are_callers_on_their_way(self) -> bool:
+        return bool((gate := here.gate) and gate.permits and gate.permits.waking)
+
+    def fit_window(self, tuner: Tuner, concurrency: int) -> float:
+        if not ((gate := here.gate) and (black_box := here.black_box)):
+            return math.inf
+        safe = max(black_box.largest(self._name), tuner.sizes.stock)
+        tuner.sizes.largest = int(min(tuner.sizes.largest, safe))
+        return min(gate.learned(self._key, tuner, concurrency), safe)
+
+    def will_run(self, size: int) -> None:
+        if black_box := here.black_box:
+            black_box.will_run(self._name, size)
+
+    def has_run(self, size: int) -> None:
+        if black_box := here.black_box:
+            black_box.has_run(self._name, size)
+
+    def went_short(self, size: float, ceiling: int) -> None:
+        if here.profile.config is None or here.profile.has_users_limit:
+            return
+        limit = here.profile.config.max_ongoing_requests
+        # Beneath the limit, it is the window that ends a batch, and a higher limit would not help.
+        if limit not in self._told_of_limits and not (here.gate and here.gate.limit() < limit):
+            self._told_of_limits.add(limit)
+            _log.warn(
+                f"{here.name}: max_ongoing_requests={limit} keeps the batches of {self._name} "
+                f"short: one went at a batch_size_fn size of {size:g} out of {ceiling}. "
+                "Set max_ongoing_requests to twice the number of requests in a full batch."
+            )
+
+    def refusal(self, waiting: int) -> Exception:
+        return backpressure(here.profile.config, waiting)
+
+    def leave_request(self) -> None:
+        context._unset_request_context()
+        # Ray would cancel the handler's own calls together with this one request.
+        async_task_id.set(None)
+
+    def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
+        context._set_batch_request_context([call.request_context for call in calls])
+        scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace_context)
+        return scope
+
+
+# The wrappers on Ray's holder.
+
+
+def queue(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
+    ours = vars(holder).get(_QUEUE)
+    if ours is None:
+        with _log.contained("making a batch queue"):
+            if here.wants_our_queue():
+                ours = vars(holder)[_QUEUE] = ServeQueue(holder)
+                _check(holder)
+    return ours or wrapped(*args, **kwargs)
+
+
+def change_setting(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> None:
+    name, value = args
+    # The first assignment is the constructor's, which Ray has checked.
+    is_change = name in _SETTINGS and name in vars(holder) and here.wants_our_queue()
+    if is_change:
+        wrappers.check_setting(name, value, as_stock=wrappers.stored(holder) is None)
+    wrapped(*args, **kwargs)
+    with _log.contained("applying a batch setting"):
+        if is_change and (ours := vars(holder).get(_QUEUE)):
+            ours.batcher.configure(holder)
+        if is_change:
+            _check(holder)
+        elif name == "handle_batch_func":
+            holders.add(holder)
+
+
+def pickle_holder(wrapped: Any, holder: Any, args: Any, kwargs: Any) -> Any:
+    """A function that was tried out locally can still be deployed. It starts afresh."""
+    reduced = wrapped(*args, **kwargs)
+    if _QUEUE not in vars(holder):
+        return reduced
+    state = {name: value for name, value in reduced[2].items() if name != _QUEUE}
+    return (*reduced[:2], state, *reduced[3:])
+
+
+def start_locally(wrapped: Any, callee: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    with _log.contained("reading options in local testing mode"):
+        if kwargs.get("local_testing_mode"):
+            settings = settings_of("local", kwargs["deployment_config"])
+            _adaptive_on[callee._user_code_event_loop] = settings.batching.adaptive
+
+
+def let_go() -> None:
+    for holder in list(holders):
+        vars(holder).pop(_QUEUE, None)
+
+
+def _extras_of(holder: Any) -> Extras | None:
+    if (stored := wrappers.stored(holder)) is None:
+        return None
+    if unknown := sorted(stored.keys() - Extras._fields):
+        _log.warn_once(
+            f"{shape_of(holder).name}: this release does not know the batch settings "
+            f"{', '.join(unknown)}. The others apply. Upgrade serve_ext on this node."
+        )
+    return Extras(**{key: stored[key] for key in Extras._fields if key in stored})
+
+
+# Warnings about the live limit.
+
+
+@contextmanager
+def while_settings_change(is_first: bool = False) -> Iterator[None]:
+    """Judge the settings only after the user's code has had its turn to change them too."""
+    if "batching" not in here.profile.features:
+        yield
+        return
+    with _log.contained("finding a replica's batched functions"):
+        if is_first:
+            own = discovery.batch_holders(here.rays._user_callable_wrapper._deployment_def)
+            # Its imports may have made other deployments' too. Any that it calls come back.
+            in_use = [each for each in holders if _QUEUE in vars(each)]
+            holders.clear()
+            holders.update([*own, *in_use])
+    _changes.append(None)
+    try:
+        yield
+    finally:
+        _changes.pop()
+    with _log.contained("checking a replica's limit"):
+        for holder in list(holders):
+            _check(holder)
+
+
+def _check(holder: Any) -> None:
+    """Warn, once for each change, if the limit keeps this function's batches short."""
+    holders.add(holder)
+    if not _changes and (config := here.profile.config):
+        demand = limits.demand_of([shape_of(holder)])
+        message = limits.conflict(here.name, config.max_ongoing_requests, demand)
+        if message and message != _said.get(holder):
+            _log.warn(message)
+        _said[holder] = message
+
+
+# What lists, the autoscaler and the doctor ask.
+
+
+def calls_to_keep_busy(holder: Any) -> int:
+    """The running batches, and as many waiting calls as the next is chosen from."""
+    shape = shape_of(holder)
+    if not (ours := vars(holder).get(_QUEUE)):
+        return shape.requests * (shape.concurrent + 1)
+    tuner, calls = ours.batcher.function.tuner, shape.requests
+    if not shape.counts_requests and tuner.last_run_s is not None:
+        calls = math.ceil(shape.size / max(tuner.size_of_a_call(), shape.size / limits.MOST_SIZED))
+    return calls * (shape.concurrent + (LOOKAHEAD if tuner.knows_lengths else 1))
+
+
+def work(most_calls: float) -> Iterator[Work]:
+    for holder in list(holders):
+        if (ours := vars(holder).get(_QUEUE)) and (function := ours.batcher.function).calls:
+            unsent = STATS.tallies[id(holder)].unsent
+            waiting = sum(queue.waiting.size for queue in list(ours.batcher.queues.values()))
+            batch_s = function.tuner.best_call_s(most_calls / function.concurrency)
+            call_s = batch_s and batch_s / function.concurrency
+            yield Work(
+                id(holder), function.calls + unsent, waiting + unsent, function.inside_s, call_s
+            )
+
+
+def _describe(holder: Any) -> dict[str, Any]:
+    shape = dataclasses.asdict(shape_of(holder))
+    function = (ours := vars(holder).get(_QUEUE)) and ours.batcher.function
+    if not (function and function.stats.size.count):
+        return shape
+    stats, tuner = function.stats, function.tuner
+    measured = {
+        "batches": stats.size.count,
+        "mean_size": stats.size.mean,
+        "size_in_use": stats.size_in_use.last,
+        "queue_s": stats.queued_ms.mean / 1000,
+        "model_s": stats.run_ms.mean / 1000,
+        "blocked_s": stats.blocked_s,
+        "age_s": _clock.now() - stats.last_started_at,
+        "isolated_errors": int(stats.isolated_errors.total),
+        "extra_runs": int(stats.extra_runs.total),
+        "reasons": {reason: int(each.total) for (reason,), each in stats.reasons.copy().items()},
+        "quicker_size": None if tuner.leeway.size else tuner.sizes.quicker_size(),
+        "keeps_its_wait": not tuner.leeway.shorter_wait,
+    }
+    return {**shape, "measured": measured}
+
+
+_watch = STATS.watch("batches", lambda: {"functions": list(map(_describe, list(holders)))})

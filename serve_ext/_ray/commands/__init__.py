@@ -1,0 +1,1 @@
+"""What the `serve-ext` command needs of Ray."""

@@ -1,0 +1,144 @@
+"""Builds one app without a cluster, and judges its settings as merged with its YAML.
+
+Run as a program by `serve-ext check`: the application's config comes on standard input.
+"""
+
+import ast
+import inspect
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ray._common.utils import import_attr
+from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
+from ray.serve._private.build_app import build_app
+from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+
+from serve_ext import _activation
+from serve_ext._core.finding import Finding
+from serve_ext._core.settings import KEY, OptionsError
+from serve_ext._deploy import limits, scaling
+from serve_ext._ray import app_limits, ignored_keys, profile, schema
+from serve_ext._ray.controller import conflict
+from serve_ext._ray.deploy import deployments_of
+
+_CODES = {
+    "conflict": "batch-above-limit",
+    "capped": "batch-above-limit",
+    "autoscaling": "default-target",
+}
+_MERGED = ("max_ongoing_requests", "num_replicas", "autoscaling_config", "request_router_config")
+
+
+def main(app_dir: str, result_path: str) -> None:
+    application = json.load(sys.stdin)
+    sys.path.insert(0, app_dir)
+    variables = (application.get("runtime_env") or {}).get("env_vars") or {}
+    os.environ.update({name: str(value) for name, value in variables.items()})
+
+    # Our hooks stay, to see what Ray drops. The entry comes back only if the app imports us.
+    package = sys.modules.pop("serve_ext")
+    builder = import_attr(application["import_path"])
+    bound = call_user_app_builder_with_args_if_necessary(builder, application.get("args") or {})
+    has_plugin = "serve_ext" in sys.modules and "batching" in _activation.active
+    sys.modules["serve_ext"] = package
+    _activation.deactivate()
+
+    app = build_app(bound, name="check")
+    deployments = {deployment.name: deployment for deployment in deployments_of(app)}
+    results = [
+        {"deployment": name, "code": finding.code, "message": finding.message}
+        | _origin(deployments.get(name))
+        for name, finding in _judge(app, deployments, application, has_plugin)
+    ]
+    Path(result_path).write_text(json.dumps(results))
+
+
+def _judge(
+    app: Any, deployments: dict[str, Any], application: dict[str, Any], has_plugin: bool
+) -> Iterator[tuple[str, Finding]]:
+    notes = {name: app_limits.survey(app, deployment) for name, deployment in deployments.items()}
+    for name, deployment in deployments.items():
+        for finding in ignored_keys.dropped(deployment._deployment_config):
+            yield name, finding
+    for overrides in application.get("deployments") or ():
+        if (name := overrides.get("name")) in deployments:
+            yield from _merge(name, deployments[name]._deployment_config, overrides)
+        else:
+            names = ", ".join(deployments)
+            message = f"the app has no such deployment, so the deploy fails. Use one of: {names}."
+            yield str(name), Finding("invalid-value", message)
+
+    configs = {name: deployment._deployment_config for name, deployment in deployments.items()}
+    nodes = [app_limits.node(name, config, notes[name]) for name, config in configs.items()]
+    by_name = {node.name: node for node in nodes}
+    for name, verdict in limits.plan(nodes, may_resize=has_plugin).items():
+        for remark in verdict.remarks:
+            if (
+                remark.kind == "conflict"
+                and has_plugin
+                and by_name[name].options.on_conflict == "error"
+            ):
+                yield (
+                    name,
+                    Finding("invalid-value", f"{remark.message} Until then the deploy fails."),
+                )
+            elif remark.kind in _CODES:
+                yield name, Finding(_CODES[remark.kind], remark.message)
+        if autoscaling := configs[name].autoscaling_config:
+            for finding in scaling.doubts(dict(autoscaling), verdict.limit):
+                yield name, finding
+        if why := conflict(name, configs[name], bool(application.get("autoscaling_policy"))):
+            yield name, Finding("invalid-option", why)
+        router_config = configs[name].request_router_config
+        if KEY in router_config.request_router_kwargs:
+            try:
+                profile.require_open_signature(name, router_config.get_request_router_class())
+            except OptionsError as error:
+                yield name, Finding("invalid-option", str(error))
+
+
+def _merge(name: str, config: Any, overrides: dict[str, Any]) -> Iterator[tuple[str, Finding]]:
+    """Each setting in YAML replaces the code's whole."""
+    values = {key: overrides[key] for key in _MERGED if key in overrides}
+    # Values that Ray refuses have been reported from the text, and leave the code's in place.
+    with suppress(ValueError, TypeError):
+        if values.get("num_replicas") == "auto":
+            given = values.get("autoscaling_config") or config.autoscaling_config or {}
+            merged = {**schema.scaling_defaults(auto=True), **dict(given)}
+            values.update(num_replicas=1, autoscaling_config=merged)
+    models = {"autoscaling_config": AutoscalingConfig, "request_router_config": RequestRouterConfig}
+    for key, value in values.items():
+        try:
+            setattr(config, key, models[key](**value) if key in models and value else value)
+        except (ImportError, AttributeError) as error:
+            yield (
+                name,
+                Finding(
+                    "invalid-value", f"{key} names something that cannot be imported: {error}."
+                ),
+            )
+        except (ValueError, TypeError):
+            continue
+        config.user_configured_option_names.add(key)
+
+
+def _origin(deployment: Any) -> dict[str, Any]:
+    """The file and line of a deployment's definition."""
+    with suppress(TypeError, OSError, SyntaxError, StopIteration, AttributeError):
+        definition = inspect.unwrap(deployment.func_or_class)
+        path = Path(inspect.getfile(definition))
+        nodes = ast.walk(ast.parse(path.read_bytes()))
+        found: Any = next(
+            node for node in nodes if getattr(node, "name", "") == definition.__name__
+        )
+        return {"file": os.path.relpath(path), "line": found.lineno}
+    return {}
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,136 @@
+"""Gathers the doctor's facts from a running cluster. Changes nothing there."""
+
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+from ray.serve.generated import serve_pb2
+
+from serve_ext._core.protocol import TOKEN
+from serve_ext._doctor.facts import Application, Cluster, Deployment, Process, Unreachable
+from serve_ext._hooks import Mismatch
+from serve_ext._ray import app_limits, marker, targets
+from serve_ext._ray.commands import inside
+from serve_ext._ray.commands.connection import joined
+from serve_ext._ray.controller import target_of
+
+
+def gather(address: str, timeout_s: float) -> Cluster:
+    try:
+        for target in targets.DOCTOR:
+            target.resolve()
+    except Mismatch as error:
+        raise Unreachable(
+            f"The doctor cannot read Ray {ray.__version__}: it {error}. Upgrade serve_ext."
+        ) from None
+    with joined(address, timeout_s):
+        try:
+            controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+        except ValueError:
+            raise Unreachable("Ray is up, but Serve is not. Deploy an app first.") from None
+        questions = [
+            controller.list_deployments_internal.remote(),
+            controller._all_running_replicas.remote(),
+            controller.get_proxies.remote(),
+            controller.get_app_configs.remote(),
+            controller.list_serve_statuses.remote(),
+        ]
+        try:
+            infos, replicas, proxies, app_configs, statuses = ray.get(questions, timeout=timeout_s)
+        except ray.exceptions.RayError as error:
+            raise Unreachable(
+                f"Serve's controller gave no answer within {timeout_s:g} s "
+                f"({type(error).__name__}). Read its log, or try again with a longer --timeout."
+            ) from None
+
+        actors = {"controller": controller}
+        actors |= {f"proxy on node {node[:8]}": proxy for node, proxy in proxies.items()}
+        names = {
+            key: [f"replica {r.replica_id.unique_id}" for r in replicas.get(key, ())]
+            for key in infos
+        }
+        in_java = []
+        for key in infos:
+            for name, running in zip(names[key], replicas.get(key, ()), strict=True):
+                if running.is_cross_language:
+                    in_java.append(name)
+                    continue
+                actors[name] = None
+                with suppress(ValueError):  # It has died since.
+                    actors[name] = running.get_actor_handle()
+        processes = _look_inside(actors, timeout_s)
+        processes |= {name: Process(name) for name in in_java}
+        return Cluster(
+            controller=processes["controller"],
+            proxies=[process for name, process in processes.items() if name.startswith("proxy")],
+            deployments=[
+                _deployment(
+                    key, info, app_configs.get(key.app_name), [processes[n] for n in names[key]]
+                )
+                for key, (info, _) in infos.items()
+            ],
+            applications=list(map(_application, statuses)),
+        )
+
+
+def _application(serialized: bytes) -> Application:
+    overview = serve_pb2.StatusOverview.FromString(serialized)
+    status = serve_pb2.ApplicationStatus.Name(overview.app_status.status)
+    # A traceback ends with its cause.
+    messages = [overview.app_status.message]
+    messages += [each.message for each in overview.deployment_statuses.deployment_status_infos]
+    ends = (message.strip().splitlines()[-1] for message in messages if message.strip())
+    return Application(overview.name, status.removeprefix("APPLICATION_STATUS_"), " ".join(ends))
+
+
+def _deployment(key: Any, info: Any, app_config: Any, replicas: list[Process]) -> Deployment:
+    config = info.deployment_config
+    limit = config.max_ongoing_requests
+    differs_from_code = marker.read_note(config).get("limit", limit) != limit
+    if marker.has_users_limit(config):
+        # The latest Serve config may have failed to deploy, so it counts only if it agrees.
+        is_in_config = any(
+            (each.name, each.max_ongoing_requests) == (key.name, limit)
+            for each in getattr(app_config, "deployments", ())
+        )
+        set_by = "config" if is_in_config or differs_from_code else "code"
+    else:
+        set_by = "serve_ext" if differs_from_code else "default"
+    return Deployment(
+        application=key.app_name,
+        name=key.name,
+        imported=marker.is_marked(config),
+        is_ingress=info.ingress,
+        limit=limit,
+        limit_set_by=set_by,
+        on_default_target=app_limits.on_default_target(config),
+        replicas=replicas,
+        is_python=config.needs_pickle(),
+        target_utilization=target_of(key.name, config),
+    )
+
+
+def _look_inside(actors: dict[str, Any], timeout_s: float) -> dict[str, Process]:
+    ray.cloudpickle.register_pickle_by_value(inside)
+    try:
+        asked = {
+            name: actor.__ray_call__.remote(inside.look, TOKEN)
+            for name, actor in actors.items()
+            if actor
+        }
+    finally:
+        ray.cloudpickle.unregister_pickle_by_value(inside)
+    ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout_s)
+
+    def result(name: str) -> Process:
+        try:
+            return Process(name, seen=ray.get(asked[name], timeout=0))
+        except ray.exceptions.GetTimeoutError:
+            return Process(name, problem=f"gave no answer within {timeout_s:g} s")
+        except (KeyError, ray.exceptions.RayActorError):
+            return Process(name, problem="has died or is unreachable")
+        except ray.exceptions.RayError as error:
+            return Process(name, problem=f"could not be read ({type(error).__name__})")
+
+    return {name: result(name) for name in actors}

@@ -1,0 +1,50 @@
+"""Runs inside a replica, a proxy or the controller, for the doctor.
+
+This module is sent by value, so it must import nothing of ours: the process may lack the package,
+and one that has it must not be activated by being looked at.
+"""
+
+import dis
+import sys
+from typing import Any
+
+
+def look(actor: Any, token: str) -> dict[str, Any]:
+    """A process of another release is seen as one without the plugin."""
+    seen: dict[str, Any] = {"extensions": [], "stats": []}
+    if getattr(sys.modules.get("serve_ext._core.protocol"), "TOKEN", None) == token:
+        seen["extensions"] = sorted(sys.modules["serve_ext._activation"].active)
+        seen["stats"] = sys.modules["serve_ext._core.stats"].STATS.snapshot()
+    if replica := getattr(actor, "_replica_impl", None):
+        seen["ongoing"] = replica._metrics_manager.get_num_ongoing_requests()
+        seen["functions"] = _settings(replica._user_callable_wrapper.user_callable)
+        seen["calls"] = [callee.name for callee in replica.list_outbound_deployments() or ()]
+    return seen
+
+
+def _settings(served: Any) -> list[dict[str, Any]]:
+    """Without the plugin: the batched functions on the instance, its class, and their globals."""
+    function_type = type(_settings)
+    spaces = [getattr(served, "__dict__", {}), *map(vars, type(served).__mro__)]
+    values = [served, *(value for space in spaces for value in list(space.values()))]
+    functions: list[Any] = [value for value in values if type(value) is function_type]
+    functions += [
+        function.__globals__.get(step.argval)
+        for function in functions
+        for step in dis.get_instructions(function)
+        if step.opname == "LOAD_GLOBAL"
+    ]
+    setters = [
+        vars(function).get("set_max_batch_size")
+        for function in functions
+        if type(function) is function_type
+    ]
+    return [
+        {
+            "name": holder.handle_batch_func.__name__,
+            "size": int(holder.max_batch_size),
+            "concurrent": holder.max_concurrent_batches,
+            "counts_requests": holder.batch_size_fn is None,
+        }
+        for holder in dict.fromkeys(setter.__self__ for setter in setters if setter)
+    ]

@@ -1,0 +1,218 @@
+"""Our one wrapper on each of Ray's functions, and the seven extensions that share them.
+
+A shared wrapper takes an extension's steps only where that is active, and the app was built with
+it. Never hook `ReplicaActor`: the controller copies that class for every app.
+"""
+
+from serve_ext._core.stats import STATS
+from serve_ext._hooks import Extension, Hook, InnerHook, Target, Wrapper, after
+from serve_ext._ray import (
+    batching,
+    controller,
+    deploy,
+    handlers,
+    ignored_keys,
+    metadata,
+    metrics,
+    proxy,
+    replica,
+    router,
+    targets,
+)
+from serve_ext._ray.bundles import codec, receiving
+from serve_ext._ray.targets import BATCHING, CONFIG, HANDLE, LOCAL, PROXY, REPLICA, ROUTER, SCALING
+from serve_ext._ray.this_replica import here
+
+STATS.exporter = metrics.exporter
+
+
+def _on(module: str, path: str, parameters: str, wrapper: Wrapper, kind: type[Hook] = Hook) -> Hook:
+    return kind(Target(module, path, tuple(parameters.split())), wrapper)
+
+
+def _let_go() -> None:
+    router.let_go()
+    batching.let_go()
+    here.close()
+
+
+_SETUP = "setup_request_context_and_handle"
+_USER = "UserCallableWrapper"
+
+_YAML = _on(
+    "ray.serve._private.application_state",
+    "override_deployment_info",
+    "deployment_infos override_config",
+    deploy.apply_yaml,
+)
+_OFFER = _on(ROUTER, "RouterMetricsManager.wrap_request_assignment", "request_meta", router.offer)
+_IN_ROUTERS = (
+    _on(ROUTER, "AsyncioRouter.request_router", "", router.request_router),
+    _on(ROUTER, "AsyncioRouter.update_deployment_config", "deployment_config", router.configure),
+    _on(ROUTER, "AsyncioRouter.route_and_send_request", "pr", router.route),
+)
+_IN_REPLICAS = (
+    _on(REPLICA, "Replica.initialize", "", replica.initialize),
+    _on(REPLICA, "Replica.reconfigure", "deployment_config", replica.reconfigure),
+    _on(REPLICA, "Replica._can_accept_request", "request_metadata", replica.can_accept),
+    _on(REPLICA, "Replica.get_num_ongoing_requests", "", replica.count),
+    _on(REPLICA, "Replica._start_request", "request_metadata", replica.start_request),
+)
+_MESSAGES = _on(REPLICA, "Replica.reserve_slot", "request_metadata slot_token", replica.hear)
+_UNPACK = _on(REPLICA, "Replica._unpack_proxy_args", "request_metadata", replica.unpack)
+
+PROPAGATION = Extension(
+    hooks=(
+        Hook(targets.APP_BUILT, deploy.build),
+        after(
+            Target("ray.serve.deployment", "Deployment.__init__", ("replica_config",)),
+            deploy.load_in_replicas,
+        ),
+        _on(CONFIG, "DeploymentConfig.to_proto", "", deploy.load_in_the_controller),
+        after(
+            Target("ray.serve._private.deployment_info", "DeploymentInfo.__init__"),
+            deploy.load_in_routers,
+        ),
+        _on(ROUTER, "replace", "", metadata.copy),
+    ),
+    needs=targets.PROPAGATION,
+    # The others require this one, so it is the last to go.
+    on_deactivate=_let_go,
+)
+
+ROUTER_EXTENSION = Extension(
+    hooks=(
+        *_IN_ROUTERS,
+        *_IN_REPLICAS,
+        _MESSAGES,
+        _on(PROXY, "HTTPProxy.receive_asgi_messages", "request_metadata", proxy.fetch_body),
+        _on(PROXY, "gRPCProxy.receive_grpc_messages", "session_id", proxy.fetch_message),
+    ),
+    needs=targets.ROUTING,
+    requires=("propagation",),
+)
+
+BATCHING_EXTENSION = Extension(
+    hooks=(
+        _YAML,
+        *_IN_REPLICAS,
+        _UNPACK,
+        _on(REPLICA, "Replica.handle_request", "request_metadata", replica.handle_plainly),
+        _on(
+            REPLICA,
+            "Replica._record_errors_and_metrics",
+            "user_exception status_code request_metadata",
+            replica.record,
+        ),
+        _on(REPLICA, "Replica.perform_graceful_shutdown", "", replica.shut_down),
+        _on(
+            REPLICA,
+            f"{_USER}.__init__",
+            "local_testing_mode deployment_config",
+            batching.start_locally,
+        ),
+        _on(REPLICA, f"{_USER}.call_user_method", "", handlers.call, InnerHook),
+        _on(REPLICA, f"{_USER}._call_user_generator", "enqueue", handlers.call_stream, InnerHook),
+        _on(
+            REPLICA,
+            f"{_USER}._call_http_entrypoint",
+            "scope receive",
+            handlers.call_http,
+            InnerHook,
+        ),
+        _on(REPLICA, f"{_USER}._call_func_or_gen", "", handlers.keep_result),
+        _on(HANDLE, "DeploymentHandle.remote", "", handlers.call_handle),
+        _on(HANDLE, "DeploymentResponse.__await__", "", handlers.await_response),
+        _on(HANDLE, "DeploymentResponseGenerator.__anext__", "", handlers.read_response),
+        _on(BATCHING, "_LazyBatchQueueWrapper.queue", "", batching.queue),
+        # Not the setters themselves: wrapping those makes the user's class unpicklable.
+        _on(BATCHING, "_LazyBatchQueueWrapper.__setattr__", "", batching.change_setting),
+        _on(BATCHING, "_LazyBatchQueueWrapper.__reduce_ex__", "", batching.pickle_holder),
+    ),
+    needs=targets.BATCH_QUEUES,
+    requires=("propagation",),
+)
+
+TRANSPORT = Extension(
+    hooks=(
+        *_IN_ROUTERS,
+        *_IN_REPLICAS,
+        _MESSAGES,
+        _UNPACK,
+        _on(REPLICA, "Replica.handle_request_streaming", "", receiving.serve_bundle),
+        _on(
+            REPLICA,
+            "Replica.handle_request_with_rejection",
+            "request_metadata",
+            receiving.hand_over,
+        ),
+        _on(REPLICA, "Replica._drain_ongoing_requests", "", receiving.drain),
+        _on("ray.exceptions", "RayTaskError.__init__", "", codec.keep_encodable),
+        _on("ray.remote_function", "RemoteFunction._remote", "", receiving.adopt_task),
+        _on("ray.actor", "ActorHandle._actor_method_call", "", receiving.adopt_task),
+    ),
+    needs=targets.TRANSPORT,
+    requires=("propagation",),
+)
+
+ADMISSION = Extension(
+    hooks=(
+        _on(PROXY, f"HTTPProxy.{_SETUP}", "proxy_request", proxy.receive),
+        _on(PROXY, f"gRPCProxy.{_SETUP}", "proxy_request", proxy.receive),
+        _on(
+            "ray.serve.grpc_util",
+            "RayServegRPCContext.__init__",
+            "grpc_context",
+            proxy.keep_grpc_deadline,
+        ),
+        _on("ray.serve._private.default_impl", "get_request_metadata", "", metadata.stamp),
+        _OFFER,
+        *_IN_ROUTERS,
+        _on(ROUTER, "AsyncioRouter._pick_and_reserve_replica", "pr", router.reserve),
+        _on(ROUTER, "AsyncioRouter._dispatch_to_marked_selection", "request_meta", router.dispatch),
+        _on(ROUTER, "AsyncioRouter.broadcast", "request_meta", router.broadcast),
+        _on(LOCAL, "LocalRouter.assign_request", "request_meta", router.assign_locally),
+        *_IN_REPLICAS,
+        _on(REPLICA, "Replica._parse_request_timeout", "headers", replica.read_headers),
+        _on(REPLICA, f"{_USER}.call_user_method", "", handlers.enforce_timeout),
+    ),
+    needs=targets.ADMISSION,
+    requires=("propagation",),
+)
+
+AUTOSCALING = Extension(
+    hooks=(
+        _on(
+            "ray.serve._private.client",
+            "ServeControllerClient.deploy_applications",
+            "built_apps",
+            deploy.run,
+        ),
+        _YAML,
+        _on(SCALING, "DeploymentAutoscalingState.register", "info", controller.register),
+        _on(SCALING, "_apply_autoscaling_config", "", controller.choose_policy),
+        _OFFER,
+        *_IN_REPLICAS,
+        _on(
+            REPLICA,
+            "ReplicaMetricsManager._add_autoscaling_metrics_point_async",
+            "",
+            replica.report_load,
+        ),
+    ),
+    needs=targets.AUTOSCALING,
+    requires=("propagation",),
+)
+
+CONFIG_WARNINGS = Extension(
+    hooks=(
+        *(
+            _on("ray.serve.config", f"{model}.__init__", "", ignored_keys.note_section)
+            for model in ignored_keys.SECTIONS
+        ),
+        _on(CONFIG, "DeploymentConfig.__setattr__", "", ignored_keys.note_assignment),
+        _YAML,
+    ),
+    needs=targets.SCHEMA,
+    requires=("propagation",),
+)

@@ -1,0 +1,248 @@
+"""A request's steps in a replica, on Ray's own event loop. `handlers.py` has those on the user's.
+
+These wrappers also run in the replicas of stock apps, where `here` has no features and no parts.
+"""
+
+import asyncio
+import copy
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from serve_ext import _clock
+from serve_ext._core import protocol
+from serve_ext._core.request import NO_TERMS, Request, current, enter, with_terms
+from serve_ext._hooks import argument
+from serve_ext._log import contained
+from serve_ext._ray import batching, controller, handlers, proxy
+from serve_ext._ray.bundles import receiving
+from serve_ext._ray.metadata import request_of
+from serve_ext._ray.this_replica import here
+from serve_ext._replica.window import bytes_of
+
+# 1. The replica accepts the request or refuses it, and tells the router its load.
+
+
+def can_accept(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    has_a_slot = wrapped(*args, **kwargs)
+    if not here.profile.features:
+        return has_a_slot
+    with contained("admitting a request"):
+        meta = argument(args, kwargs, 0, "request_metadata")
+        request, gate, waitlist = request_of(meta), here.gate, here.waitlist
+        here.replying_to = None if meta.is_direct_ingress else request
+        # What our router says counts even if the request is refused. Any other sends it again.
+        if here.gauge and (request.offered or meta.is_direct_ingress):
+            here.gauge.hear(request)
+        return (
+            has_a_slot
+            and (
+                not gate or gate.has_room_for(meta.multiplexed_model_id, not meta.is_direct_ingress)
+            )
+            and (not waitlist or waitlist.admits(request.router))
+        )
+    return has_a_slot
+
+
+def count(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
+    ongoing = wrapped(*args, **kwargs)
+    request, here.replying_to = here.replying_to, None
+    with contained("reporting a replica's load"):
+        if here.waitlist and not request:
+            here.waitlist.probed()
+        if (gate := here.gate) and request and request.router != protocol.STOCK:
+            return gate.report(ongoing).pack()
+        # A replica that is draining waits for this same count to reach 0.
+        if gate and not rays._shutting_down:
+            return ongoing + max(0, here.profile.config.max_ongoing_requests - gate.limit())
+    return ongoing
+
+
+# 2. Ray unpacks its arguments.
+
+
+def unpack(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    unpacked = wrapped(*args, **kwargs)
+    if here.gate or here.bundles:
+        with contained("looking at a request's arguments"):
+            meta, (given, named, *rest) = argument(args, kwargs, 0, "request_metadata"), unpacked
+            if not meta.is_http_request and here.gate:
+                here.gate.weigh(sum(map(bytes_of, (*given, *named.values()))))
+            if meta.is_http_request and (bundled := request_of(meta).bundle):
+                return (given[0], receiving.receive_for(bundled, given[1])), named, *rest
+    return unpacked
+
+
+# 3. It is served.
+
+
+def start_request(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
+    slot = wrapped(*args, **kwargs)
+    if here.rays is None:
+        # The plugin has been activated in a replica that was running already.
+        _configure(rays, rays._deployment_config)
+    if not here.profile.features:
+        return slot
+    return _serve(rays, argument(args, kwargs, 0, "request_metadata"), slot)
+
+
+@asynccontextmanager
+async def _serve(rays: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
+    """The steps in a replica, in order."""
+    request, was_cancelled, gate, gauge = request_of(meta), False, None, None
+    with contained("beginning a request"):
+        # Its terms come into force, for the queues ahead and for the calls that it makes.
+        _apply_terms(rays, meta, request)
+        enter(request)
+        request.keep = handlers.keeper(rays, meta, request) if batching.holders else None
+    try:
+        # It takes a slot. Only under HAProxy does it have to wait for one.
+        async with slot:
+            with contained("counting a request"):
+                request.since = request.since or _clock.now()
+                # It counts as load, and against the window.
+                if gauge := here.gauge:
+                    gauge.hear(request)
+                    gauge.meter.begin(_clock.now())
+                if gate := here.gate:
+                    gate.enter(request, meta.multiplexed_model_id)
+            try:
+                # Its handler runs once it has a permit (`handlers.py`), and may call a batched
+                # function (`batching.py`).
+                yield
+            except asyncio.CancelledError:
+                was_cancelled = True
+                raise
+            finally:
+                with contained("ending a request"):
+                    if gauge:
+                        gauge.meter.end(_clock.now())
+                    if gate:
+                        gate.leave(request, meta.multiplexed_model_id)
+                    if here.slots:
+                        here.slots.ended(request, was_cancelled)
+    finally:
+        request.terms = NO_TERMS
+
+
+def _apply_terms(rays: Any, meta: Any, request: Request) -> None:
+    if "admission" not in here.profile.features:
+        request.terms = NO_TERMS
+        return
+    stated = request.terms
+    if meta.is_direct_ingress:
+        if here.slots:
+            here.slots.order_waiters()
+        if not meta.is_http_request:
+            stated = proxy.grpc_terms(meta.grpc_context, rays._grpc_options.request_timeout_s)
+        elif arrived := current.get():
+            stated = arrived.terms
+    terms = stated.under(here.profile.settings.admission, meta.is_direct_ingress, _clock.now())
+    if terms != NO_TERMS:
+        # A router of ours has applied the deployment's timeout already, and enforces it.
+        request.terms = (
+            terms if terms.deadline < stated.deadline else terms._replace(cutoff=math.inf)
+        )
+
+
+def read_headers(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
+    """Under HAProxy, in the proxy's place. Returns the timeout that Ray enforces."""
+    timeout_s = wrapped(*args, **kwargs)
+    if "admission" in here.profile.features:
+        with contained("reading a request's headers"):
+            headers = argument(args, kwargs, 0, "headers")
+            enter(with_terms(proxy.http_terms(headers, rays._http_options.request_timeout_s)))
+            if own_s := here.profile.settings.admission.timeout_s:
+                return min(timeout_s or math.inf, own_s)
+    return timeout_s
+
+
+def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Java calls this way, and could not open a result that we had sealed."""
+    if here.profile.features:
+        request_of(argument(args, kwargs, 0, "request_metadata")).keep = copy.deepcopy
+    return wrapped(*args, **kwargs)
+
+
+# 4. Ray records how it ended.
+
+
+def record(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if gate := here.gate:
+        with contained("counting a request's failure"):
+            error = argument(args, kwargs, 0, "user_exception")
+            status = argument(args, kwargs, 1, "status_code")
+            request = request_of(argument(args, kwargs, 3, "request_metadata"))
+            if error is None or isinstance(error, Exception):
+                gate.ended(request, error is not None or str(status).startswith("5"))
+    return wrapped(*args, **kwargs)
+
+
+# Messages from our routers.
+
+
+async def hear(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps `reserve_slot`. Whatever is not for us, Ray answers with an error."""
+    if args[1:] == (protocol.TOKEN,):
+        verb, router, *details = args[0]
+        if verb != protocol.ASK:
+            return receiving.hear(verb, router, *details)
+        if here.waitlist:
+            return tuple(await here.waitlist.ask(router, *details))
+    return await wrapped(*args, **kwargs)
+
+
+# The replica's life.
+
+
+async def initialize(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
+    _configure(rays, rays._deployment_config)
+    with batching.while_settings_change(is_first=True):
+        result = await wrapped(*args, **kwargs)
+    _configured()
+    return result
+
+
+async def reconfigure(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
+    _configure(rays, argument(args, kwargs, 0, "deployment_config"))
+    with batching.while_settings_change():
+        result = await wrapped(*args, **kwargs)
+    _configured()
+    return result
+
+
+def _configure(rays: Any, config: Any) -> None:
+    with contained("reading a replica's options"):
+        here.configure(rays, config, batching.work)
+
+
+def _configured() -> None:
+    with contained("applying a replica's options"):
+        if gauge := here.gauge:
+            gauge.is_reported = bool(controller.target_of(here.name, here.profile.config))
+            if gauge.is_reported:
+                here.rays._metrics_manager.start_metrics_pusher()
+        if here.slots:
+            # The limit may have risen.
+            here.slots.wake()
+
+
+async def report_load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    """Beside the user's own `record_autoscaling_stats`, and off its event loop."""
+    with contained("reporting a replica's load"):
+        if here.gauge and (fields := here.gauge.report()):
+            manager._metrics_store.add_metrics_point(fields, time.time())
+    return await wrapped(*args, **kwargs)
+
+
+async def shut_down(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if here.black_box:
+        here.black_box.close()
+    draining = asyncio.ensure_future(here.gate.drain()) if here.gate else None
+    try:
+        return await wrapped(*args, **kwargs)
+    finally:
+        if draining:
+            draining.cancel()

@@ -1,0 +1,155 @@
+"""The replica that this process is, if any, and the parts that its config asks for."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.exceptions import RayError
+from ray.serve import context
+
+from serve_ext._core.request import Request
+from serve_ext._deploy import discovery
+from serve_ext._log import contained
+from serve_ext._ray import marker
+from serve_ext._ray.black_box import BlackBox
+from serve_ext._ray.profile import Profile
+from serve_ext._ray.slots import Slots
+from serve_ext._replica.gate import Gate
+from serve_ext._replica.meter import LoadGauge, Work
+from serve_ext._replica.waitlist import Waitlist
+
+if TYPE_CHECKING:
+    from serve_ext._ray.bundles.receiving import BundleHost
+
+_RAY = ray.__path__[0] + "/"
+
+
+class ThisReplica:
+    """A part is None where the app or the process does not have its extension."""
+
+    def __init__(self) -> None:
+        # Ray's `Replica`. Its context keeps the old config until the user's reconfigure() returns.
+        self.rays: Any = None
+        self.profile = Profile()
+        self.slots: Slots | None = None
+        self.waitlist: Waitlist | None = None
+        self.gauge: LoadGauge | None = None
+        self.bundles: BundleHost | None = None
+        # Only a limit that we sized has a window beneath it.
+        self.gate: Gate | None = None
+        self.black_box: BlackBox | None = None
+        # Ray counts the requests once after each admission, for its reply to this one.
+        self.replying_to: Request | None = None
+        self._request_timeout_s: float | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.rays._deployment_id.name)
+
+    def wants_our_queue(self) -> bool:
+        """False in a replica of an app that did not import the plugin."""
+        config = self.profile.config or getattr(
+            context._get_internal_replica_context(), "_deployment_config", None
+        )
+        in_worker = ray._private.worker.global_worker.mode == ray.WORKER_MODE
+        return not in_worker or config is None or marker.is_marked(config, "batching")
+
+    def gate_for(self, callee: Any) -> Gate | None:
+        """The gate, if that deployment is of this replica's app."""
+        return (
+            self.gate
+            if self.gate and callee.app_name == self.rays._deployment_id.app_name
+            else None
+        )
+
+    def configure(self, rays: Any, config: Any, work: Callable[[float], Iterable[Work]]) -> None:
+        """`work` gives the load of the batched functions, for so many calls in the replica."""
+        self.rays = rays
+        features = self.profile.follow(self.name, config).features
+        if not features:
+            self.close_parts()
+            return
+        slots = self.slots = self.slots or Slots(rays._semaphore, rays._deployment_id)
+        if "router" in features and not self.waitlist:
+            self.waitlist = Waitlist(
+                # As in every count that routers get, the part that a window has closed is in use.
+                ongoing=lambda: slots.held() + rays.max_ongoing_requests - slots.limit(),
+                limit=lambda: 0 if rays._quiescing else rays.max_ongoing_requests,
+            )
+            slots.on_free = self.waitlist.slot_freed
+        if "autoscaling" in features and not self.gauge:
+            self.gauge = LoadGauge(
+                slots.limit, lambda calls: work(calls * rays.max_ongoing_requests)
+            )
+        self._configure_the_gate(slots, config)
+
+    def close(self) -> None:
+        """Leave the replica as stock Ray made it. Any thread may call this."""
+        self.close_parts()
+        self.rays, self.profile, self.bundles = None, Profile(), None
+
+    def close_parts(self) -> None:
+        self._close_the_gate()
+        if self.gauge:
+            self.gauge.close()
+        if self.slots:
+            self.slots.close()
+        self.slots = self.waitlist = self.gauge = None
+
+    def _configure_the_gate(self, slots: Slots, config: Any) -> None:
+        profile, note = self.profile, self.profile.note
+        is_sized = config.max_ongoing_requests > note.get("limit", math.inf)
+        is_learned = "batching" in profile.features and profile.settings.batching.adaptive
+        if profile.has_users_limit or not (is_sized and is_learned):
+            self._close_the_gate()
+            return
+        if not self.gate:
+            most_models = discovery.most_models(self.rays._user_callable_wrapper._deployment_def)
+            self.black_box = BlackBox(self.rays)
+            self.gate = Gate(self.name, slots, note["limit"], most_models, is_users_work)
+            slots.limit_to(self.gate.limit)
+            self._asking = asyncio.ensure_future(self._ask_for_the_request_timeout())
+        self._bound_the_time(self.gate, config)
+        # The first release's notes do not say which callees batch.
+        self.gate.configure(config.max_ongoing_requests, note.get("follows", note["calls"]))
+
+    def _bound_the_time(self, gate: Gate, config: Any) -> None:
+        timeouts = {
+            "request_timeout_s": self._request_timeout_s,
+            "graceful_shutdown_timeout_s": config.graceful_shutdown_timeout_s,
+            "health_check_timeout_s": config.health_check_timeout_s,
+            # It is set to bound the wait, so admitted work may take little longer than on stock.
+            "max_queued_requests": None if config.max_queued_requests == -1 else 0,
+        }
+        gate.timeouts = {name: seconds for name, seconds in timeouts.items() if seconds is not None}
+
+    async def _ask_for_the_request_timeout(self) -> None:
+        controller = self.rays._controller_handle
+        try:
+            asked = controller.get_http_config.remote(), controller.get_grpc_config.remote()
+            proxies = await asyncio.gather(*asked)
+        except RayError:
+            return  # The controller is restarting. The other bounds still hold.
+        with contained("reading the request timeout"):
+            timeouts = [each.request_timeout_s or 0 for each in proxies if each]
+            self._request_timeout_s = min((s for s in timeouts if s > 0), default=None)
+            if self.gate:
+                self._bound_the_time(self.gate, self.profile.config)
+
+    def _close_the_gate(self) -> None:
+        gate, black_box, self.gate, self.black_box = self.gate, self.black_box, None, None
+        if gate and black_box and self.slots:
+            self.slots.limit_to(None)
+            black_box.close()
+            gate.close(self.rays.max_ongoing_requests)
+
+
+def is_users_work(coroutine: Any) -> bool:
+    """Ray's own tasks, such as the listener for a disconnect, hold nothing of the user's."""
+    path: str = getattr(getattr(coroutine, "cr_code", None), "co_filename", "")
+    return path == _RAY + "serve/batching.py" or not path.startswith(_RAY)
+
+
+here = ThisReplica()

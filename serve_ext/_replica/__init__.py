@@ -1,0 +1,1 @@
+"""Admit: how many requests a replica holds, from which routers, and at what work."""

@@ -1,0 +1,233 @@
+"""Keeps a replica to its window, and its handlers to their permits, where we sized its limit."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from serve_ext import _clock, _log
+from serve_ext._core.protocol import WindowReport
+from serve_ext._core.request import Request
+from serve_ext._core.stats import STATS, Family
+from serve_ext._replica.permits import Permits, Place
+from serve_ext._replica.window import Bound, Window, need_of
+
+if TYPE_CHECKING:
+    from serve_ext._batching.tuner import Tuner
+
+_GIVE_BACK_AFTER_S = 0.25
+# After a refusal, routers are told for this long that any request may need one more model.
+_CROWDED_S = 2.0
+
+
+class Slots(Protocol):
+    """The replica's slots, of which the window opens some."""
+
+    def held(self) -> int: ...
+
+    def wake(self) -> None:
+        """Let waiting requests in, as more slots are open. Any thread may call this."""
+
+
+class Gate:
+    """Batches update it from their own threads."""
+
+    def __init__(
+        self,
+        name: str,
+        slots: Slots,
+        stock_limit: int,
+        most_models: int | None,
+        is_users_work: Callable[[Any], bool],
+    ) -> None:
+        self.stock_limit = stock_limit
+        self.permits: Permits | None = None
+        # The deployments that this one was sized for.
+        self.followed: Collection[str] = ()
+        # Serve's settings that bound how long admitted work may take, by name.
+        self.timeouts: Mapping[str, float] = {}
+        self._name, self._slots, self._is_users_work = name, slots, is_users_work
+        self._loop = asyncio.get_running_loop()
+        self._window = Window(stock_limit, stock_limit)
+        self._bound = self._window.bound()
+        self._models = ModelsInUse(most_models) if most_models else None
+        self._admitted: set[Request] = set()
+        # How many requests each callee admits, and whether that is about to grow.
+        self._callees: dict[str, tuple[int, bool]] = {}
+        self._has_named_the_limit = self._has_served = False
+        self._gauges, self._shown = Family("serve_ext_window", "bound"), Bound(0, "")
+        self._watch = STATS.watch("window", self._describe)
+
+    def configure(self, ceiling: int, followed: Collection[str]) -> None:
+        self._window.ceiling, self.followed = ceiling, followed
+        self._follow()
+
+    def close(self, limit: int) -> None:
+        if self.permits:
+            self.permits.close()
+        self._watch.read = None
+        self._show(Bound(limit, "ceiling"))
+
+    def limit(self) -> int:
+        return self._current().requests
+
+    def report(self, ongoing: int) -> WindowReport:
+        callees = (self._callees.get(name) for name in self.followed)
+        # Until its first request ends, it cannot know.
+        is_growing = self._window.is_growing or not self._has_served
+        return WindowReport(ongoing, self.limit(), is_growing or any(c and c[1] for c in callees))
+
+    # A request's steps.
+
+    def has_room_for(self, model: str, can_go_elsewhere: bool) -> bool:
+        """Asked for each request that is within the window."""
+        models, held = self._models, self._slots.held()
+        # One that cannot go elsewhere waits for a slot, in a queue that knows no model ids.
+        if models and not (
+            can_go_elsewhere and (held < self.stock_limit or models.fits(model, held))
+        ):
+            models.crowd(_clock.now())
+            return not can_go_elsewhere
+        return True
+
+    def weigh(self, payload_bytes: float) -> None:
+        if self._window.note_payload(payload_bytes):
+            self._refresh()
+
+    def enter(self, request: Request, model: str) -> None:
+        request.place, request.held = Place(), self._slots.held()
+        self._window.note_request()
+        self._admitted.add(request)
+        if self._models:
+            self._models.start(model)
+
+    def permits_here(self) -> Permits:
+        """To be called on the loop of the user's code."""
+        self.permits = self.permits or Permits(self.stock_limit, self, self._is_users_work)
+        return self.permits
+
+    def leave(self, request: Request, model: str) -> None:
+        self._admitted.discard(request)
+        self._has_served = True
+        if self._models:
+            self._models.end(model)
+
+    def ended(self, request: Request, has_failed: bool) -> None:
+        # Failures in a batch are weighed by the batch, as they all have one cause.
+        is_own = request.place and not request.place.was_failed
+        if is_own and self._window.note_outcome(request.held, has_failed):
+            self._refresh()
+
+    async def drain(self) -> None:
+        """Requests that still wait to start might not end in time, so they go to other replicas."""
+        while True:
+            await asyncio.sleep(_GIVE_BACK_AFTER_S)
+            for request in list(self._admitted):
+                bundle, is_due = request.bundle, _clock.now() - request.since > _GIVE_BACK_AFTER_S
+                if bundle and bundle.may_return() and is_due and request.advance("returned"):
+                    bundle.give_back()
+
+    # What batch queues and routers report.
+
+    def is_full(self) -> bool:
+        """Some of those that it admits may be on their way in or out."""
+        return self._slots.held() >= (limit := self.limit()) - limit // self.stock_limit
+
+    def learned(self, function: Hashable, tuner: "Tuner", concurrency: int) -> float:
+        """Returns the largest batch that there is time for."""
+        need = need_of(tuner, concurrency, self.stock_limit, self.timeouts)
+        self._window.learn(function, need)
+        self._refresh()
+        return need.largest_batch
+
+    def note_list(self, items: int) -> None:
+        self._window.note_list(items)
+        self._refresh()
+
+    def callee_changed(self, deployment: str, admits: int, is_growing: bool) -> None:
+        self._callees[deployment] = admits, is_growing
+        self._follow()
+
+    # What the permits report.
+
+    def held_back(self) -> None:
+        if not self._has_named_the_limit:
+            self._has_named_the_limit = True
+            _log.info(
+                f"{self._name}: work outside batches is what holds it back. As on stock Ray, "
+                f"{self.stock_limit} requests at a time may do such work. If more are safe, set "
+                f"max_ongoing_requests={self._window.ceiling}."
+            )
+
+    def deadlocked(self) -> None:
+        def step_back() -> None:
+            self._window.note_stall(self._slots.held())
+            self._refresh()
+
+        self._loop.call_soon_threadsafe(step_back)
+
+    def _current(self) -> Bound:
+        if (permits := self.permits) and permits.is_stalled():
+            inside = permits.held + permits.away + self.stock_limit
+            if inside < self._bound.requests:
+                return Bound(inside, "work outside batches")
+        if self._models:
+            most = max(self.stock_limit, self._models.most_requests(_clock.now()))
+            if most < self._bound.requests:
+                return Bound(int(most), "max_num_models_per_replica")
+        return self._bound
+
+    def _follow(self) -> None:
+        total = sum(self._callees[name][0] for name in self.followed if name in self._callees)
+        self._window.downstream = total if self.followed else None
+        self._refresh()
+
+    def _refresh(self) -> None:
+        before, self._bound = self._bound, self._window.bound()
+        self._show(self._current())
+        if self._bound.requests > before.requests:
+            self._slots.wake()
+
+    def _show(self, bound: Bound) -> None:
+        """There is a series for each thing that has bounded the window. All but one read 0."""
+        shown, self._shown = self._shown, bound
+        if shown.reason not in ("", bound.reason):
+            self._gauges[shown.reason,].set(0)
+        self._gauges[bound.reason,].set(bound.requests)
+
+    def _describe(self) -> dict[str, Any]:
+        bound = self._current()
+        return {"value": bound.requests, "bounded_by": bound.reason}
+
+
+class ModelsInUse:
+    """Keeps the multiplexed models that admitted requests use within the number that fit."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._requests: Counter[str] = Counter()
+        self._started = 0
+        self._crowded_until = -math.inf
+
+    def start(self, model: str) -> None:
+        self._started += 1
+        if model:
+            self._requests[model] += 1
+
+    def end(self, model: str) -> None:
+        self._started -= 1
+        self._requests -= Counter([model])
+
+    def fits(self, model: str, admitted: int) -> bool:
+        """Of the `admitted` requests, those that have not started may each need a model too."""
+        unknown = max(0, admitted - self._started)
+        return not model or model in self._requests or len(self._requests) + unknown < self._most
+
+    def crowd(self, now: float) -> None:
+        self._crowded_until = now + _CROWDED_S
+
+    def most_requests(self, now: float) -> float:
+        if now >= self._crowded_until:
+            return math.inf
+        return self._started + self._most - len(self._requests)

@@ -1,1 +1,0 @@
-"""Sizes `max_ongoing_requests` for an app's batches."""

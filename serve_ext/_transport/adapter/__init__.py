@@ -1,1 +1,0 @@
-"""Connects bundles to Ray's routers, proxies and replicas."""

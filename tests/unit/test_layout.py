@@ -1,0 +1,119 @@
+"""The rules of the code's shape that import-linter cannot see."""
+
+import ast
+import asyncio
+import re
+import sys
+from collections import Counter
+from importlib.metadata import entry_points, version
+from pathlib import Path
+
+from ray import serve
+
+import serve_ext
+from serve_ext._core.protocol import TOKEN
+from serve_ext._hooks import InnerHook
+from serve_ext._ray import targets
+
+PACKAGE = Path(serve_ext.__file__).parent
+TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+EXTENSIONS = [point.load() for point in entry_points(group="serve_ext.extensions")]
+HOOKS = {hook for extension in EXTENSIONS for hook in extension.hooks}
+TARGETS = {
+    *(hook.target for hook in HOOKS),
+    *(target for extension in EXTENSIONS for target in extension.needs),
+    *targets.LISTS,
+    *targets.BUILDER,
+    *targets.DOCTOR,
+}
+# Python's own, and arguments of Ray's models that the checker only offers.
+NOT_RAYS = {
+    *("_asdict", "_fields", "_replace", "_initializing", "_log_destroy_pending"),
+    *("_get_running_loop", "_callbacks", "_fut_waiter", "_children"),
+    *("_serialized", "_serialized_policy_def", "_serialized_request_router_cls"),
+}
+
+
+def nodes(kind):
+    return [node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def declared(target):
+    return {*target.module.split("."), *target.path.split("."), *target.names, *target.fields}
+
+
+def test_every_private_attribute_of_rays_that_we_use_is_a_target():
+    used = {node.attr for node in nodes(ast.Attribute) if ast.unparse(node.value) != "self"}
+    used |= {node.value for node in nodes(ast.Constant) if isinstance(node.value, str)}
+    private = {name for name in used if re.fullmatch(r"_(?!serve_ext)[a-zA-Z]\w+", name)}
+    # Ours, read from another object of the same class, and the stored names.
+    ours = {"_blocked_since", "_manager", "_imported_by_loader", "_set_concurrency"}
+    ours |= {"_decorators", "_registry", "_request", "_map", "_options"}
+    for target in TARGETS:
+        target.resolve()
+    assert private - set().union(*map(declared, TARGETS)) - NOT_RAYS - ours == set()
+
+
+def test_every_name_that_we_import_from_rays_internals_is_a_target():
+    imported = {
+        (node.module, name.name)
+        for node in nodes(ast.ImportFrom)
+        if re.match(r"ray\b.*\._", node.module)
+        for name in node.names
+    }
+    missing = {
+        (module, name)
+        for module, name in imported
+        if not any({*module.split("."), name} <= declared(each) for each in TARGETS)
+    }
+    assert missing == set()
+
+
+def test_only_the_ray_package_names_rays_internals():
+    """import-linter does not see names in strings."""
+    outside = [path for path in TREES if "_ray" not in path.parts]
+    assert [path for path in outside if "ray.serve._private" in ast.unparse(TREES[path])] == []
+
+
+def test_each_of_rays_functions_has_one_wrapper():
+    wrapped = Counter((h.target.module, h.target.path, isinstance(h, InnerHook)) for h in HOOKS)
+    assert max(wrapped.values()) == 1
+
+
+def test_wrappers_pass_on_arguments_that_they_do_not_know():
+    calls = [
+        node
+        for node in nodes(ast.Call)
+        if "wrapped" in (ast.unparse(node.func), *map(ast.unparse, node.args[:1]))
+        and ast.unparse(node.func) != "super().__init__"
+    ]
+    assert len(calls) > 50
+    assert [ast.unparse(c) for c in calls if not ast.unparse(c).endswith("*args, **kwargs)")] == []
+
+
+def test_a_batched_call_crosses_at_most_twelve_files():
+    @serve.batch(max_batch_size=1)
+    async def echo(items):
+        return items
+
+    async def crossed():
+        files = set()
+        for _ in range(3):
+            await echo(0)
+        sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+        try:
+            await echo(0)
+            await asyncio.sleep(0.01)
+        finally:
+            sys.setprofile(None)
+        return sorted(str(each) for each in files if each.is_relative_to(PACKAGE))
+
+    assert 5 < len(files := asyncio.run(crossed())) <= 12, files
+
+
+def test_each_release_has_a_token_of_its_own():
+    assert TOKEN.endswith(f":{version('serve-ext')}")
+
+
+def test_every_class_says_what_it_is():
+    assert [node.name for node in nodes(ast.ClassDef) if not ast.get_docstring(node)] == []

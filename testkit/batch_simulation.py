@@ -119,7 +119,9 @@ class Outcome(NamedTuple):
     # Of each batch after the warm-up: when it began, its size, and the window at that time.
     batches: list[tuple[float, int, int]]
     # The calls a second that the replica believes, at the end, that it could serve.
+    # Calls a second that the replica thinks it can serve: at the end, and over the whole time.
     capacity: float
+    mean_capacity: float
     # Of the requests after the warm-up.
     failed_share: float
 
@@ -220,7 +222,7 @@ def simulate(
     requests = BatchShape("handler", ceiling, counts_requests=not size_fn).requests
     replica = Replica(requests, limit or (None if adaptive else 2 * CEILING), adaptive, timeouts)
     batcher = None
-    latencies, failures, batches, span = [], [], [], [0.0, 0.0]
+    latencies, failures, batches, call_times, span = [], [], [], [], [0.0, 0.0]
 
     async def handler(items):
         if now() >= warm_up_s:
@@ -231,6 +233,8 @@ def simulate(
             await asyncio.sleep(COSTS["flat"](items, noise))
             raise
         await asyncio.sleep(seconds)
+        if now() >= warm_up_s and (call_s := batcher.function.tuner.best_call_s(math.inf)):
+            call_times.append((call_s, seconds))
         return items
 
     settings = SimpleNamespace(
@@ -273,4 +277,6 @@ def simulate(
     rate = len(latencies) / (span[1] - span[0])
     p99_s = statistics.quantiles(latencies, n=100, method="inclusive")[98]
     capacity = 1 / batcher.function.tuner.best_call_s(math.inf)
-    return Outcome(rate, p99_s, batches, capacity, len(failures) / len(failures + latencies))
+    mean_capacity = 1 / statistics.fmean(*zip(*call_times, strict=True))
+    failed_share = len(failures) / len(failures + latencies)
+    return Outcome(rate, p99_s, batches, capacity, mean_capacity, failed_share)

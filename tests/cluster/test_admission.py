@@ -243,8 +243,10 @@ def test_requests_that_need_a_replica_of_their_own_are_ordered_too(cluster, gate
     queued = queue_up(handle, [*(f"low{n}" for n in range(8)), "high"])
     gates.open()
     assert all(map(got, queued))
-    # A replica was already being sought for two.
-    assert gates.log() == ["first", "low0", "low1", "high", *(f"low{n}" for n in range(2, 8))]
+    # A search for a model's replica serves its own request, and two such were under way.
+    order = [f"low{n}" for n in range(8)]
+    order.insert(2 if kind == "model id" else 0, "high")
+    assert gates.log() == ["first", *order]
 
 
 @pytest.mark.smoke

@@ -23,14 +23,18 @@ def steps(*loads, each_s=300):
     return lambda at: loads[int(at // each_s)]
 
 
+@pytest.mark.parametrize("seed", first_quick(range(6)))
 @pytest.mark.parametrize("curve", ["flat", "linear", "noisy", "stepped", "padded"])
-def test_capacity_is_known_under_load_and_from_light_traffic_if_cost_is_a_line(curve):
-    busy = simulate(COSTS[curve], Arrivals(clients=96), seconds=20)
-    assert 0.75 < busy.capacity / busy.rate < 1.25
+def test_capacity_is_known_under_load_and_from_light_traffic_if_cost_is_a_line(curve, seed):
+    """The policy reads the mean of a replica's reports, so that is what must be right."""
+    busy = simulate(COSTS[curve], Arrivals(clients=96), seed)
+    # Capacity is that of the best size, which on padded text is 1.
+    singly = simulate(COSTS[curve], Arrivals(clients=96), seed, adaptive=False, ceiling=1)
+    assert 0.75 * busy.rate < busy.mean_capacity < 1.25 * max(busy.rate, singly.rate)
     if curve not in ("stepped", "padded"):
-        light = simulate(COSTS[curve], Arrivals(load=0.4), seconds=20)
+        light = simulate(COSTS[curve], Arrivals(load=0.4), seed)
         assert statistics.mean(light.sizes) < 20
-        assert 0.7 < light.capacity / busy.rate < 1.4
+        assert 0.7 < light.mean_capacity / busy.rate < 1.4
 
 
 def test_capacity_is_that_of_the_present_mix_of_lengths():

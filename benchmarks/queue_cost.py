@@ -1,11 +1,13 @@
 """The batch queue's own cost for each item, and with many keys."""
 
 import asyncio
+import inspect
 import statistics
 import time
 from collections.abc import Iterator
 
 from ray import serve
+from ray._common import signature
 
 import serve_ext
 from benchmarks.report import Row
@@ -26,9 +28,11 @@ class Timer:
         holder.__class__ = type(
             "Unhooked", (type(holder),), {"queue": type(holder).queue.__wrapped__}
         )
+        hooked = signature.validate_args
         rounds, costs = max(1, 100 // size), {stock: [], ours: []}
         for _ in range(400):
             for function, times in costs.items():
+                signature.validate_args = inspect.unwrap(hooked) if function is stock else hooked
                 start = time.perf_counter()
                 for _ in range(rounds):
                     await asyncio.gather(*map(function, range(size)))

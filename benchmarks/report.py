@@ -15,9 +15,13 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
     absolute: bool = False
+    # The ratio is then the baseline over ours, so that more is still better.
+    is_a_cost: bool = False
 
     @property
     def ratio(self) -> float:
+        if self.is_a_cost:
+            return self.baseline / self.ours
         return self.ours / self.baseline if self.baseline else float("inf")
 
     @property

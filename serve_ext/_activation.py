@@ -129,7 +129,8 @@ def _start(name: str, extension: Extension) -> Status:
         _undo[name] = _apply(extension)
     except Exception as error:
         return _unsupported(name, error)
-    return Status("active", f"hooks applied to Ray {_ray_version()}")
+    reason = f"hooks applied to Ray {_ray_version()}"
+    return Status("active", f"{reason}. {extension.remark}" if extension.remark else reason)
 
 
 def _apply(extension: Extension) -> ExitStack:

@@ -175,9 +175,11 @@ class Extension:
         needs: What the hooks use without wrapping it. These are checked too.
         requires: The names of extensions that must be active first.
         on_deactivate: Lets go of live objects once the hooks are gone.
+        remark: Added to the reason that `status()` gives while it is active.
     """
 
     hooks: tuple[Hook, ...]
     needs: tuple[Target, ...] = ()
     requires: tuple[str, ...] = ()
     on_deactivate: Callable[[], None] | None = None
+    remark: str = ""

@@ -113,7 +113,7 @@ def _haproxy_ports() -> dict[str, str]:
 
 
 def _on_the_router_thread(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    return wrapped(*args, **kwargs, _run_router_in_separate_loop=True)
+    return wrapped(*args, **{"_run_router_in_separate_loop": True, **kwargs})
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """One call of a batched function, and the batch that serves it."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -34,6 +34,8 @@ class Call(Request):
     subject: Any = field(init=False)
     size: float = field(init=False, default=1)
     length: float = field(init=False, default=0)
+    # The queue's callback on its future, while it waits.
+    on_leaving: Callable[[Any], None] | None = field(init=False, default=None)
 
 
 @dataclass(eq=False, repr=False)

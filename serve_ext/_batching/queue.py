@@ -156,6 +156,7 @@ class BatchQueue:
 
     def _left(self, call: Call, _: object = None) -> None:
         """It was cancelled, timed out or failed while it waited."""
+        call.on_leaving = None
         if call.line is not None:
             self.planner.left([call])
             self.waiting.leave(call, has_given_up(call))
@@ -169,6 +170,11 @@ class BatchQueue:
     def take(self, batch: Batch, now: float) -> None:
         """Its calls leave the queue. One that a thread has claimed may have left already."""
         self.planner.left([call for call in batch.calls if call.line is not None])
+        for call in batch.calls:
+            if call.on_leaving:
+                # Otherwise each answer would cost the loop one more callback.
+                call.future.remove_done_callback(call.on_leaving)
+                call.on_leaving = None
         self.waiting.serve(batch.calls, now)
         self._is_filling = False
 
@@ -269,7 +275,8 @@ class BatchQueue:
         """Listen for their cancellation. Calls that have gone at once skip this."""
         for call in self._arrivals:
             if call.line is not None:
-                call.future.add_done_callback(partial(self._left, call))
+                call.on_leaving = partial(self._left, call)
+                call.future.add_done_callback(call.on_leaving)
         self._arrivals.clear()
         self._last = (None,) * 5
 

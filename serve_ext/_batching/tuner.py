@@ -15,6 +15,7 @@ from serve_ext._core.stats import Recent
 RAYS_WAIT_S = 0.01
 # One huge item, or a neighbour on the GPU, may have used the memory. So that bound does not last.
 _MEMORY_DOUBLES_EVERY_S = 3600.0
+_SAMPLED_EVERY_S = 0.01
 
 
 class Allowance(NamedTuple):
@@ -69,7 +70,7 @@ class Tuner:
         self._wait_s, self._stock_limit = 0.0, math.inf
         # The largest size that should fit in memory, and since when that is believed.
         self._fitting, self._fitting_since = math.inf, 0.0
-        self._last_size = 0.0
+        self._last_size = self._unseen_s = 0.0
         # Where lengths are known, a call's work depends on its length.
         self._work, self._work_calls = Recent(memory=50), Recent(memory=50)
         self._size, self._calls, self._requests = (Recent(memory=8) for _ in range(3))
@@ -193,6 +194,11 @@ class Tuner:
             self.cost.padding.record(batch.longest, batch.padded, seconds)
         self._work.add(work)
         self._work_calls.add(batch.count)
+        # Where we do not choose the size, only capacity is read from the curve. A sample will do.
+        if self._unseen_s < _SAMPLED_EVERY_S and not (self.leeway.size or self.cost.is_cold):
+            self._unseen_s += seconds
+            return
+        self._unseen_s = seconds
         self._fit_the_ladder()
         self.sizes.unit = self.size_of_a_call()
         seen = Observation(batch.size, work, seconds, batch.count)

@@ -11,7 +11,9 @@ TOKEN = "serve_ext:0.2.0"
 # No method can be added to a running actor. So a router's message to a replica is a call of Ray's
 # `reserve_slot` with (verb, the router's name, *details) and the token. A replica that does not
 # know the token raises before it reserves anything.
-ASK, GREET, CANCEL, FETCH = "ask", "greet", "cancel", "fetch"
+ASK = "ask"
+# About bundles. Over Ray's gRPC transport, these are calls with the token for a method's name.
+GREET, ADD, CANCEL, CREDIT, FETCH, RELAY = "greet", "add", "cancel", "credit", "fetch", "relay"
 
 # The name of every router without the plugin.
 STOCK = ""

@@ -42,6 +42,9 @@ _said: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 _changes: list[object] = []
 # In local testing mode, many deployments share this process, each with a loop of its own.
 _adaptive_on: WeakKeyDictionary[asyncio.AbstractEventLoop, bool | str] = WeakKeyDictionary()
+# The shapes of call that have fitted. Each keeps its parameters, so that their id stays theirs.
+_fitting: dict[tuple[Any, ...], object] = {}
+_MOST_SHAPES = 256
 
 
 class ServeQueue:
@@ -151,6 +154,17 @@ class ServeHost(Host):
         context._set_batch_request_context([call.request_context for call in calls])
         scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace_context)
         return scope
+
+
+def validate(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+    """Ray binds each call's arguments, but whether they fit depends only on number and names."""
+    if kwargs or "transport" not in here.profile.features:
+        wrapped(*args, **kwargs)
+    elif (shape := (id(args[0]), len(args[1]), *args[2])) not in _fitting:
+        wrapped(*args, **kwargs)
+        if len(_fitting) >= _MOST_SHAPES:
+            _fitting.clear()
+        _fitting[shape] = args[0]
 
 
 # The wrappers on Ray's holder.

@@ -17,9 +17,11 @@ from serve_ext._ray import (
     proxy,
     replica,
     router,
+    stand_ins,
     targets,
 )
 from serve_ext._ray.bundles import codec, receiving
+from serve_ext._ray.stand_ins import assignment, logs, streams
 from serve_ext._ray.targets import BATCHING, CONFIG, HANDLE, LOCAL, PROXY, REPLICA, ROUTER, SCALING
 from serve_ext._ray.this_replica import here
 
@@ -33,6 +35,7 @@ def _on(module: str, path: str, parameters: str, wrapper: Wrapper, kind: type[Ho
 def _let_go() -> None:
     router.let_go()
     batching.let_go()
+    logs.let_go()
     here.close()
 
 
@@ -59,6 +62,13 @@ _IN_REPLICAS = (
     _on(REPLICA, "Replica._start_request", "request_metadata", replica.start_request),
 )
 _MESSAGES = _on(REPLICA, "Replica.reserve_slot", "request_metadata slot_token", replica.hear)
+_PLAIN_CALLS = _on(REPLICA, "Replica.handle_request", "request_metadata", replica.handle_plainly)
+_RECORD = _on(
+    REPLICA,
+    "Replica._record_errors_and_metrics",
+    "user_exception status_code request_metadata",
+    replica.record,
+)
 _UNPACK = _on(REPLICA, "Replica._unpack_proxy_args", "request_metadata", replica.unpack)
 
 PROPAGATION = Extension(
@@ -97,13 +107,8 @@ BATCHING_EXTENSION = Extension(
         _YAML,
         *_IN_REPLICAS,
         _UNPACK,
-        _on(REPLICA, "Replica.handle_request", "request_metadata", replica.handle_plainly),
-        _on(
-            REPLICA,
-            "Replica._record_errors_and_metrics",
-            "user_exception status_code request_metadata",
-            replica.record,
-        ),
+        _PLAIN_CALLS,
+        _RECORD,
         _on(REPLICA, "Replica.perform_graceful_shutdown", "", replica.shut_down),
         _on(
             REPLICA,
@@ -133,13 +138,28 @@ BATCHING_EXTENSION = Extension(
     requires=("propagation",),
 )
 
+_STAND_INS = (
+    _on("ray._common.signature", "validate_args", "args kwargs", batching.validate),
+    _on(ROUTER, "SingletonThreadRouter.assign_request", "request_meta", assignment.assign),
+    _on(ROUTER, "CurrentLoopRouter.assign_request", "request_meta", assignment.assign),
+    _on(targets.HTTP, "MessageQueue.fetch_messages_from_queue", "", streams.from_the_handler),
+    _on(
+        targets.RESPONSES,
+        "ProxyResponseGenerator._get_next_streaming_result",
+        "",
+        streams.from_the_replica,
+    ),
+)
+
 TRANSPORT = Extension(
     hooks=(
         *_IN_ROUTERS,
         *_IN_REPLICAS,
         _MESSAGES,
         _UNPACK,
-        _on(REPLICA, "Replica.handle_request_streaming", "", receiving.serve_bundle),
+        _PLAIN_CALLS,
+        _RECORD,
+        _on(REPLICA, "Replica.handle_request_streaming", "", receiving.serve_channel),
         _on(
             REPLICA,
             "Replica.handle_request_with_rejection",
@@ -150,8 +170,10 @@ TRANSPORT = Extension(
         _on("ray.exceptions", "RayTaskError.__init__", "", codec.keep_encodable),
         _on("ray.remote_function", "RemoteFunction._remote", "", receiving.adopt_task),
         _on("ray.actor", "ActorHandle._actor_method_call", "", receiving.adopt_task),
+        *(_STAND_INS if stand_ins.APPLY else ()),
     ),
-    needs=targets.TRANSPORT,
+    needs=(*targets.TRANSPORT, *(targets.STAND_INS if stand_ins.APPLY else ())),
+    remark=stand_ins.REMARK,
     requires=("propagation",),
 )
 

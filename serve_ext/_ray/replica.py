@@ -16,9 +16,10 @@ from serve_ext._core import protocol
 from serve_ext._core.request import NO_TERMS, Request, current, enter, with_terms
 from serve_ext._hooks import argument
 from serve_ext._log import contained
-from serve_ext._ray import batching, controller, handlers, proxy
+from serve_ext._ray import batching, controller, handlers, proxy, stand_ins
 from serve_ext._ray.bundles import receiving
 from serve_ext._ray.metadata import request_of
+from serve_ext._ray.stand_ins import logs
 from serve_ext._ray.this_replica import here
 from serve_ext._replica.window import bytes_of
 
@@ -131,7 +132,7 @@ def _apply_terms(rays: Any, meta: Any, request: Request) -> None:
     if "admission" not in here.profile.features:
         request.terms = NO_TERMS
         return
-    stated = request.terms
+    stated, admission = request.terms, here.profile.settings.admission
     if meta.is_direct_ingress:
         if here.slots:
             here.slots.order_waiters()
@@ -139,7 +140,9 @@ def _apply_terms(rays: Any, meta: Any, request: Request) -> None:
             stated = proxy.grpc_terms(meta.grpc_context, rays._grpc_options.request_timeout_s)
         elif arrived := current.get():
             stated = arrived.terms
-    terms = stated.under(here.profile.settings.admission, meta.is_direct_ingress, _clock.now())
+    if stated is NO_TERMS and not (admission.timeout_s or admission.shed):
+        return
+    terms = stated.under(admission, meta.is_direct_ingress, _clock.now())
     if terms != NO_TERMS:
         # A router of ours has applied the deployment's timeout already, and enforces it.
         request.terms = (
@@ -160,9 +163,14 @@ def read_headers(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
 
 
 def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """Java calls this way, and could not open a result that we had sealed."""
+    async def hear_by_grpc() -> Any:
+        return receiving.hear(*args[1:])
+
     if here.profile.features:
-        request_of(argument(args, kwargs, 0, "request_metadata")).keep = copy.deepcopy
+        if (meta := argument(args, kwargs, 0, "request_metadata")).call_method == protocol.TOKEN:
+            return hear_by_grpc()
+        # Java calls this way, and could not open a result that we had sealed.
+        request_of(meta).keep = copy.deepcopy
     return wrapped(*args, **kwargs)
 
 
@@ -170,6 +178,8 @@ def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def record(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if stand_ins.APPLY and "transport" in here.profile.features:
+        logs.gather_while(lambda: True)
     if gate := here.gate:
         with contained("counting a request's failure"):
             error = argument(args, kwargs, 0, "user_exception")

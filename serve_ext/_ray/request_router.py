@@ -25,7 +25,8 @@ from serve_ext._core.protocol import LoadReport, WindowReport
 from serve_ext._core.request import Request
 from serve_ext._core.stats import STATS, Recent, admission_report
 from serve_ext._hooks import Wrapper, argument, with_argument, wrap
-from serve_ext._ray.bundles.sending import Bundler
+from serve_ext._ray.bundles.by_grpc import Prepared
+from serve_ext._ray.bundles.sending import Again, Bundler
 from serve_ext._ray.metadata import request_of
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.proxy import mark_session
@@ -73,6 +74,7 @@ class RequestRouterHooks:
         self._is_fifo = _defined_by(router, "_fulfill_next_pending_request") == "FIFOMixin"
         self._has_own_queue = _defined_by(router, "_choose_replica_for_request") != "RequestRouter"
         self._is_ours = "router" in features and not self._say_why_not()
+        self._may_skip_the_queue = False
         self._pool = ReplicaPool(self._loop)
         # Bound now, before we wrap it, so that our own news does not come back to us.
         self.counted = router.on_new_queue_len_info
@@ -95,6 +97,8 @@ class RequestRouterHooks:
         has_window = settings.batching.adaptive and not profile.has_users_limit
         self._pool.siblings.first_window = profile.note.get("limit") if has_window else None
         self.bundler.configure(profile)
+        is_plain = self._is_ours and self._is_default and not settings.admission.timeout_s
+        self._may_skip_the_queue = is_plain and self.bundler.is_wanted
 
     def detach(self) -> None:
         """Any thread may call this. The requests that wait go on to Ray's own queue."""
@@ -106,6 +110,7 @@ class RequestRouterHooks:
 
         if undo := self._undo:
             self._undo = self._watch = None
+            self._may_skip_the_queue = False
             undo.close()
             self.bundler.close(list(self._router.curr_replicas.values()))
             with suppress(RuntimeError):  # The loop has closed.
@@ -243,6 +248,41 @@ class RequestRouterHooks:
         if has_waited_here and self.queue.starts_timing(request):
             result.add_done_callback(ended)
 
+    # An attempt that Ray does not see, unless it succeeds (`stand_ins/assignment.py`).
+
+    def may_send_at_once(self) -> bool:
+        """Any thread may ask."""
+        return self._may_skip_the_queue and not self._manager.num_queued_requests
+
+    def place_at_once(
+        self, request: Request, pending: Any, again: Again, has_company: bool
+    ) -> tuple[Any, Prepared] | None:
+        """Ray's record of the replica, and the request as it is ready to go there."""
+        meta = pending.metadata
+        if meta.multiplexed_model_id or not self._pool.free:
+            return None
+        if not (replica := self._searcher.take_at_once(*self._default_offer(pending).ranks)):
+            return None
+        chosen = self._router.curr_replicas[replica.key]
+        if not self.bundler.would_carry(chosen, pending, None, has_company, replica.load):
+            return None
+        self._begin_attempt(request, pending)
+        if not (prepared := self.bundler.prepare(chosen, pending, None, again)):
+            return None
+        self.assign(request, chosen, pending)
+        request.started_at = self._placed_at = request.since
+        self._waits.add(0.0)
+        return chosen, prepared
+
+    def accepted(self, request: Request, key: Hashable, load: int, result: Any) -> None:
+        self._hear_of_load(request, key, load, self.counted)
+        self.follow(request, result)
+
+    def not_accepted(self, meta: Any, key: Hashable, answer: tuple[bool, int] | None) -> None:
+        if answer:
+            self._hear_of_load(request_of(meta), key, answer[1], self.counted)
+        self._router.on_request_completed(key, meta.internal_request_id)
+
     # What the queue and the prober ask for.
 
     async def find(self, request: Request) -> Any:
@@ -259,9 +299,9 @@ class RequestRouterHooks:
         is_shared = self._is_default and group == ANY_REPLICA
         return 1 if is_shared else max(1, int(self._router.max_num_routing_tasks))
 
-    def assign(self, request: Request, chosen: Any) -> None:
+    def assign(self, request: Request, chosen: Any, pending: Any = None) -> None:
         if self._is_ours:
-            pending = self._pending[request][0]
+            pending = pending or self._pending[request][0]
             self._router._record_queue_wait_time(pending)
             self._count_in(request, chosen.replica_id, pending.metadata)
 
@@ -307,7 +347,9 @@ class RequestRouterHooks:
         has_model = pending.metadata.multiplexed_model_id
         narrow = router.apply_multiplex_routing if has_model else router.apply_locality_routing
         allowed, every = narrow(pending_request=pending) or (), router._replicas_list
-        if len(allowed) < len(every):
+        if len(allowed) == 1:
+            two = list(allowed)
+        elif len(allowed) < len(every):
             two = random.sample(tuple(allowed), min(2, len(allowed)))
         else:
             two = [each.replica_id for each in random.sample(every, min(2, len(every)))]
@@ -329,22 +371,34 @@ class RequestRouterHooks:
             replica.own.lease(request.stamp.order, self._loop.time())
             self._pool.reindex(replica)
 
-    def _acknowledged(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        replica = self._pool.replicas.get(argument(args, kwargs, 0, "replica_id"))
-        count = argument(args, kwargs, 1, "num_ongoing_requests")
+    def _acknowledged(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        def tell_ray(_: Hashable, count: int) -> None:
+            nonlocal args, kwargs
+            args, kwargs = with_argument(args, kwargs, 1, "num_ongoing_requests", count)
+            wrapped(*args, **kwargs)
+
+        request, _ = _sending.get() or (None, False)
+        _sending.set(None)
+        key = argument(args, kwargs, 0, "replica_id")
+        self._hear_of_load(
+            request, key, argument(args, kwargs, 1, "num_ongoing_requests"), tell_ray
+        )
+
+    def _hear_of_load(
+        self, request: Request | None, key: Hashable, count: int, tell_ray: Callable[..., None]
+    ) -> None:
+        replica = self._pool.replicas.get(key)
         if report := WindowReport.unpack(count):
             # Users' routers compare Ray's cache with the limit in the config.
             count = report.ongoing + (replica.ceiling - report.window if replica else 0)
-            args, kwargs = with_argument(args, kwargs, 1, "num_ongoing_requests", count)
-        result = wrapped(*args, **kwargs)
+        tell_ray(key, count)
         if replica:
-            self._safely(self._take_reply, replica, report, count)
-        return result
+            self._safely(self._take_reply, request, replica, report, count)
 
-    def _take_reply(self, replica: Replica, report: WindowReport | None, count: int) -> None:
-        request, _ = _sending.get() or (None, False)
+    def _take_reply(
+        self, request: Request | None, replica: Replica, report: WindowReport | None, count: int
+    ) -> None:
         now, before = self._loop.time(), (replica.limit, replica.is_growing)
-        _sending.set(None)
         if request and request.stamp and request.replica is replica:
             ongoing, window, is_growing = report or (count, None, False)
             replica.acknowledged(request.stamp, ongoing, window, is_growing, now)
@@ -487,7 +541,7 @@ class ReplicaLink:
 
 def how_it_ended(outcome: Any) -> tuple[bool, bool]:
     """Whether it completed, and whether it was cancelled. Over gRPC, `outcome` is the call."""
-    if type(outcome).__module__.startswith("grpc."):
+    if hasattr(outcome, "initial_metadata") and not isinstance(outcome, BaseException):
         return not outcome.cancelled(), outcome.cancelled()
     cause = outcome.cause if isinstance(outcome, RayTaskError) else outcome
     return not isinstance(outcome, BaseException), isinstance(cause, TaskCancelledError)

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from serve_ext import _clock
@@ -26,6 +26,9 @@ from serve_ext._ray.profile import Profile, settings_of
 from serve_ext._ray.request_router import FEATURES, RequestRouterHooks
 from serve_ext._ray.timeouts import TimedResult, within
 
+if TYPE_CHECKING:
+    from serve_ext._ray.stand_ins.assignment import Inbox
+
 # On a router's metrics manager, which every wrapper can reach.
 _ATTRIBUTE = "_serve_ext"
 _routers: WeakSet["Router"] = WeakSet()
@@ -38,6 +41,7 @@ class Router:
         self.hooks: RequestRouterHooks | None = None
         # A new config, before Ray has stored it anywhere.
         self.incoming: Any = None
+        self.inbox: Inbox | None = None
         self._manager, self._profile = manager, Profile()
         self._is_settled = False
         _routers.add(self)
@@ -57,7 +61,8 @@ class Router:
 
     def is_settled(self) -> bool:
         """Whether the request router is wrapped as the latest config asks."""
-        return bool(self.profile() and self._is_settled)
+        is_current = self._profile.is_current(self.incoming or self._manager._deployment_config)
+        return is_current and self._is_settled
 
     def settle(self, owner: Any, request_router: Any) -> None:
         profile, self._is_settled = self.profile(), True
@@ -67,6 +72,17 @@ class Router:
             self.hooks = RequestRouterHooks(owner, request_router, profile.features & FEATURES)
         if self.hooks:
             self.hooks.configure(profile)
+
+    def count_in(self, request: Request, meta: Any) -> None:
+        """Once for each request, however often it is offered."""
+        features, admission = self._profile.features, self._profile.settings.admission
+        if "autoscaling" in features and not request.tally:
+            # It counts as load, even if it is refused.
+            request.tally = STATS.tallies[self._manager._deployment_id]
+            request.tally.requests += 1
+        if "admission" in features:
+            is_from_outside = meta.is_http_request or meta.is_grpc_request
+            request.terms = request.terms.under(admission, is_from_outside, _clock.now())
 
     def let_go(self) -> None:
         hooks, self.hooks = self.hooks, None
@@ -85,16 +101,10 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
         return check
     with contained("admitting a request to a router"):
         request = request_of(meta := argument(args, kwargs, 0, "request_meta"))
-        if "autoscaling" in features:
-            # It counts as load, even if it is refused.
-            request.tally = STATS.tallies[manager._deployment_id]
-            request.tally.requests += 1
-        if "admission" in features:
-            is_from_outside = meta.is_http_request or meta.is_grpc_request
-            terms = request.terms.under(profile.settings.admission, is_from_outside, _clock.now())
-            request.terms, hooks = terms, router.hooks
+        router.count_in(request, meta)
+        if "admission" in features and (hooks := router.hooks):
             is_full = 0 <= profile.config.max_queued_requests <= manager.num_queued_requests
-            if is_full and hooks and hooks.queue.displace_one_below(terms.priority):
+            if is_full and hooks.queue.displace_one_below(request.terms.priority):
                 return _passing(check, manager)
     return check
 

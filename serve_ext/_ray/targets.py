@@ -12,6 +12,8 @@ COMMON = f"{_PRIVATE}.common"
 CONFIG = f"{_PRIVATE}.config"
 CONTEXT = "ray.serve.context"
 HANDLE = "ray.serve.handle"
+HTTP = f"{_PRIVATE}.http_util"
+RESPONSES = f"{_PRIVATE}.proxy_response_generator"
 LOCAL = f"{_PRIVATE}.local_testing_mode"
 PROXY = f"{_PRIVATE}.proxy"
 REPLICA = f"{_PRIVATE}.replica"
@@ -161,7 +163,11 @@ TRANSPORT = (
     *_REQUEST_ROUTERS,
     *_SERIALISING,
     Target(_RUNNING_REPLICA, "RunningReplica.try_send_request", ("pr", "with_rejection")),
-    having(_RUNNING_REPLICA, "RunningReplica", "_actor_handle is_cross_language"),
+    having(_RUNNING_REPLICA, "RunningReplica", "_actor_handle actor_id is_cross_language stub"),
+    Target(_RUNNING_REPLICA, "gRPCReplicaWrapper", ("stub", "actor_id")),
+    Target(_RUNNING_REPLICA, "gRPCReplicaWrapper.send_request_python", ("with_rejection",)),
+    having(REPLICA, "Replica", "HandleRequestWithRejection HandleRequestWithRejectionStreaming"),
+    having(COMMON, "RequestMetadata", "request_serialization response_serialization"),
     having(REPLICA, "ReplicaActor", "handle_request_streaming handle_request_with_rejection"),
     Target(COMMON, "StreamingHTTPRequest.__init__", ("asgi_scope", "receive_asgi_messages")),
     having(COMMON, "ReplicaQueueLengthInfo", "accepted num_ongoing_requests"),
@@ -174,6 +180,7 @@ TRANSPORT = (
     having(CONTEXT, "_RequestContext", "_internal_request_id cancel_on_parent_request_cancel"),
     having(_PRIVATE, "constants", "SERVE_HTTP_REQUEST_DISCONNECT_DISABLED_HEADER"),
     Target(f"{_PRIVATE}.http_util", "ASGIReceiveProxy.fetch_until_disconnect"),
+    having(HTTP, "ASGIReceiveProxy", "_disconnect_message queue"),
     having(f"{_PRIVATE}.http_util", "MessageQueue", "_message_queue"),
     Target(f"{_PRIVATE}.replica_result", "ActorReplicaResult", ("with_rejection",)),
     having(f"{_PRIVATE}.replica_result", "ReplicaResult", "get_rejection_response"),
@@ -181,6 +188,26 @@ TRANSPORT = (
     having("ray._private.worker", "Worker", "actor_id actors"),
     having(PROXY, "ProxyActor.__ray_actor_class__", "_start_http_server_task http_proxy"),
     having(PROXY, "HTTPProxy", "asgi_receive_queues"),
+)
+
+STAND_INS = (
+    having(COMMON, "RequestMetadata", "_on_separate_loop"),
+    having(_PRIVATE, "constants", "RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE"),
+    Target(f"{_PRIVATE}.request_router.common", "PendingRequest", ("resolved",)),
+    Target(f"{_PRIVATE}.tracing_utils", "is_tracing_enabled"),
+    having(ROUTER, "SingletonThreadRouter", "_asyncio_router"),
+    having(
+        ROUTER,
+        "AsyncioRouter",
+        "_deployment_available _objref_resolution_latency_ms _process_finished_request",
+    ),
+    having(HTTP, "MessageQueue", "_new_message_event"),
+    having(
+        RESPONSES,
+        "ProxyResponseGenerator",
+        "_disconnected_task _response _start_time_s _timeout_s",
+    ),
+    having(HANDLE, "DeploymentResponseGenerator", "_replica_result _replica_result_future"),
 )
 
 ADMISSION = (

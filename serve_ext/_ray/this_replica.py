@@ -21,7 +21,7 @@ from serve_ext._replica.meter import LoadGauge, Work
 from serve_ext._replica.waitlist import Waitlist
 
 if TYPE_CHECKING:
-    from serve_ext._ray.bundles.receiving import BundleHost
+    from serve_ext._ray.bundles.receiving import Bundles
 
 _RAY = ray.__path__[0] + "/"
 
@@ -36,7 +36,7 @@ class ThisReplica:
         self.slots: Slots | None = None
         self.waitlist: Waitlist | None = None
         self.gauge: LoadGauge | None = None
-        self.bundles: BundleHost | None = None
+        self.bundles: Bundles | None = None
         # Only a limit that we sized has a window beneath it.
         self.gate: Gate | None = None
         self.black_box: BlackBox | None = None

@@ -1,15 +1,14 @@
-"""The replica's end: runs each request of a bundle in its own task, and groups what is ready."""
+"""The replica's end: runs each request of a bundle in its own task."""
 
 import asyncio
 import itertools
-import pickle
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 from contextvars import Context
 from typing import Any, Protocol
 
 from serve_ext._transport import wire
+from serve_ext._transport.outbox import Outbox, Promptness
 
 # A message may cross a request's end on the way. Ray then still cancels that request's calls.
 _CROSSING_S = 10.0
@@ -18,45 +17,20 @@ _HELD_S = 600.0
 
 
 class Host(Protocol):
-    """What Serve's replica does for a bundle."""
+    """What Serve's replica does for a bundle that has come by one of Ray's transports."""
 
-    def handle(self, request: Any, bundled: "Bundled") -> AsyncGenerator[Any, None]:
-        """Yields the acknowledgement, and then the request's values."""
+    # Whether that transport holds a stream back for a slow reader.
+    has_flow_control: bool
 
-    def seal(self, value: Any) -> Any:
-        """Serialises the value, so that nothing can change it or fail to send it."""
+    async def handle(self, request: Any, bundled: "Bundled") -> None:
+        """Calls the receiver's `acknowledge`, and then its `answer` for each value."""
 
     def pack(self, sealed: Any) -> tuple[Any, int] | None:
-        """The packed value and its size. None if it has to be an object of its own."""
+        """The packed value and its size. None if it has to travel on its own."""
 
     def pack_error(self, error: BaseException) -> bytes: ...
 
     def ends_the_actor(self, error: BaseException) -> bool: ...
-
-
-class _Outbox:
-    """The events of one bundle that have yet to be sent."""
-
-    def __init__(self) -> None:
-        self.changed = asyncio.Event()
-        self.acknowledged = asyncio.Event()
-        self.exit: BaseException | None = None
-        self._events: deque[tuple[int, int, Any, int]] = deque()
-
-    def add(self, number: int, event: int, detail: Any = None, size: int = 0) -> None:
-        self._events.append((number, event, detail, size))
-        self.changed.set()
-
-    def next_group(self) -> list[tuple[int, int, Any]]:
-        group: list[tuple[int, int, Any]] = []
-        room, events = wire.MOST_BYTES, self._events
-        while events and (not group or events[0][3] <= room):
-            number, event, detail, size = events.popleft()
-            group.append((number, event, detail))
-            room -= size
-        if not events:
-            self.changed.clear()
-        return group
 
 
 class Bundled:
@@ -66,10 +40,14 @@ class Bundled:
     call for many requests, so each keeps its own list of them. Any thread may add to that.
     """
 
-    task: asyncio.Task[None]
+    # None once it has ended. The task's context refers to this, and would keep both alive.
+    task: asyncio.Task[None] | None = None
 
-    def __init__(self, number: int, outbox: _Outbox) -> None:
-        self.number, self.outbox = number, outbox
+    def __init__(self, number: int, host: Host, outbox: Outbox) -> None:
+        self.number, self.host, self.outbox = number, host, outbox
+        # Of a stream: the bytes that its reader has yet to take, and the wait for that.
+        self.unread = 0
+        self.credited: asyncio.Future[None] | None = None
         # The HTTP body, if that came along, until the request takes it.
         self.body: bytes | None = None
         self.is_cancelled = self.has_answered = self.is_returned = False
@@ -101,43 +79,86 @@ class Bundled:
             for cancel in list(self.children):
                 self.release(cancel)
                 cancel()
-            self.task.cancel()
+            if self.task:
+                self.task.cancel()
 
 
 class Receiver:
-    """Every bundle on one replica."""
+    """Every channel on one replica."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, shares_its_loop: bool) -> None:
+        """`shares_its_loop`: with the user's code."""
+        self._promptness = Promptness() if shares_its_loop else None
+        self._channels: dict[tuple[str, int], tuple[Host, Outbox]] = {}
         self._running: dict[tuple[str, int], Bundled] = {}
-        self._open_bundles = 0
         self._held: dict[int, tuple[Any, asyncio.TimerHandle]] = {}
         self._held_keys = itertools.count()
 
     def owes_answers(self) -> bool:
-        return bool(self._open_bundles or self._held)
+        return bool(self._channels or self._held)
 
-    async def serve(self, router: str, bundle: list[tuple[int, Any]]) -> AsyncIterator[bytes]:
-        outbox, numbers = _Outbox(), {number for number, _ in bundle}
-        for number, request in bundle:
-            running = self._running[router, number] = Bundled(number, outbox)
-            running.task = asyncio.create_task(self._run(router, running, request))
-        del running, request
-        bundle.clear()
-        self._open_bundles += 1
+    async def serve(
+        self, host: Host, router: str, channel: int, bundle: list[tuple[int, Any]], lingers: bool
+    ) -> AsyncIterator[bytes]:
+        outbox = Outbox(self._promptness, lingers)
+        self._channels[router, channel] = host, outbox
         try:
-            while numbers:
-                await outbox.changed.wait()
-                if outbox.exit:
-                    raise outbox.exit
-                group = outbox.next_group()
-                numbers -= {number for number, event, _ in group if event >= wire.ENDED}
-                yield pickle.dumps(group)
-                outbox.acknowledged.set()
+            self.add(router, channel, bundle)
+            async with aclosing(outbox.groups()) as groups:
+                async for group in groups:
+                    yield group
         finally:
-            self._open_bundles -= 1
+            del self._channels[router, channel]
             # A task that is cancelled before its first step could not tidy up.
-            asyncio.get_running_loop().call_soon(self.cancel, router, numbers)
+            asyncio.get_running_loop().call_soon(self.cancel, router, outbox.numbers)
+
+    def add(self, router: str, channel: int, bundle: list[tuple[int, Any]]) -> None:
+        """If the channel has closed meanwhile, its router sends these again."""
+        if found := self._channels.get((router, channel)):
+            host, outbox = found
+            for number, request in bundle:
+                running = self._running[router, number] = Bundled(number, host, outbox)
+                work = self._run(router, running, request)
+                running.task = outbox.context.run(asyncio.create_task, work)
+                outbox.numbers.add(number)
+        bundle.clear()
+
+    async def acknowledge(self, running: Bundled, accepted: bool, load: int) -> None:
+        running.outbox.add(running.number, wire.ACKNOWLEDGED, (accepted, load))
+        if accepted:
+            # A router retries what was not acknowledged, so that must not have run.
+            await running.outbox.departure()
+            await running.outbox.after_the_answers()
+
+    def answer(self, running: Bundled, sealed: Any) -> None:
+        """`sealed`: serialised, so that nothing can change it or fail to send it."""
+        running.has_answered = True
+        if running.outcome:
+            running.outcome.set_result((sealed, None))
+        elif packed := running.host.pack(sealed):
+            running.outbox.add(running.number, wire.VALUE, *packed)
+        else:
+            key, loop = next(self._held_keys), asyncio.get_running_loop()
+            self._held[key] = sealed, loop.call_later(_HELD_S, self.fetch, key, context=Context())
+            running.outbox.add(running.number, wire.HELD, key)
+
+    async def send_chunk(self, running: Bundled, sealed: Any) -> None:
+        self.answer(running, sealed)
+        if self._promptness:
+            # The stream's next step may block this loop.
+            await running.outbox.departure()
+        if running.host.has_flow_control:
+            running.unread += len(sealed) + wire.EVENT_BYTES
+            while running.unread >= wire.STREAM_WINDOW:
+                running.credited = asyncio.get_running_loop().create_future()
+                await running.credited
+
+    def credit(self, router: str, number: int, read: int) -> None:
+        """A stream's reader has taken so many bytes more."""
+        if running := self._running.get((router, number)):
+            running.unread -= read
+            if running.credited and not running.credited.done():
+                running.credited.set_result(None)
 
     def cancel(self, router: str, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -170,37 +191,18 @@ class Receiver:
         return sealed
 
     async def _run(self, router: str, running: Bundled, request: Any) -> None:
-        number, outbox = running.number, running.outbox
         try:
-            async with aclosing(self._host.handle(request, running)) as outputs:
-                outbox.add(number, wire.ACKNOWLEDGED, acknowledgement := await anext(outputs))
-                if acknowledgement[0]:
-                    # A router retries what was not acknowledged, so that must not have run.
-                    await outbox.acknowledged.wait()
-                async for value in outputs:
-                    self._answer(running, self._host.seal(value))
+            await running.host.handle(request, running)
         except BaseException as error:
             self._fail(running, error)
         else:
-            outbox.add(number, wire.ENDED)
+            running.outbox.add(running.number, wire.ENDED)
         finally:
             self._end(router, running)
 
-    def _answer(self, running: Bundled, sealed: Any) -> None:
-        running.has_answered = True
-        if running.outcome:
-            running.outcome.set_result((sealed, None))
-        elif packed := self._host.pack(sealed):
-            running.outbox.add(running.number, wire.VALUE, *packed)
-        else:
-            key, loop = next(self._held_keys), asyncio.get_running_loop()
-            self._held[key] = sealed, loop.call_later(_HELD_S, self.fetch, key, context=Context())
-            running.outbox.add(running.number, wire.HELD, key)
-
     def _fail(self, running: Bundled, error: BaseException) -> None:
-        if self._host.ends_the_actor(error):
-            running.outbox.exit = error
-            running.outbox.changed.set()
+        if running.host.ends_the_actor(error):
+            running.outbox.exit(error)
             return
         event, packed = wire.ENDED, None
         if running.is_returned:
@@ -209,9 +211,9 @@ class Receiver:
             event = wire.CANCELLED if running.is_cancelled else wire.ABORTED
         else:
             try:
-                packed = self._host.pack_error(error)
+                packed = running.host.pack_error(error)
             except Exception as obstacle:
-                event, packed = wire.ABORTED, self._host.pack_error(obstacle)
+                event, packed = wire.ABORTED, running.host.pack_error(obstacle)
         if event == wire.ABORTED and not running.outcome:
             running.outcome = asyncio.get_running_loop().create_future()
         if not running.outcome:
@@ -221,7 +223,7 @@ class Receiver:
         running.outbox.add(running.number, event, packed, len(packed or b""))
 
     def _end(self, router: str, running: Bundled) -> None:
-        running.adopts, key = False, (router, running.number)
+        running.adopts, running.task, key = False, None, (router, running.number)
         is_uncollected = running.outcome and not running.has_answered
         if running.children or is_uncollected:
             running.outcome = running.outcome if is_uncollected else None

@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-_Waiter = asyncio.Future[None] | threading.Event
+# What it waits for, and how it is woken.
+_Waiter = tuple[Callable[[], bool], asyncio.Future[None] | threading.Event]
 
 
 class Reply:
@@ -34,6 +35,8 @@ class Reply:
         self.successor: Any = None
         # The object of the bundle's stream that raised, if the whole bundle failed.
         self.failed_object: Any = None
+        # Hears of each change, on the router's loop.
+        self.watcher: Callable[[Reply], None] | None = None
         self._waiters: deque[_Waiter] = deque()
         self._callbacks: deque[Callable[[Any], object]] = deque()
 
@@ -42,6 +45,10 @@ class Reply:
 
     def is_readable(self) -> bool:
         return bool(self.values or self.successor or (self.has_ended and not self.moves))
+
+    def discard_values(self) -> None:
+        """Nobody can read them any more."""
+        self.values = deque(maxlen=0)
 
     def end(self, error: BaseException | None) -> None:
         self.error, self.has_ended = error, True
@@ -54,14 +61,18 @@ class Reply:
 
     async def until(self, ready: Callable[[], bool]) -> None:
         while not ready():
-            self._waiters.append(woken := asyncio.get_running_loop().create_future())
+            self._waiters.append((ready, woken := asyncio.get_running_loop().create_future()))
             if not ready():
                 await woken
+
+    def wake_when_readable(self, woken: asyncio.Future[None]) -> None:
+        """The caller must then look for itself."""
+        self._waiters.append((self.is_readable, woken))
 
     def block_until(self, ready: Callable[[], bool], timeout_s: float | None) -> bool:
         start = time.monotonic()
         while not ready():
-            self._waiters.append(woken := threading.Event())
+            self._waiters.append((ready, woken := threading.Event()))
             left_s = None if timeout_s is None else timeout_s - (time.monotonic() - start)
             if not ready() and not woken.wait(left_s):
                 return False
@@ -86,9 +97,15 @@ def wake(replies: Iterable[Reply]) -> None:
     """Signals each other event loop once, which costs far less than once for each request."""
     by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for reply in replies:
+        if reply.watcher:
+            reply.watcher(reply)
         for _ in range(len(reply._waiters)):
-            waiter = reply._waiters.popleft()
-            if isinstance(waiter, threading.Event):
+            ready, waiter = reply._waiters.popleft()
+            if not ready():
+                # One that was cancelled has gone.
+                if isinstance(waiter, threading.Event) or not waiter.done():
+                    reply._waiters.append((ready, waiter))
+            elif isinstance(waiter, threading.Event):
                 waiter.set()
             else:
                 by_loop[waiter.get_loop()].append(waiter)

@@ -1,16 +1,20 @@
 """The router's end: gathers the requests for one replica into bundles, and sorts the replies.
 
 Gathering is Nagle's algorithm (RFC 896). A request goes at once unless an earlier bundle has yet to
-be acknowledged, so bundles grow with the load and a lone request never waits.
+be acknowledged, so bundles grow with the load and a lone request never waits. Bundles share a
+channel, so answers are grouped by when they are ready and not by when their requests came.
 """
 
 import asyncio
 import itertools
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from serve_ext._core import protocol
 from serve_ext._log import contained
 from serve_ext._transport import wire
 from serve_ext._transport.reply import Reply, wake
@@ -19,14 +23,17 @@ from serve_ext._transport.reply import Reply, wake
 _LONGEST_WAIT_S = 0.02
 # Large values and results that are passed on are cheaper on Ray's path. After one, we keep to it.
 _PAUSE_S = 10.0
+# Ray remembers each object of a stream until its end, so an older channel takes no more bundles.
+_CHANNEL_S = 10.0
 
 
 # Calls back on the router's loop, once data that is in this process has reached its requests.
 CatchUp = Callable[[Callable[[], None]], None]
+Bundle = list[tuple[int, Any]]
 
 
 class NotUnderstood(Exception):
-    """The replica no longer takes bundles, and ran nothing of this one."""
+    """The replica no longer takes bundles. It ran nothing that it has not acknowledged."""
 
 
 class Link(Protocol):
@@ -35,14 +42,14 @@ class Link(Protocol):
     async def greet(self) -> bool | None:
         """Whether the replica takes bundles. None if it could not be asked."""
 
-    def send(self, bundle: list[tuple[int, Any]], parent: Hashable) -> AsyncIterator[Any]:
-        """Yields an awaitable for each group in the reply."""
+    def open(self, channel: int, bundle: Bundle, parent: Hashable) -> AsyncIterator[Any]:
+        """Yields something to `read` for each group."""
 
-    def cancel(self, numbers: list[int]) -> None: ...
+    async def read(self, group: Any) -> bytes: ...
+
+    async def say(self, verb: str, *details: Any) -> Any: ...
 
     def fetch(self, key: int) -> Any: ...
-
-    async def take_over(self, number: int, metadata: Any) -> Any: ...
 
     def error_of(self, packed: Any) -> BaseException: ...
 
@@ -59,6 +66,16 @@ class Outgoing(NamedTuple):
     parent: Hashable = None
 
 
+class _Channel:
+    """The router's end of one streaming call."""
+
+    def __init__(self, number: int, opened_at: float) -> None:
+        self.number, self.opened_at = number, opened_at
+        self.replies: dict[int, Reply] = {}
+        # The requests that the replica has yet to mention, with their sizes.
+        self.unheard: dict[Reply, tuple[Any, int]] = {}
+
+
 class Sender:
     """One router's bundles to one replica. All its methods run on the router's loop."""
 
@@ -70,7 +87,10 @@ class Sender:
         self._catch_up: CatchUp | None = None
         self._is_catching_up = False
         self._to_cancel: list[int] = []
-        self._unacknowledged = 0
+        # By their parent. Only those that the replica is known to have.
+        self._channels: dict[Hashable, _Channel] = {}
+        # The first request of each bundle that is on its way.
+        self._unacknowledged: set[Reply] = set()
         self._due: asyncio.Handle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_understood: bool | None = None
@@ -80,7 +100,7 @@ class Sender:
         if self.loop.time() < self._paused_until:
             return False
         if self._is_understood is None and not self._tasks:
-            self._start(self._greet())
+            self.start(self._greet())
         return bool(self._is_understood)
 
     def pause(self) -> None:
@@ -116,6 +136,22 @@ class Sender:
             # Any sooner, the message might overtake the bundle.
             self._cancel_soon(reply.number)
 
+    def abandon(self, reply: Reply) -> None:
+        """Cancel it, and end it here at once, as gRPC does."""
+        self.cancel(reply)
+        if not reply.has_ended:
+            reply.end(self.link.cancellation())
+        wake([reply])
+
+    def tell(self, verb: str, *details: Any) -> None:
+        """If it fails, so does the channel, and that is where requests hear of it."""
+
+        async def say() -> None:
+            with suppress(Exception):
+                await self.link.say(verb, *details)
+
+        self.start(say())
+
     def hand_over(self, reply: Reply) -> None:
         """Have the rest of the request served by an actor call of its own."""
         if reply.take_over and not (reply.moves or reply.is_readable()):
@@ -132,7 +168,7 @@ class Sender:
             reply.moves.remove(task)
             wake([reply])
 
-        reply.moves.add(task := self._start(move()))
+        reply.moves.add(task := self.start(move()))
         task.add_done_callback(moved)
 
     def _cancel_soon(self, number: int) -> None:
@@ -142,9 +178,9 @@ class Sender:
 
     def _send_cancellations(self) -> None:
         numbers, self._to_cancel = self._to_cancel, []
-        self.link.cancel(numbers)
+        self.tell(protocol.CANCEL, numbers)
 
-    def _start(self, work: Any) -> asyncio.Task[None]:
+    def start(self, work: Any) -> asyncio.Task[None]:
         # In an empty context, or Ray would cancel the whole bundle with the first one's parent.
         self._tasks.add(task := Context().run(self.loop.create_task, work))
         task.add_done_callback(self._tasks.discard)
@@ -173,10 +209,10 @@ class Sender:
         if self._due:
             self._due.cancel()
         outbox, self._outbox, self._due, self._catch_up = self._outbox, {}, None, None
-        filling: dict[Hashable, tuple[dict[Reply, Any], int]] = {}
+        filling: dict[Hashable, tuple[dict[Reply, tuple[Any, int]], int]] = {}
         for reply, (build, _, parent) in outbox.items():
             try:
-                request, size = build()
+                built = _, size = build()
             except Exception as error:
                 reply.end(error)
                 wake([reply])
@@ -184,69 +220,102 @@ class Sender:
             bundle, room = filling.get(parent, ({}, 0))
             if size > room:
                 bundle, room = {}, wire.MOST_BYTES
-                self._unacknowledged += 1
+                self._unacknowledged.add(reply)
                 # It starts on the next turn of the loop, by when the bundle is whole.
-                self._start(self._deliver(bundle, parent))
-            bundle[reply], filling[parent] = request, (bundle, room - size)
+                self.start(self._deliver(bundle, parent))
+            bundle[reply], filling[parent] = built, (bundle, room - size)
 
-    async def _deliver(self, bundle: dict[Reply, Any], parent: Hashable) -> None:
-        replies, is_acknowledged = {reply.number: reply for reply in bundle}, False
-        error: BaseException | None = None
+    async def _deliver(self, requests: dict[Reply, tuple[Any, int]], parent: Hashable) -> None:
+        channel, now = self._channels.get(parent), self.loop.time()
+        if is_new := channel is None or now - channel.opened_at > _CHANNEL_S:
+            channel = _Channel(next(self._numbers), now)
+        assert channel is not None
+        channel.unheard.update(requests)
+        channel.replies.update((reply.number, reply) for reply in requests)
+        replies, bundle = list(requests), [(r.number, each) for r, (each, _) in requests.items()]
+        requests.clear()
+        if is_new:
+            await self._listen(channel, bundle, parent)
+            return
+        try:
+            await self.link.say(protocol.ADD, channel.number, bundle)
+        except Exception as error:
+            self._lost(channel, [each for each in replies if each in channel.unheard], error)
+
+    async def _listen(self, channel: _Channel, bundle: Bundle, parent: Hashable) -> None:
         group = None
         try:
-            groups = self.link.send([(each.number, bundle[each]) for each in bundle], parent)
-            bundle.clear()
-            async for group in groups:
-                self._sort(pickle.loads(await group), replies)
-                if not is_acknowledged:
-                    is_acknowledged = True
-                    self._acknowledged()
-        except NotUnderstood:
-            self._is_understood = False
-            for reply in replies.values():
-                # As a refusal, so that the router sends it again.
-                reply.acknowledgement = (False, 0)
-        except Exception as failure:
-            error = failure
-            for reply in replies.values():
+            async for group in self.link.open(channel.number, bundle, parent):
+                events, is_held_up = pickle.loads(await self.link.read(group))
+                if channel.opened_at >= self._channels.get(parent, channel).opened_at:
+                    self._channels[parent] = channel
+                if is_held_up:
+                    self.pause()
+                self._sort(events, channel)
+        except Exception as error:
+            for reply in channel.replies.values():
                 reply.failed_object = group
+            self._lost(channel, list(channel.replies.values()), error)
         except asyncio.CancelledError:
-            error = self.link.cancellation()
+            self._lost(channel, list(channel.replies.values()), self.link.cancellation())
             raise
         finally:
-            for reply in replies.values():
-                reply.end(error)
-            wake(replies.values())
-            if not is_acknowledged:
-                self._acknowledged()
+            if self._channels.get(parent) is channel:
+                del self._channels[parent]
+        # These crossed the channel's end on their way, and so have not run.
+        crossed, channel.unheard = channel.unheard, {}
+        self._heard_of(crossed)
+        for reply, built in crossed.items():
+            self.send(reply, Outgoing(partial(tuple, built), None, parent))  # type: ignore[arg-type]
 
-    def _acknowledged(self) -> None:
-        self._unacknowledged -= 1
-        if not self._unacknowledged:
-            self._depart()
+    def _lost(self, channel: _Channel, replies: list[Reply], error: BaseException) -> None:
+        if is_refusal := isinstance(error, NotUnderstood):
+            self._is_understood = False
+        for reply in replies:
+            del channel.replies[reply.number]
+            if channel.unheard.pop(reply, None) and is_refusal:
+                # So that the router sends it again.
+                reply.acknowledgement = (False, 0)
+            reply.end(error)
+        wake(replies)
+        self._heard_of(replies)
 
-    def _sort(self, events: list[tuple[int, int, Any]], replies: dict[int, Reply]) -> None:
+    def _heard_of(self, replies: Iterable[Reply]) -> None:
+        if self._unacknowledged:
+            self._unacknowledged.difference_update(replies)
+            if not self._unacknowledged:
+                self._depart()
+
+    def _sort(self, events: list[tuple[int, int, Any]], channel: _Channel) -> None:
         changed: list[Reply] = []
         try:
             for number, event, detail in events:
-                changed.append(reply := replies[number])
-                if event == wire.ACKNOWLEDGED:
-                    reply.acknowledgement = detail
-                    if reply.is_cancelled:
-                        self._cancel_soon(number)
-                elif event == wire.VALUE:
-                    reply.values.append(detail)
-                elif event == wire.HELD:
-                    self.pause()
-                    reply.values.append(self.link.fetch(detail))
-                else:
-                    if event == wire.ABORTED:
-                        # What its caller then sees depends on Ray's release, so Ray decides.
-                        self.hand_over(reply)
-                    elif event == wire.RETURNED and reply.resend and not reply.is_cancelled:
-                        self._move(reply, reply.resend)
-                    reply.packed_error = detail
-                    error = None if event == wire.ENDED else self.link.cancellation()
-                    replies.pop(number).end(self.link.error_of(detail) if detail else error)
+                if reply := channel.replies.get(number):
+                    changed.append(reply)
+                    if event == wire.VALUE:
+                        reply.values.append(detail)
+                    else:
+                        self._follow(reply, event, detail, channel)
         finally:
             wake(changed)
+            self._heard_of(changed)
+
+    def _follow(self, reply: Reply, event: int, detail: Any, channel: _Channel) -> None:
+        channel.unheard.pop(reply, None)
+        if event == wire.ACKNOWLEDGED:
+            reply.acknowledgement = detail
+            if reply.is_cancelled:
+                self._cancel_soon(reply.number)
+        elif event == wire.HELD:
+            self.pause()
+            reply.values.append(self.link.fetch(detail))
+        else:
+            if event == wire.ABORTED:
+                # What its caller then sees depends on Ray's release, so Ray decides.
+                self.hand_over(reply)
+            elif event == wire.RETURNED and reply.resend and not reply.is_cancelled:
+                self._move(reply, reply.resend)
+            reply.packed_error = detail
+            error = None if event == wire.ENDED else self.link.cancellation()
+            del channel.replies[reply.number]
+            reply.end(self.link.error_of(detail) if detail else error)

@@ -69,7 +69,7 @@ class Caller:
             response = handle.remote(*args)
         try:
             if case.chunks:
-                async for chunk in response:
+                async for chunk in self._chunks_of(response, case):
                     yield describe(chunk)
             else:
                 result = await self._result_of(response, case)
@@ -77,6 +77,28 @@ class Caller:
         except asyncio.CancelledError:
             response.cancel()
             raise
+
+    async def _chunks_of(self, response: Any, case: Case) -> AsyncIterator[Any]:
+        if case.way == "blocking caller":
+            end = object()
+            while (chunk := await asyncio.to_thread(next, response, end)) is not end:
+                yield chunk
+            return
+        yield await anext(response)
+        if case.fate == "caller drops the stream":
+            await until(lambda: Journal(case.journal).has("handler", "ready"))
+        elif case.way == "reference":
+            references = await response._to_object_ref_gen()
+            for _ in range(case.chunks - 1):
+                yield await (await anext(references))
+            if case.fate == "reference is cancelled":
+                await until(lambda: Journal(case.journal).has("handler", "ready"))
+                ray.cancel(references)
+            async for reference in references:
+                yield await reference
+        else:
+            async for chunk in response:
+                yield chunk
 
     async def _result_of(self, response: Any, case: Case) -> Any:
         if case.way == "blocking caller":

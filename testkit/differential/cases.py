@@ -89,7 +89,7 @@ def _routed(chance: random.Random) -> Case:
     if protocol == "handle":
         ways += ["model", "model", "blocking caller", "reference", "dispatch", "broadcast"]
     case = Case(protocol, chance.choice(ways), chance.choice(["async", "batched"]))
-    if case.way in ("front", "relayed", "model") and chance.random() < 0.25:
+    if case.way not in ("chained", "dispatch", "broadcast") and chance.random() < 0.3:
         return replace(case, chunks=chance.randint(1, 3))
     return case
 
@@ -124,8 +124,11 @@ def _waiting(chance: random.Random) -> Case:
         fates.append("times out")
     if case.chunks:
         fates += ["caller leaves a fast stream"] * 3
+    if case.chunks and case.protocol == "handle":
+        fates.append("caller drops the stream")
     if case.way == "reference":
-        fates = ["reference is cancelled", "large result's reference is cancelled"]
+        other = "goes on" if case.chunks else "large result's reference is cancelled"
+        fates = ["reference is cancelled", other]
     children = [None, "actor", "actor", "task"] + ["handle"] * 4 * (case.way == "front")
     return replace(
         case,

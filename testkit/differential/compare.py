@@ -14,6 +14,7 @@ from unittest import mock
 import grpc
 import ray
 from ray import serve
+from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
 
 import serve_ext
 from serve_ext._transport import sender
@@ -29,6 +30,7 @@ from testkit.differential.values import write_private_module
 # rare, such as a cancellation that finds a stream between two chunks, so a round fills a wave.
 _STOCK_ROUNDS, _RUNS_IN_A_ROUND = 6, 24
 _QUIET_S = 0.6
+_CANCELLED_CALLER = {("Front", status) for status in ("CANCELLED", "408", "499")}
 # After a large value, a router would keep off bundles for most of a run.
 _PAUSE_S = 0.1
 
@@ -49,6 +51,11 @@ class Run:
         if self.case.chunks and (self.case.fate or "").startswith("caller leaves"):
             # A replica logs nothing if the cancellation happens to find it between two chunks.
             logged = [line for line in logged if line[0] == "proxy"]
+        is_a_caller = self.case.way in ("relayed", "chained") or self.case.child == "handle"
+        if is_a_caller and RAY_SERVE_USE_GRPC_BY_DEFAULT:
+            # Ray cancels a request's calls while it walks a dict of them, which gRPC changes at
+            # once. The error costs it the request's line. A bundled call does not do that.
+            logged = [line for line in logged if (line[0], line[-1]) not in _CANCELLED_CALLER]
         seen = self.seen
         if seen[-1:] == [["raised", "AioRpcError"]]:
             # When its gRPC transport fails, Ray drops the chunks that are still unread.

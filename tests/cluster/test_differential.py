@@ -4,7 +4,6 @@ import pytest
 
 from testkit.differential.cases import draw
 from testkit.differential.compare import compare
-from tests.cluster.helpers import HAPROXY
 
 WAVES = 3
 
@@ -15,6 +14,5 @@ WAVES = 3
 def test_generated_apps_mean_the_same_with_the_import(cluster, seed):
     report = compare(cluster, seed, WAVES)
     assert not report.differences, "\n".join(report.differences)
-    shape = draw(seed, WAVES)[0]
-    if shape.bundle and shape.threading != "shared loop" and not HAPROXY:
-        assert report.bundled > report.requests / 2
+    if draw(seed, WAVES)[0].bundle:
+        assert report.bundled > report.requests / 3

@@ -6,6 +6,7 @@ The proxy's queue keeps the body, so a retry finds it there, by whichever path i
 import asyncio
 import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,6 +17,7 @@ from serve_ext._transport import wire
 from serve_ext._transport.receiver import Bundled
 
 _NO_CANCEL = SERVE_HTTP_REQUEST_DISCONNECT_DISABLED_HEADER.encode()
+_LASTING_S = 1.0
 
 
 def is_websocket(pending: Any) -> bool:
@@ -84,11 +86,17 @@ class Fetched(_Receive):
 
 
 class Carried(_Receive):
-    """For a body that came along. It calls the proxy only if asked for more."""
+    """For a body that came along.
+
+    A client that leaves gets its request cancelled, so the proxy has little more to tell: that the
+    response is complete, or that the proxy itself has died. Only a request that lasts asks it.
+    """
 
     def __init__(self, body: bytes, from_proxy: Any, request: Bundled) -> None:
         super().__init__(from_proxy, request)
         self._body: bytes | None = body
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
         self._listening: asyncio.Task[None] | None = None
 
     async def __call__(self) -> dict[str, Any]:
@@ -98,13 +106,26 @@ class Carried(_Receive):
         if self._body is not None:
             body, self._body = self._body, None
             return {"type": "http.request", "body": body, "more_body": False}
-        if self._request.is_cancelled:
+        if self._request.is_cancelled or not (task := self._request.task):
             return {"type": "http.disconnect"}
-        # It ends by itself, when the proxy is done with the request.
-        self._listening = self._listening or asyncio.create_task(
-            self._from_proxy.fetch_until_disconnect()
-        )
+        if not self._timer:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(_LASTING_S, self._listen)
+            self._loop.call_soon_threadsafe(task.add_done_callback, partial(self._ended, loop))
         while True:
             message = await super().__call__()
             if message["type"] != "http.request":
                 return message
+
+    def _listen(self) -> None:
+        # It ends by itself, when the proxy is done with the request.
+        self._listening = asyncio.create_task(self._from_proxy.fetch_until_disconnect())
+
+    def _ended(self, handlers_loop: asyncio.AbstractEventLoop, _: object) -> None:
+        def disconnect() -> None:
+            if self._timer and not self._listening:
+                self._timer.cancel()
+                self._from_proxy._disconnect_message = message = {"type": "http.disconnect"}
+                self._from_proxy.queue.put_nowait(message)
+
+        handlers_loop.call_soon_threadsafe(disconnect)

@@ -9,15 +9,16 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import AsyncioActorExit
-from ray.serve._private.common import ReplicaQueueLengthInfo, StreamingHTTPRequest
+from ray.serve._private.common import ReplicaQueueLengthInfo
 
 from serve_ext._core import protocol
 from serve_ext._core.request import current
 from serve_ext._core.stats import STATS
 from serve_ext._log import contained
-from serve_ext._ray.bundles import body, codec
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.bundles import body
+from serve_ext._ray.bundles.by_actor import ActorHost
+from serve_ext._ray.bundles.by_grpc import GrpcHost
+from serve_ext._ray.bundles.relay import Relays
 from serve_ext._ray.this_replica import here
 from serve_ext._transport.receiver import Bundled, Receiver
 
@@ -25,68 +26,48 @@ _DRAIN_POLL_S = 0.01
 _SWEEP_EVERY_S = 0.05
 
 
-class BundleHost:
-    """Does for each request of a bundle what Ray's actor does for one that comes alone."""
+class Bundles:
+    """All that one replica needs for them."""
 
     def __init__(self, replica: Any) -> None:
-        self._replica = replica
-        self.receiver, self.tasks = Receiver(self), Tasks()
+        has_own_loop = replica._user_callable_wrapper._run_user_code_in_separate_thread
+        self.receiver = receiver = Receiver(shares_its_loop=not has_own_loop)
+        self.by_actor, self.by_grpc = ActorHost(replica, receiver), GrpcHost(replica, receiver)
+        self.relays, self.tasks = Relays(receiver), Tasks()
         self.sizes = STATS.series("serve_ext_bundle_size")
-
-    seal = staticmethod(codec.seal)
-    pack = staticmethod(codec.pack)
-    pack_error = staticmethod(codec.pack_error)
-
-    async def handle(self, request: Any, bundled: Bundled) -> AsyncGenerator[Any, None]:
-        pickled_metadata, packed_args, packed_kwargs, content = request
-        metadata = pickle.loads(pickled_metadata)
-        request_of(metadata).bundle, bundled.body = bundled, content
-        args = [codec.unpack(each) for each in packed_args]
-        kwargs = {name: codec.unpack(each) for name, each in packed_kwargs.items()}
-        if metadata.is_http_request or metadata.is_grpc_request:
-            args = [pickle.loads(args[0])]
-        if content is not None:
-            args = [_asking_late(args[0])]
-        outputs = self._replica.handle_request_with_rejection(metadata, *args, **kwargs)
-        async with aclosing(outputs):
-            load = await anext(outputs)
-            yield load.accepted, load.num_ongoing_requests
-            async for value in outputs:
-                if metadata.is_grpc_request:
-                    value = metadata.grpc_context, value.SerializeToString()
-                yield value
-
-    def ends_the_actor(self, error: BaseException) -> bool:
-        return isinstance(error, AsyncioActorExit)
-
-
-def _asking_late(request: Any) -> Any:
-    """Ray looks the proxy's actor up for each request, and most of ours never need it."""
-    return StreamingHTTPRequest(
-        request.asgi_scope, receive_asgi_messages=lambda each: request.receive_asgi_messages(each)
-    )
 
 
 def hear(verb: str, router: str, *details: Any) -> Any:
     if verb == protocol.GREET and not here.bundles and "transport" in here.profile.features:
-        # Groups leave from the replica's loop, so a handler that blocked it would hold them up.
-        has_own_loop = here.rays._user_callable_wrapper._run_user_code_in_separate_thread
-        here.bundles = BundleHost(here.rays) if has_own_loop else None
-    if not (host := here.bundles):
-        return False
+        here.bundles = Bundles(here.rays)
+    if not (bundles := here.bundles):
+        if verb == protocol.GREET:
+            return False
+        raise RuntimeError("This replica no longer takes bundles.")
     if verb == protocol.FETCH:
-        return host.receiver.fetch(*details)
-    if verb == protocol.CANCEL:
-        host.receiver.cancel(router, *details)
+        return bundles.receiver.fetch(*details)
+    if verb == protocol.ADD:
+        bundles.sizes.add(len(details[1]))
+        bundles.receiver.add(router, *details)
+    elif verb == protocol.CANCEL:
+        bundles.receiver.cancel(router, *details)
+    elif verb == protocol.CREDIT:
+        bundles.receiver.credit(router, *details)
+    elif verb == protocol.RELAY:
+        bundles.relays.hear(router, *details)
     return True
 
 
-def serve_bundle(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if not ((host := here.bundles) and args and args[0].call_method == protocol.TOKEN):
+def serve_channel(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if not ((bundles := here.bundles) and args and args[0].call_method == protocol.TOKEN):
         return wrapped(*args, **kwargs)
-    router, bundle = pickle.loads(args[1])
-    host.sizes.add(len(bundle))
-    return host.receiver.serve(router, bundle)
+    metadata, verb, router, detail = args
+    if verb == protocol.RELAY:
+        return bundles.relays.yield_again(router, detail)
+    channel, bundle, lingers = pickle.loads(detail)
+    bundles.sizes.add(len(bundle))
+    host = bundles.by_actor if metadata._by_reference else bundles.by_grpc
+    return bundles.receiver.serve(host, router, channel, bundle, lingers)
 
 
 def hand_over(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -96,8 +77,8 @@ def hand_over(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             async for result in steps:
                 yield result
 
-    if (host := here.bundles) and args and args[0].call_method == protocol.TOKEN:
-        return outputs(host.receiver)
+    if (bundles := here.bundles) and args and args[0].call_method == protocol.TOKEN:
+        return outputs(bundles.receiver)
     return wrapped(*args, **kwargs)
 
 
@@ -111,17 +92,17 @@ def receive_for(bundled: Bundled, from_proxy: Any) -> Any:
 
 def adopt_task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     submitted = wrapped(*args, **kwargs)
-    if (host := here.bundles) and (request := current.get()) and (parent := request.bundle):
+    if (bundles := here.bundles) and (request := current.get()) and (parent := request.bundle):
         with contained("noting a request's task"):
             if parent.adopts:
-                host.tasks.adopt(parent, submitted)
+                bundles.tasks.adopt(parent, submitted)
     return submitted
 
 
 async def drain(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     """A request stops counting when it ends, which is before its answer has left in a group."""
     await wrapped(*args, **kwargs)
-    while (host := here.bundles) and host.receiver.owes_answers():
+    while (bundles := here.bundles) and bundles.receiver.owes_answers():
         await asyncio.sleep(_DRAIN_POLL_S)
 
 

@@ -1,35 +1,37 @@
 """Decides which of a router's requests go in bundles. All others take Ray's own path."""
 
 import asyncio
+import math
 import pickle
-import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextvars import Context, copy_context
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import ray
 from ray._raylet import async_task_id  # type: ignore[attr-defined]
-from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve import context
-from ray.serve._private.common import RequestMetadata
-from ray.serve._private.replica_result import ActorReplicaResult
 from ray.util.tracing import tracing_helper
 
-from serve_ext._core import protocol
+from serve_ext import _clock
 from serve_ext._core.request import Request, current
 from serve_ext._hooks import argument, wrap
 from serve_ext._log import contained
 from serve_ext._ray.bundles import body, codec
+from serve_ext._ray.bundles.by_actor import ActorLink
+from serve_ext._ray.bundles.by_grpc import BundlingStub, Prepared
 from serve_ext._ray.bundles.result import BundledResult
 from serve_ext._ray.metadata import request_of
 from serve_ext._ray.profile import Profile
 from serve_ext._transport import wire
-from serve_ext._transport.sender import NotUnderstood, Outgoing, Sender
+from serve_ext._transport.sender import Outgoing, Sender
 
-# On Ray's record of a running replica: what takes our wrapper off it.
-_UNWRAP = "_serve_ext_unwrap"
+# On Ray's record of a running replica.
+_WAYS = "_serve_ext_ways"
+# Requests that follow each other this closely are likely to share a bundle, if so many others are
+# under way. One or two may be a lone caller's, as a router hears of an end after the caller does.
+_CLOSE_S, _CROWD = 0.002, 3
 Again = Callable[[], Awaitable[Any]]
 
 
@@ -37,7 +39,8 @@ class Bundler:
     """One router's bundles."""
 
     def __init__(self) -> None:
-        self._is_wanted = self._is_forced = False
+        self.is_wanted = self._is_forced = False
+        self._asked_at = -math.inf
         # The requests that no replica has accepted yet: the Ray task that made each, and the way
         # to route it again. Only one task's requests can share a bundle.
         self._expected: dict[Request, tuple[Hashable, Again]] = {}
@@ -47,18 +50,18 @@ class Bundler:
         bundle, note = profile.settings.transport.bundle, profile.note
         batches = note.get("batches") or note.get("follows")
         self._is_forced = bundle is True
-        self._is_wanted = "transport" in profile.features and bool(
+        self.is_wanted = "transport" in profile.features and bool(
             batches if bundle == "auto" else bundle
         )
 
     def close(self, replicas: Iterable[Any]) -> None:
-        self._is_wanted = False
+        self.is_wanted = False
         for replica in replicas:
-            if unwrap := vars(replica).pop(_UNWRAP, None):
-                unwrap()
+            if ways := vars(replica).pop(_WAYS, None):
+                ways.unwrap()
 
     def expect(self, request: Request, metadata: Any, again: Again) -> None:
-        if self._is_wanted:
+        if self.is_wanted:
             self._expected[request] = (parent := _parent_of(metadata)), again
             self._by_parent[parent] += 1
 
@@ -70,36 +73,58 @@ class Bundler:
 
     def adopt(self, replica: Any) -> None:
         """On the instance. Ray pickles its class by value, and loading that undoes any hook."""
-        if self._is_wanted and _UNWRAP not in vars(replica) and not replica.is_cross_language:
-            send = partial(self.send, Sender(ActorLink(replica._actor_handle)))
-            vars(replica)[_UNWRAP] = wrap(replica, "try_send_request", send)
+        if self.is_wanted and _WAYS not in vars(replica) and not replica.is_cross_language:
+            unwrap = wrap(replica, "try_send_request", self._send)
+            vars(replica)[_WAYS] = _Ways(replica, unwrap)
 
-    def send(self, sender: Sender, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def _send(self, wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
         prepared = None
         with contained("bundling a request"):
             request = request_of((pending := argument(args, kwargs, 0, "pr")).metadata)
             # An argument that we do not know may mean something on Ray's path.
             is_usual = len(args) + len(kwargs) == 2 and argument(args, kwargs, 1, "with_rejection")
             if is_usual and request in self._expected:
-                prepared = self._prepare(sender, pending, *self._expected[request])
+                parent, again = self._expected[request]
+                # Over gRPC, a request is still expected while it runs.
+                has_company = self._by_parent[parent] > 1 and pending.metadata._by_reference
+                others = (
+                    request.replica.load - 1 if request.replica else self._by_parent[parent] - 1
+                )
+                if self.would_carry(replica, pending, parent, has_company, others):
+                    prepared = self.prepare(replica, pending, parent, again)
             request.may_be_fetched |= not prepared
         if not prepared:
             return wrapped(*args, **kwargs)
         # Outside the block: once it may have been sent, it must not take Ray's path too.
-        result, send = prepared
+        result, _, send = prepared
         send()
         return result
 
-    def _prepare(
-        self, sender: Sender, pending: Any, parent: Hashable, again: Again
-    ) -> tuple[BundledResult, Callable[[], None]] | None:
-        metadata = pending.metadata
-        if not _can_carry(metadata) or (metadata.is_http_request and body.is_websocket(pending)):
-            return None
-        # A bundle of one costs more than Ray's call, unless it saves the fetching of a body.
-        pays = self._is_forced or self._by_parent[parent] > 1 or metadata.is_http_request
-        if not (sender.is_open() and pays):
-            return None
+    def would_carry(
+        self, replica: Any, pending: Any, parent: Hashable, has_company: bool, others: int
+    ) -> bool:
+        """`has_company`: more are on their way. `others`: the requests that the replica holds."""
+        metadata, ways, now = pending.metadata, vars(replica).get(_WAYS), _clock.now()
+        if not (ways and _can_carry(metadata) and _parent_of(metadata) == parent):
+            return False
+        is_close, self._asked_at = now - self._asked_at < _CLOSE_S, now
+        if not (ways.by_actor if metadata._by_reference else ways.by_grpc.sender).is_open():
+            return False
+        # A bundle of one costs more than Ray's call, unless it saves the fetching of a body, or
+        # its chunks can travel with those of other streams.
+        if metadata.is_http_request:
+            return not body.is_websocket(pending)
+        may_share = others >= _CROWD and not parent and (is_close or metadata.is_streaming)
+        return self._is_forced or has_company or bool(may_share)
+
+    def prepare(
+        self, replica: Any, pending: Any, parent: Hashable, again: Again
+    ) -> Prepared | None:
+        """None if its arguments need a call of their own."""
+        metadata, ways = pending.metadata, vars(replica)[_WAYS]
+        if not metadata._by_reference:
+            return ways.by_grpc.prepare(pending)  # type: ignore[no-any-return]
+        sender = ways.by_actor
         if not (arguments := _packed(pending)):
             sender.pause()
             return None
@@ -116,74 +141,30 @@ class Bundler:
         reply = sender.new_reply()
         reply.resend = partial(_resend, pending, again, copy_context())
         if not metadata.is_streaming:
-            reply.take_over = partial(sender.link.take_over, reply.number, metadata)
-        send = partial(sender.send, reply, Outgoing(build, catch_up, parent))
-        return BundledResult(sender, reply, metadata), send
+            reply.take_over = partial(ways.actor.take_over, reply.number, metadata)
+        result = BundledResult(sender, ways.actor, reply, metadata)
+        return result, reply, partial(sender.send, reply, Outgoing(build, catch_up, parent))
 
 
-class ActorLink:
-    """Sends one router's bundles and messages to one replica's actor.
+class _Ways:
+    """To one replica, by each of Ray's two transports."""
 
-    A bundle is a call of `handle_request_streaming`, with the token for a method's name.
-    """
+    def __init__(self, replica: Any, unwrap: Callable[[], object]) -> None:
+        self._replica, self.unwrap = replica, unwrap
+        self.actor = ActorLink(replica._actor_handle)
+        self.by_actor = Sender(self.actor)
 
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-        self._name = uuid.uuid4().hex
-        self._method = actor.handle_request_streaming.options(num_returns="streaming")
-        self._metadata = pickle.dumps(RequestMetadata("", "", protocol.TOKEN, is_streaming=True))
-
-    async def greet(self) -> bool | None:
-        try:
-            return await self._say(protocol.GREET) is True
-        except RayTaskError:
-            return False
-        except RayError:
-            return None
-
-    async def send(self, bundle: list[tuple[int, Any]], parent: Hashable) -> AsyncIterator[Any]:
-        async_task_id.set(parent)
-        objects = self._method.remote(self._metadata, pickle.dumps((self._name, bundle)))
-        async_task_id.set(None)
-        bundle.clear()
-        first = await anext(objects)
-        try:
-            await first
-        except RayTaskError as error:
-            if not codec.is_cancellation(error):
-                raise NotUnderstood from error
-        yield first
-        async for each in objects:
-            yield each
-
-    def cancel(self, numbers: list[int]) -> None:
-        # Its outcome is read, or Ray would print it as unhandled if the replica has died.
-        self._say(protocol.CANCEL, numbers).future()
-
-    async def take_over(self, number: int, metadata: Any) -> Any:
-        """Ray's own result for the request, or None if that is on its way in a group."""
-        method = self._actor.handle_request_with_rejection.options(num_returns="streaming")
-        objects = method.remote(self._metadata, self._name, number)
-        result = ActorReplicaResult(objects, metadata, with_rejection=True)
-        return result if (await result.get_rejection_response()).accepted else None
-
-    def fetch(self, key: int) -> Any:
-        return self._say(protocol.FETCH, key)
-
-    error_of = staticmethod(codec.unpack_error)
-
-    def cancellation(self) -> BaseException:
-        error: BaseException = TaskCancelledError()
-        return error
-
-    def _say(self, verb: str, *details: Any) -> Any:
-        return self._actor.reserve_slot.remote((verb, self._name, *details), protocol.TOKEN)
+    @cached_property
+    def by_grpc(self) -> BundlingStub:
+        return BundlingStub(self._replica, self.actor)
 
 
 def _parent_of(metadata: Any) -> Hashable:
     """The Ray task that makes this call, if only Ray can tell when that is cancelled."""
     served = current.get()
     if metadata.is_http_request or metadata.is_grpc_request or (served and served.bundle):
+        return None
+    if not metadata._by_reference:
         return None
     parent: Hashable = async_task_id.get()
     return parent
@@ -196,13 +177,12 @@ async def _resend(pending: Any, again: Again, made_in: Context) -> Any:
 
 def _can_carry(metadata: Any) -> bool:
     # Ray's own tracing makes a span of each actor call.
-    if not metadata._by_reference or tracing_helper._is_tracing_enabled():
+    if tracing_helper._is_tracing_enabled():
         return False
     if metadata.is_http_request or metadata.is_grpc_request:
+        return bool(metadata._by_reference)
+    if not metadata._by_reference:
         return True
-    # A handle's stream can be turned into Ray's own generator, which only an actor call has.
-    if metadata.is_streaming:
-        return False
     # Ray cancels a call along with the task that made it. In a plain task we cannot know which.
     is_driver = ray._private.worker.global_worker.mode == ray.SCRIPT_MODE
     return is_driver or context._get_internal_replica_context() is not None

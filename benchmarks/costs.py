@@ -79,14 +79,13 @@ def _app(has_ingress: bool) -> Any:
 def _over_http(port: int, name: str, unit: str) -> Client:
     """On a bare socket, so that it takes little of the machine from the server."""
     request = f"POST /{name} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(unit)}\r\n\r\n{unit}"
-    end = b"\r\n0\r\n\r\n" if unit == "chunk" else b"answer"
 
     async def client(goes_on: Callable[[int], bool]) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         answers = 0
         while goes_on(answers):
             writer.write(request.encode())
-            reply = await reader.readuntil(end)
+            reply = await reader.readuntil(b"\r\n0\r\n\r\n")
             assert reply.startswith(b"HTTP/1.1 200"), reply
             answers = reply.count(b"token ") or 1
         writer.close()
@@ -95,7 +94,8 @@ def _over_http(port: int, name: str, unit: str) -> Client:
 
 
 def _by_handle(name: str, unit: str) -> Client:
-    handle = serve.get_deployment_handle("Model", name)
+    # Not one of Serve's cached handles, as in throughput mode it ends with this event loop.
+    handle = serve.handle.DeploymentHandle("Model", name)
     handle._init(_run_router_in_separate_loop=constants.RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP)
 
     async def client(goes_on: Callable[[int], bool]) -> None:
@@ -119,6 +119,8 @@ def _cpu_s(with_caller: bool) -> float:
 
 async def _turn(client: Client, seconds: float, with_caller: bool, idle: float) -> float:
     """Microseconds for each. It runs from rest to rest, so no work is half counted."""
+    # One request first, as a router that has been without our hooks must greet its replica again.
+    await client(lambda answers: not answers)
     before, start, done = _cpu_s(with_caller), time.monotonic(), 0
 
     def goes_on(answers: int) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from contextvars import copy_context
 from typing import Any
 
+from serve_ext import _clock
 from serve_ext._transport import wire
 
 # A router that is busy sends more within this time, which saves it a new channel.
@@ -55,7 +56,7 @@ class Outbox:
 
     def add(self, number: int, event: int, detail: Any = None, size: int = 0) -> None:
         if event == wire.VALUE and self._value_since is None:
-            self._value_since = self._loop.time()
+            self._value_since = _clock.now()
         self._events.append((number, event, detail, size + wire.EVENT_BYTES))
         self._added += 1
         self._changed.set()
@@ -112,6 +113,6 @@ class Outbox:
                 self.numbers.discard(number)
         if self._value_since is not None:
             if self._promptness:
-                self._promptness.left(len(group), self._loop.time() - self._value_since)
-            self._value_since = self._loop.time() if events else None
+                self._promptness.left(len(group), _clock.now() - self._value_since)
+            self._value_since = _clock.now() if events else None
         return group

@@ -123,7 +123,7 @@ def test_over_grpc_a_stream_that_is_not_read_is_held_back_and_others_go_on(clust
     serve.run(Model.options(ray_actor_options={"runtime_env": {"env_vars": shared_loop}}).bind())
 
     async def scenario():
-        handle = serve.get_deployment_handle("Model", "default")
+        handle = serve.handle.DeploymentHandle("Model", "default")
         handle._init(_run_router_in_separate_loop=False)
         handle = handle.options(_by_reference=False)
         for _ in range(200):

@@ -27,6 +27,7 @@ from serve_ext._ray.request_router import RequestRouterHooks
 from serve_ext._ray.router import Router
 from serve_ext._transport.reply import Reply
 
+_COUNTS_RUNNING = constants.RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE
 _TO_RESOLVE = (DeploymentResponse, DeploymentResponseGenerator, ray.ObjectRef)
 # In a proxy, whether this request is for an app that has the plugin.
 is_ours: ContextVar[bool] = ContextVar("serve_ext_is_ours", default=False)
@@ -120,6 +121,9 @@ class Assignment:
         if not (placed := hooks.place_at_once(request, pending, again, has_company)):
             return None
         self._replica, (self._result, reply, send) = placed
+        if _COUNTS_RUNNING:
+            # Not only once it is accepted, or a replica that is slow to answer would seem idle.
+            owner._metrics_manager.inc_num_running_requests_for_replica(self._replica.replica_id)
         self._cancel, reply.watcher = self._result.cancel, self._hear
         return send
 
@@ -146,14 +150,15 @@ class Assignment:
         owner, replica, meta = self._owner, self._replica, self._meta
         owner._metrics_manager.inc_num_total_requests(meta.route)
         owner._objref_resolution_latency_ms.observe(0)
-        if constants.RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE:
-            owner._metrics_manager.inc_num_running_requests_for_replica(replica.replica_id)
         self._hooks.accepted(request_of(meta), replica.replica_id, load, self._result)
         self._result.add_done_callback(partial(_ended, owner, replica, meta.internal_request_id))
 
     def _was_not_accepted(self, reply: Reply) -> None:
         with contained("taking a refused request back"):
-            self._hooks.not_accepted(self._meta, self._replica.replica_id, reply.acknowledgement)
+            key = self._replica.replica_id
+            if _COUNTS_RUNNING:
+                self._owner._metrics_manager.dec_num_running_requests_for_replica(key)
+            self._hooks.not_accepted(self._meta, key, reply.acknowledgement)
         if reply.is_cancelled or codec.is_cancellation(reply.error):
             self._future.cancel()
         elif not self._future.cancelled():

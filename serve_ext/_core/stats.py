@@ -44,7 +44,7 @@ METRICS = {
     "serve_ext_batch_padding_percent": Metric("histogram", "Padding in a batch.", _PERCENTS),
     "serve_ext_window": Metric("gauge", "Requests admitted at most."),
     "serve_ext_bundle_size": Metric(
-        "histogram", "Requests in one actor call.", tuple(2**n for n in range(8))
+        "histogram", "Requests in one bundle.", tuple(2**n for n in range(8))
     ),
     "serve_ext_admission_requests": Metric(
         "counter", "Requests passed over, refused or served late.", is_of_a_replica=False

@@ -44,7 +44,7 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
     if window := deployment["window"]:
         rows.append(("window", f"{window['value']:g} admitted now; bound: {window['bounded_by']}"))
     if size := deployment["mean_bundle_size"]:
-        rows.append(("bundle", f"{size:g} requests in an actor call"))
+        rows.append(("bundle", f"{size:g} requests in a message"))
     for each in deployment["admission"]:
         counts = "{passed_over} passed over, {refused} refused, {late} served late".format(**each)
         rows.append(("missed", f"{each['priority']} priority, {each['queue']} queue: {counts}"))

@@ -30,6 +30,7 @@ from testkit.differential.values import write_private_module
 # rare, such as a cancellation that finds a stream between two chunks, so a round fills a wave.
 _STOCK_ROUNDS, _RUNS_IN_A_ROUND = 6, 24
 _QUIET_S = 0.6
+_CANCELLED = ["raised", "CancelledError"]
 _CANCELLED_CALLER = {("Front", status) for status in ("CANCELLED", "408", "499")}
 # After a large value, a router would keep off bundles for most of a run.
 _PAUSE_S = 0.1
@@ -51,12 +52,14 @@ class Run:
         if self.case.chunks and (self.case.fate or "").startswith("caller leaves"):
             # A replica logs nothing if the cancellation happens to find it between two chunks.
             logged = [line for line in logged if line[0] == "proxy"]
-        is_a_caller = self.case.way in ("relayed", "chained") or self.case.child == "handle"
+        case, seen = self.case, self.seen
+        is_a_caller = case.way in ("relayed", "chained") or case.child == "handle"
         if is_a_caller and RAY_SERVE_USE_GRPC_BY_DEFAULT:
             # Ray cancels a request's calls while it walks a dict of them, which gRPC changes at
-            # once. The error costs it the request's line. A bundled call does not do that.
+            # once. That error takes the place of the request's log line, and of its cancellation.
             logged = [line for line in logged if (line[0], line[-1]) not in _CANCELLED_CALLER]
-        seen = self.seen
+            if case.fate == "cancels itself" or case.error == "its own cancellation":
+                seen = [_CANCELLED if each == ["raised", "RuntimeError"] else each for each in seen]
         if seen[-1:] == [["raised", "AioRpcError"]]:
             # When its gRPC transport fails, Ray drops the chunks that are still unread.
             seen = seen[-1:]

@@ -53,6 +53,8 @@ class SizeLearner:
         self._is_in_slow_start = self.stock < ceiling
         self._score_to_beat = math.inf
         self._has_had_backlog = is_free and self.stock == ceiling
+        # Whether requests waited at the latest batch. Few of them may be inside a narrow window.
+        self._is_behind = False
         # By whether the size is larger: a costly trial must not stop those that go the other way.
         self._saved_s = {False: 0.0, True: 0.0}
         self._scores = self._margins
@@ -70,6 +72,7 @@ class SizeLearner:
             return
         batch = Observation(batch.size, batch.work, batch.seconds + _BETWEEN_BATCHES_S, batch.calls)
         self._has_had_backlog |= had_backlog
+        self._is_behind = had_backlog
         is_first_run = self._cost.observe(batch)
         # The logarithm of an item's time at each rung, with what that rung must beat it by.
         self._scores = list(map(add, self._cost.curve.log_costs(), self._margins))
@@ -98,7 +101,8 @@ class SizeLearner:
         if not self._is_in_slow_start:
             # A comparison needs both sizes, so the one that went last is not tried again.
             size = next((each for each in self._trials(backlog) if each != last_size), size)
-        if size < self.stock and backlog < self.stock - self.unit and not self._is_free:
+        has_backlog = self._is_behind or backlog >= self.stock - self.unit
+        if size < self.stock and not (has_backlog or self._is_free):
             return min(self.stock, self.largest)
         is_new = self.unit == 1 and self.stock < backlog < size and not self._cost.has_seen(backlog)
         if is_new and self._cost.stalls > 1:

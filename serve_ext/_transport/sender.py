@@ -11,7 +11,6 @@ import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import suppress
 from contextvars import Context
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from serve_ext._core import protocol
@@ -64,6 +63,11 @@ class Outgoing(NamedTuple):
     catch_up: CatchUp | None = None
     # The Ray task whose cancellation must reach it. Only that task's requests share its bundle.
     parent: Hashable = None
+
+    @classmethod
+    def of(cls, request: Any, size: int, parent: Hashable = None) -> "Outgoing":
+        """One that is built already."""
+        return cls(lambda: (request, size), None, parent)
 
 
 class _Channel:
@@ -266,7 +270,7 @@ class Sender:
         crossed, channel.unheard = channel.unheard, {}
         self._heard_of(crossed)
         for reply, built in crossed.items():
-            self.send(reply, Outgoing(partial(tuple, built), None, parent))  # type: ignore[arg-type]
+            self.send(reply, Outgoing.of(*built, parent))
 
     def _lost(self, channel: _Channel, replies: list[Reply], error: BaseException) -> None:
         if is_refusal := isinstance(error, NotUnderstood):

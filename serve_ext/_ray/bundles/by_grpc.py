@@ -100,7 +100,7 @@ class BundlingStub:
     def _take(self, message: Any, is_stream: bool) -> Reply:
         if len(content := message.SerializeToString()) > wire.LARGEST_PAYLOAD:
             raise OverflowError
-        self.made = self.sender.new_reply(), Outgoing(lambda: ((content, is_stream), len(content)))
+        self.made = self.sender.new_reply(), Outgoing.of((content, is_stream), len(content))
         return self.made[0]
 
 

@@ -37,9 +37,10 @@ def assign(wrapped: Any, outer: Any, args: Any, kwargs: Any) -> Any:
     """In the caller's thread."""
     owner, meta = outer._asyncio_router, args[0]
     router = Router.of(owner._metrics_manager)
-    if meta.is_http_request:
-        is_ours.set("transport" in router.profile().features)
+    # Not the router's profile, which only its own thread may bring up to date.
     hooks = router.hooks
+    if meta.is_http_request:
+        is_ours.set(bool(hooks and "transport" in hooks.features))
     if not (hooks and hooks.may_send_at_once() and router.is_settled()) or is_tracing_enabled():
         return wrapped(*args, **kwargs)
     loop = owner._event_loop

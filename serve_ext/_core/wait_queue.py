@@ -101,7 +101,10 @@ class WaitQueue(Generic[R]):
         line = request.line = self._line_for(request, (terms.priority, False, flow))
         line[request] = None
         if is_retry:
-            line.move_to_end(request, last=False)
+            # Its old place is behind only those that are older still, such as other retries.
+            older = list(takewhile(lambda each: each.since < request.since, line))
+            for each in (request, *reversed(older)):
+                line.move_to_end(each, last=False)
         self.waiting[terms.priority] += 1
         self.size += 1
 

@@ -29,10 +29,12 @@ class Caller:
 
     async def call(self, case: Case, seen: list[Any]) -> None:
         journal, protocol = Journal(case.journal), getattr(self, f"_by_{case.protocol}")
+        received = []
 
         async def read() -> None:
             try:
                 async for each in protocol(case):
+                    received.append(each)
                     # How far a fast stream got is a matter of timing.
                     if case.fate != "caller leaves a fast stream":
                         seen.append(each)
@@ -43,7 +45,8 @@ class Caller:
         try:
             if (case.fate or "").startswith("caller leaves"):
                 await until(lambda: journal.has("handler", "ready") or reading.done())
-                await until(lambda: "fast" in case.fate or len(seen) >= case.chunks, 5)
+                # Or a proxy that is short of CPU might see it leave before the response began.
+                await until(lambda: len(received) >= case.chunks or reading.done())
                 await asyncio.sleep(0.1)
                 reading.cancel()
             await asyncio.wait([reading])

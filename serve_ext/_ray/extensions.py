@@ -20,7 +20,7 @@ from serve_ext._ray import (
     stand_ins,
     targets,
 )
-from serve_ext._ray.bundles import codec, receiving
+from serve_ext._ray.bundles import codec, receiving, result
 from serve_ext._ray.stand_ins import assignment, logs, streams
 from serve_ext._ray.targets import BATCHING, CONFIG, HANDLE, LOCAL, PROXY, REPLICA, ROUTER, SCALING
 from serve_ext._ray.this_replica import here
@@ -167,6 +167,7 @@ TRANSPORT = Extension(
             receiving.hand_over,
         ),
         _on(REPLICA, "Replica._drain_ongoing_requests", "", receiving.drain),
+        _on(HANDLE, "DeploymentResponseGenerator._to_object_ref_gen", "", result.await_references),
         _on("ray.exceptions", "RayTaskError.__init__", "", codec.keep_encodable),
         _on("ray.remote_function", "RemoteFunction._remote", "", receiving.adopt_task),
         _on("ray.actor", "ActorHandle._actor_method_call", "", receiving.adopt_task),

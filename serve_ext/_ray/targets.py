@@ -184,6 +184,7 @@ TRANSPORT = (
     having(f"{_PRIVATE}.http_util", "MessageQueue", "_message_queue"),
     Target(f"{_PRIVATE}.replica_result", "ActorReplicaResult", ("with_rejection",)),
     having(f"{_PRIVATE}.replica_result", "ReplicaResult", "get_rejection_response"),
+    having(HANDLE, "DeploymentResponseGenerator", "_replica_result"),
     Target("ray.util.tracing.tracing_helper", "_is_tracing_enabled"),
     having("ray._private.worker", "Worker", "actor_id actors"),
     having(PROXY, "ProxyActor.__ray_actor_class__", "_start_http_server_task http_proxy"),
@@ -207,7 +208,7 @@ STAND_INS = (
         "ProxyResponseGenerator",
         "_disconnected_task _response _start_time_s _timeout_s",
     ),
-    having(HANDLE, "DeploymentResponseGenerator", "_replica_result _replica_result_future"),
+    having(HANDLE, "DeploymentResponseGenerator", "_replica_result_future"),
 )
 
 ADMISSION = (

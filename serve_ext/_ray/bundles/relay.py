@@ -8,6 +8,7 @@ Later streams take Ray's path.
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -24,12 +25,21 @@ from serve_ext._transport.sender import Sender
 _CROSSING_S = 60.0
 
 
-def as_references(sender: Sender, link: ActorLink, reply: Reply) -> Any:
-    """Any thread may call this."""
+def as_references(sender: Sender, link: ActorLink, reply: Reply) -> tuple[Any, Future[None]]:
+    """The generator, and when its call has started. Any thread may ask.
+
+    Until then `ray.cancel` would end the call unseen by the replica, and the stream would run on.
+    """
+    has_started: Future[None] = Future()
 
     async def forward() -> None:
         has_ended = False
         with suppress(Exception):  # The replica has gone, and the generator says so.
+            try:
+                # An actor starts one caller's calls in their order.
+                await link.say(protocol.RELAY, reply.number, [], None)
+            finally:
+                has_started.set_result(None)
             while not has_ended:
                 await reply.until(reply.is_readable)
                 values = [reply.values.popleft() for _ in range(len(reply.values))]
@@ -38,8 +48,10 @@ def as_references(sender: Sender, link: ActorLink, reply: Reply) -> Any:
                 await link.say(protocol.RELAY, reply.number, values, end)
 
     sender.pause()
+    objects = link.stream(protocol.RELAY, reply.number)
+    has_started.set_running_or_notify_cancel()
     sender.loop.call_soon_threadsafe(lambda: sender.start(forward()))
-    return link.stream(protocol.RELAY, reply.number)
+    return objects, has_started
 
 
 class Relays:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -30,6 +31,7 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
         self._reference: Any = None
         # Ray's result for a stream, once that has been turned into references.
         self._relayed: Any = None
+        self.relay_start: Future[None] | None = None
         self._has_raised = False
         if parent := (served := current.get()) and served.bundle:
             parent.adopt(cancel := partial(_cancel, sender, reply))
@@ -98,8 +100,10 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
 
     def to_object_ref_gen(self) -> Any:
         if not (self._relayed or self.reply.successor):
-            objects = relay.as_references(self._sender, self._link, self.reply)
+            objects, self.relay_start = relay.as_references(self._sender, self._link, self.reply)
             self._relayed = ActorReplicaResult(objects, self._metadata)
+            if not asyncio._get_running_loop():
+                self.relay_start.result()
         return (self._relayed or self.reply.successor).to_object_ref_gen()
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
@@ -156,6 +160,14 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
     def _raise(self, if_cancelled: BaseException) -> None:
         error = self.reply.error or RuntimeError("A bundle ended without this request's answer.")
         raise if_cancelled if codec.is_cancellation(error) else codec.raisable(error)
+
+
+async def await_references(wrapped: Any, response: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps `_to_object_ref_gen`, whose caller can wait where `to_object_ref_gen` cannot."""
+    objects = await wrapped(*args, **kwargs)
+    if start := getattr(response._replica_result, "relay_start", None):
+        await asyncio.wrap_future(start)
+    return objects
 
 
 def _cancel(sender: Sender, reply: Reply) -> None:

@@ -21,7 +21,7 @@ from serve_ext._ray import (
     targets,
 )
 from serve_ext._ray.bundles import codec, receiving, result
-from serve_ext._ray.stand_ins import assignment, logs, streams
+from serve_ext._ray.stand_ins import assignment, ingress, logs, streams
 from serve_ext._ray.targets import BATCHING, CONFIG, HANDLE, LOCAL, PROXY, REPLICA, ROUTER, SCALING
 from serve_ext._ray.this_replica import here
 
@@ -142,6 +142,7 @@ _STAND_INS = (
     _on("ray._common.signature", "validate_args", "args kwargs", batching.validate),
     _on(ROUTER, "SingletonThreadRouter.assign_request", "request_meta", assignment.assign),
     _on(ROUTER, "CurrentLoopRouter.assign_request", "request_meta", assignment.assign),
+    _on(REPLICA, "ASGIDIReceiveProxy", "scope receive user_event_loop", ingress.listen),
     _on(targets.HTTP, "MessageQueue.fetch_messages_from_queue", "", streams.from_the_handler),
     _on(
         targets.RESPONSES,

@@ -1,6 +1,7 @@
 """Streams and calls in bundles, over each of Ray's two transports."""
 
 import asyncio
+import logging
 import os
 
 import pytest
@@ -188,3 +189,36 @@ def test_a_stream_by_http_gets_no_task_for_its_next_chunk_and_hears_of_a_disconn
     assert "run_asgi" in in_proxy
     assert not {"_await_response_anext", "wait_for_message"} & (in_proxy | in_replica)
     wait_until(lambda: handle.seen.remote().result(timeout_s=60) == ["closed"] * 3)
+
+
+@with_stand_ins
+def test_the_lines_of_requests_that_end_together_are_one_write_to_the_replicas_file(cluster):
+    def count_writes():
+        stream = logging.getLogger("ray.serve").handlers[-1].target.stream
+        write, stream.lines = stream.write, []
+        stream.write = lambda text: stream.lines.append(text.count("CALL in_step")) or write(text)
+
+    handle = deployed(True).options(stream=True)
+    inside(replica := replicas("Model")[0], count_writes)
+    for stream in [handle.in_step.remote(number) for number in range(4, 20)]:
+        assert len(list(stream)) == 20
+    lines = inside(replica, lambda: logging.getLogger("ray.serve").handlers[-1].target.stream.lines)
+    assert (sum(lines), max(lines) > 1) == (16, True)
+
+
+@with_stand_ins
+@pytest.mark.smoke
+@pytest.mark.core
+@pytest.mark.skipif(not HAPROXY, reason="Only HAProxy sends requests straight to a replica")
+def test_a_request_from_haproxy_gets_no_task_to_listen_and_hears_of_a_disconnect(cluster):
+    def tasks():
+        waiting = (each for each in asyncio.tasks._all_tasks.copy() if not each.done())
+        return {getattr(task.get_coro(), "__name__", "") for task in waiting}
+
+    handle = deployed(True)
+    with requests.get(cluster.url, stream=True, timeout=60) as response:
+        lines = response.iter_lines()
+        assert next(lines) == b"first"
+        in_replica = inside(replicas("Model")[0], tasks)
+    assert in_replica & {"call_asgi", "_fetch_until_disconnect"} == {"call_asgi"}
+    wait_until(lambda: handle.seen.remote().result(timeout_s=60) == ["closed"])

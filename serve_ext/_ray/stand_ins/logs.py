@@ -17,6 +17,8 @@ from serve_ext._log import contained
 
 _logger = logging.getLogger("ray.serve")
 _FORMATTERS = ("ServeFormatter", "JSONFormatter")
+# Serve's own mark of such a record is taken off before the file's handler sees it.
+_ACCESS_LOGGERS = ("proxy_request", "_record_errors_and_metrics")
 _seen: list[logging.Handler] = []
 _undo = ExitStack()
 
@@ -51,7 +53,7 @@ class Lines:
 
     def emit(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         record, loop = args[0], asyncio._get_running_loop()
-        if loop and getattr(record, "serve_access_log", False) and self._is_ours():
+        if loop and record.funcName in _ACCESS_LOGGERS and self._is_ours():
             with contained("gathering an access-log line"):
                 if not self._records:
                     loop.call_soon(self.write, context=Context())

@@ -1,7 +1,6 @@
 """The stand-ins that need no cluster."""
 
 import asyncio
-import logging
 import subprocess
 import sys
 from logging.handlers import RotatingFileHandler
@@ -11,7 +10,10 @@ from ray.serve._private.logging_utils import ServeFormatter
 
 from serve_ext._ray.stand_ins import logs
 
-ACCESS = {"serve_access_log": True}
+
+def proxy_request(line):
+    """Named as the function of Serve's that writes the access log."""
+    logs._logger.error(line)
 
 
 @pytest.fixture
@@ -34,10 +36,10 @@ def test_our_apps_lines_wait_for_the_end_of_the_turn_and_keep_their_order(
 ):
     async def log():
         logs.gather_while(lambda: is_ours)
-        logs._logger.error("a", extra=ACCESS)
+        proxy_request("a")
         assert messages(tmp_path / "log") == ([] if is_ours else ["a"])
         logs._logger.error("b")
-        logs._logger.error("c", extra=ACCESS)
+        proxy_request("c")
         await asyncio.sleep(0)
 
     asyncio.run(log())
@@ -48,7 +50,7 @@ def test_files_roll_over_at_their_size_and_no_line_is_lost(handler, tmp_path):
     async def log():
         logs.gather_while(lambda: True)
         for number in range(1000):
-            logs._logger.log(logging.ERROR, number, extra=ACCESS)
+            proxy_request(number)
             if number % 70 == 0:
                 await asyncio.sleep(0)
         logs.let_go()

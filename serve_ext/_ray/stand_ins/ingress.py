@@ -1,0 +1,87 @@
+"""Stands in for `ASGIDIReceiveProxy`, for a request from HAProxy whose body has come whole.
+
+Ray gives each request a task that copies its messages and waits for a disconnect. Here uvicorn's
+own record of the request tells of that. The head of the response goes in one write with its body.
+"""
+
+import asyncio
+from typing import Any
+
+from serve_ext._log import contained
+from serve_ext._ray.this_replica import here
+
+_UVICORN = "uvicorn.protocols.http.httptools_impl"
+
+
+def listen(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if "transport" in here.profile.features and len(args) == 3 and not kwargs:
+        with contained("taking a request from uvicorn"):
+            cycle, loop = getattr(args[1], "__self__", None), asyncio.get_running_loop()
+            if type(cycle).__module__ == _UVICORN and args[2] is loop and _is_whole(cycle):
+                return _Arrived(cycle, loop)
+    return wrapped(*args, **kwargs)
+
+
+def _is_whole(cycle: Any) -> bool:
+    # While it is not reading, uvicorn sees no disconnect.
+    return not (cycle.more_body or cycle.flow.read_paused or cycle.waiting_for_100_continue)
+
+
+class _Arrived:
+    """ASGI's `receive`. To uvicorn, it is the event that says that there is news."""
+
+    def __init__(self, cycle: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._body: bytes | None = bytes(cycle.body)
+        self._over: asyncio.Future[None] = loop.create_future()
+        self._readers: list[asyncio.Future[None]] = []
+        if cycle.disconnected:
+            self.set()
+        cycle.message_event, cycle.transport = self, _Corked(cycle.transport, loop)
+
+    def fetch_until_disconnect_task(self) -> asyncio.Future[None]:
+        return self._over
+
+    def set(self) -> None:
+        """The client has left, or the response is complete."""
+        for future in (*self._readers, self._over):
+            if not future.done():
+                future.set_result(None)
+
+    async def __call__(self) -> dict[str, Any]:
+        if self._body is not None:
+            body, self._body = self._body, None
+            return {"type": "http.request", "body": body, "more_body": False}
+        if not self._over.done():
+            self._readers.append(reader := self._over.get_loop().create_future())
+            try:
+                await reader
+            finally:
+                self._readers.remove(reader)
+        return {"type": "http.disconnect"}
+
+
+class _Corked:
+    """A transport whose first write waits for its second, or else for the end of this turn."""
+
+    def __init__(self, transport: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+            self._loop.call_soon(self._flush)
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
+            self._transport.write(data)
+
+    def _flush(self) -> None:
+        if self._head and not self._transport.is_closing():
+            self._transport.write(self._head)
+        self._head = self._head and b""
+
+    def __getattr__(self, name: str) -> Any:
+        self._flush()
+        return getattr(self._transport, name)

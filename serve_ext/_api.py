@@ -35,6 +35,8 @@ from serve_ext._types import (
     Method,
     Rest,
     Result,
+    RetrySection,
+    RoutingSection,
     Stream,
     StreamMethod,
     TransportSection,
@@ -50,6 +52,8 @@ def options(
     transport: TransportSection | None = None,
     admission: AdmissionSection | None = None,
     autoscaling: AutoscalingSection | None = None,
+    routing: RoutingSection | None = None,
+    retry: RetrySection | None = None,
 ) -> Callable[[DeploymentT], DeploymentT]:
     """Set options on one deployment. Goes above `@serve.deployment`.
 
@@ -62,6 +66,9 @@ def options(
             it is known to be too late; and `priority_header` ("lower", "any" or "ignore").
         autoscaling: `target_utilization`, the share of their measured capacity at which to hold the
             replicas. It needs an `autoscaling_config`.
+        routing: `eject`, to keep requests away from a replica that fails or hangs unlike its peers.
+        retry: `attempts`. Above 1, a request whose replica dies or is broken goes to another, and
+            so may run more than once.
     """
     given: dict[str, Any] = {
         "deadline": deadline,
@@ -69,6 +76,8 @@ def options(
         "transport": transport,
         "admission": admission,
         "autoscaling": autoscaling,
+        "routing": routing,
+        "retry": retry,
     }
     refuse(problems_of_a_part(given))
     sections = {name: dict(values) for name, values in given.items() if values}

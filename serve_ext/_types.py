@@ -71,6 +71,18 @@ class AutoscalingSection(TypedDict, total=False):
     target_utilization: float | None
 
 
+class RoutingSection(TypedDict, total=False):
+    """The `routing` argument of `serve_ext.options`."""
+
+    eject: bool
+
+
+class RetrySection(TypedDict, total=False):
+    """The `retry` argument of `serve_ext.options`."""
+
+    attempts: int
+
+
 class Handle(Protocol):
     """A deployment's handle, or one of its methods."""
 

@@ -5,10 +5,14 @@ import os
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import grpc
 from ray import serve
+from ray.serve.generated.serve_pb2 import UserDefinedResponse
 from starlette.requests import Request
+from starlette.responses import PlainTextResponse
 
 import serve_ext
 
@@ -74,3 +78,44 @@ def worker(shortest_s: float, longest_s: float, **options: Any) -> Any:
             return os.getpid(), start, time.monotonic()
 
     return Worker.bind()
+
+
+def breakable(seconds: float = 0.05, **options: Any) -> Any:
+    """A deployment that answers with its process id, until `faults.break_replica` is called."""
+
+    @serve.deployment(ray_actor_options={"num_cpus": 0}, **QUICK_EXIT, **options)
+    class Model:
+        def __init__(self):
+            self._device, self._chance = ThreadPoolExecutor(5), random.Random(0)
+
+        def _predict(self):
+            fault = os.environ.get("FAULT")
+            if fault == "fails" or (fault == "fails half" and self._chance.random() < 0.5):
+                raise RuntimeError("CUDA error: device-side assert triggered")
+            end = time.monotonic() + 120
+            while os.environ.get("FAULT") == "hangs" and time.monotonic() < end:
+                time.sleep(0.05)
+            time.sleep(seconds)
+            return os.getpid()
+
+        async def predict(self, _=None):
+            return await asyncio.get_running_loop().run_in_executor(self._device, self._predict)
+
+        async def stream(self, _=None):
+            yield await self.predict()
+
+        async def __call__(self, request):
+            """By HTTP and by gRPC, a failure is only a status."""
+            try:
+                return [await self.predict(), await payload(request)]
+            except RuntimeError as error:
+                return PlainTextResponse(str(error), 500)
+
+        async def Method1(self, message, grpc_context):
+            try:
+                return UserDefinedResponse(num_x2=await self.predict())
+            except RuntimeError:
+                grpc_context.set_code(grpc.StatusCode.INTERNAL)
+                return UserDefinedResponse()
+
+    return Model

@@ -8,12 +8,14 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from ray.serve._private import router
 from ray.serve._private.replica_result import ActorReplicaResult, gRPCReplicaResult
 
 from serve_ext._hooks import wrap
 from serve_ext._ray.request_router import ReplicaLink
+from testkit.actors import inside
 
 
 @contextmanager
@@ -24,6 +26,11 @@ def frozen(pid: int) -> Iterator[None]:
     finally:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)
+
+
+def break_replica(actor: Any, fault: str) -> int:
+    """Of `apps.breakable`: "fails", "fails half", "hangs", or "" to mend it. Gives its pid."""
+    return inside(actor, lambda: os.environ.update(FAULT=fault) or os.getpid())
 
 
 @contextmanager

@@ -97,6 +97,8 @@ class Replica:
         self.id = _ReplicaID(f"r{next(_numbers)}", DEPLOYMENT)
         self.limit, self.delay, self.node, self.models = limit, delay, node, set(models)
         self.probe_delay_s = 0.0
+        # Given a request's metadata: the error with which it ends at once, if any.
+        self.error: Callable[[Any], Exception | None] | None = None
         self.awake = asyncio.Event()
         self.awake.set()
         self.ongoing = 0
@@ -134,7 +136,7 @@ class _Running:
     def __init__(self, replica: Replica, router: "Router") -> None:
         self.replica, self._router = replica, router
         self.replica_id, self.node_id, self.availability_zone = replica.id, replica.node, None
-        self.multiplexed_model_ids = replica.models
+        self.multiplexed_model_ids, self.actor_id = replica.models, bytes(1)
         self._actor_handle = SimpleNamespace(reserve_slot=SimpleNamespace(remote=self._ask))
         self._in_flight = 0
 
@@ -178,6 +180,7 @@ class Router:
         plugin: bool = True,
         kind: type = PowerOfTwoChoicesRequestRouter,
         features: frozenset[str] = frozenset(("router", "admission")),
+        eject: bool = True,
         **deadline: Any,
     ) -> None:
         self.counts: Counter = Counter()
@@ -197,7 +200,7 @@ class Router:
             owner = SimpleNamespace(
                 _metrics_manager=_NO_QUEUE_BOUND, _event_loop=loop, _self_actor_id=""
             )
-            profile.settings = Settings(deadline=deadline)
+            profile.settings = Settings(deadline=deadline, routing={"eject": eject})
             self.hooks = RequestRouterHooks(owner, self.inner, features)
             self.hooks.configure(profile)
         self.update(replicas)
@@ -232,12 +235,17 @@ class Router:
     async def _send(self, replica: Replica, metadata: Any, seconds: float, way: Way) -> bool:
         await replica.hop()
         accepted, ongoing = replica.admit(metadata), replica.ongoing
-        work = asyncio.ensure_future(replica.work(seconds)) if accepted else None
+        error, callbacks = replica.error and replica.error(metadata), []
+        work = asyncio.ensure_future(replica.work(0 if error else seconds)) if accepted else None
         await (work if work and not way.acknowledged_at_once else replica.hop())
         self.inner.on_new_queue_len_info(replica.id, ongoing)
         self.counts["accepted" if accepted else "rejected"] += 1
+        if work and replica.error:
+            self.hooks.follow(metadata, SimpleNamespace(add_done_callback=callbacks.append))
         if work:
             await work
+        for callback in callbacks:
+            callback(error)
         if way.completed if work else way.announced:
             self.inner.on_request_completed(replica.id, metadata.internal_request_id)
         if work and way.completed:

@@ -41,7 +41,7 @@ def model(num_replicas: int = 2, max_s: float = 1, **options):
         @serve_ext.batch(max_batch_size=2, isolate_errors=True, length_fn=lambda n: n % 7)
         async def double(self, numbers):
             await asyncio.sleep(0.1)
-            if any(number % 17 == 0 for number in numbers):
+            if os.environ.get("FAULT") or any(number % 17 == 0 for number in numbers):
                 raise ValueError(_BAD_ITEM)
             return [2 * number for number in numbers]
 
@@ -153,11 +153,17 @@ def _faults(number: int) -> dict[str, Callable[[], object]]:
         with faults.frozen(inside(_replica("victim"), os.getpid)):
             time.sleep(3)
 
+    def break_a_replica():
+        faults.break_replica(replica := _replica("victim"), "fails")
+        time.sleep(8)
+        faults.break_replica(replica, "")
+
     def remove_plugin():
         with plugin_active(False):
             _deploy(model(num_replicas=1), "victim")
 
     return {
+        "break a replica": break_a_replica,
         "freeze a replica": freeze,
         "kill a replica": lambda: ray.kill(_replica("victim")),
         "restart the controller": lambda: ray.kill(controller(), no_restart=False),

@@ -25,6 +25,12 @@ def needed(load: Load, target: float) -> float:
 
 
 def desired(load: Load, target: float, current: int) -> int:
+    """An ejected replica serves nothing, so another is kept in its place."""
+    ejected = min(load.ejected, current // 2)
+    return _working(load, target, current - ejected) + ejected
+
+
+def _working(load: Load, target: float, current: int) -> int:
     need = needed(load, target)
     # Random arrivals are a Poisson count.
     noise = _STANDARD_ERRORS / math.sqrt(max(1, load.evidence))

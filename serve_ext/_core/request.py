@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from serve_ext._core.stats import Tally
     from serve_ext._core.wait_queue import Line
     from serve_ext._replica.permits import Place
+    from serve_ext._routing.outliers import Watched
     from serve_ext._routing.pool import Replica
     from serve_ext._routing.replica_view import Stamp
     from serve_ext._transport.receiver import Bundled
@@ -36,6 +37,8 @@ class Terms(NamedTuple):
     # When this process must end the request. Other deadlines are enforced by whoever set them, as
     # only they know whether the work may outlive its caller.
     cutoff: float = math.inf
+    # It is a retry, or a call that one has made.
+    is_repeat: bool = False
 
     def ending_by(self, cutoff: float) -> "Terms":
         return self._replace(deadline=min(self.deadline, cutoff), cutoff=min(self.cutoff, cutoff))
@@ -54,8 +57,8 @@ NO_TERMS = Terms()
 
 def loosest(members: Iterable[Terms]) -> Terms:
     """The terms of work that is done for several requests, and is of use while any of them is."""
-    deadlines, priorities, sheds, _ = zip(*members, strict=True)
-    return Terms(max(deadlines), min(priorities), all(sheds))
+    deadlines, priorities, sheds, _, repeats = zip(*members, strict=True)
+    return Terms(max(deadlines), min(priorities), all(sheds), is_repeat=all(repeats))
 
 
 class Flow:
@@ -97,9 +100,14 @@ class Request:
     stamp: "Stamp | None" = None
     # An earlier attempt's replica may have taken part of the HTTP body.
     may_be_fetched = False
+    watched: "Watched | None" = None
+    # The attempts that may have run, whether the latest was acknowledged, and where they failed.
+    runs = 0
+    is_acknowledged = False
+    avoids: frozenset[Hashable] = frozenset()
 
-    # In a replica. What the router's tally said: the requests offered, and its lists' backlog.
-    offered: tuple[int, float] | None = None
+    # In a replica. What the router's tally said: see `Tally.take`.
+    offered: tuple[int, float, int] | None = None
     # How many requests the replica held, with this one.
     held = 0
     place: "Place | None" = None

@@ -82,6 +82,18 @@ class AutoscalingSettings(_Section):
     )
 
 
+class RoutingSettings(_Section):
+    """Whether routers keep away from a deployment's broken replicas."""
+
+    eject: _Flag = True
+
+
+class RetrySettings(_Section):
+    """How many times a request to a deployment may run."""
+
+    attempts: int = Field(default=1, strict=True, ge=1, description="a whole number, 1 or more")
+
+
 class Settings(_Section):
     """All the options of one deployment."""
 
@@ -90,6 +102,8 @@ class Settings(_Section):
     transport: TransportSettings = TransportSettings()
     admission: AdmissionSettings = AdmissionSettings()
     autoscaling: AutoscalingSettings = AutoscalingSettings()
+    routing: RoutingSettings = RoutingSettings()
+    retry: RetrySettings = RetrySettings()
 
 
 DEFAULTS = Settings()

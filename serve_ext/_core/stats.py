@@ -49,6 +49,11 @@ METRICS = {
     "serve_ext_admission_requests": Metric(
         "counter", "Requests passed over, refused or served late.", is_of_a_replica=False
     ),
+    "serve_ext_ejected_replicas": Metric(
+        "gauge", "Replicas that a router keeps away from.", is_of_a_replica=False
+    ),
+    "serve_ext_ejections": Metric("counter", "Replicas ejected.", is_of_a_replica=False),
+    "serve_ext_retries": Metric("counter", "Requests sent again.", is_of_a_replica=False),
     "serve_ext_probe_deadline_s": Metric(
         "gauge", "The deadline of the latest probe.", is_of_a_replica=False
     ),
@@ -115,6 +120,8 @@ class Tally:
 
     def __init__(self) -> None:
         self.requests = 0
+        # The callee's replicas that are ejected now.
+        self.ejected = 0
         # Items of lists for which no call has been made yet, and their integral over time.
         self.unsent = 0
         self._unsent_s = self._since = 0.0
@@ -123,9 +130,11 @@ class Tally:
         self._unsent_s += self.unsent * (now - self._since)
         self.unsent, self._since = self.unsent + items, now
 
-    def take(self, now: float) -> tuple[int, float]:
+    def take(self, now: float) -> tuple[int, float, int]:
+        """The requests offered, the lists' backlog, and the replicas ejected."""
         self.add_unsent(0, now)
-        told, self.requests, self._unsent_s = (self.requests, self._unsent_s), 0, 0.0
+        told = self.requests, self._unsent_s, self.ejected
+        self.requests, self._unsent_s = 0, 0.0
         return told
 
 

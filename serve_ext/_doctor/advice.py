@@ -38,6 +38,8 @@ def advice(cluster: Cluster, deployment: Deployment, report: dict[str, Any]) -> 
             return f"The app is {app.status}, so fix that first: {app.message}"
     if silent := [replica.name for replica in deployment.replicas if replica.problem]:
         return f"Look at {silent[0]}: it is frozen, overloaded or cut off."
+    if ejected := report["ejected"]:
+        return f"Mend or restart replica {ejected[0]['replica']}, which routers have ejected."
     if not deployment.replicas:
         return "No replica is running. If one should be, see `serve status`."
     if not deployment.is_python:

@@ -62,6 +62,7 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "load": _load(deployment, sum(each["queued"] for each in routers)),
         "batches": [_batch(deployment, shape) for shape in deployment.shapes()],
         "admission": _admission(cluster, deployment),
+        "ejected": list({e["replica"]: e for each in routers for e in each["ejected"]}.values()),
     }
 
 
@@ -97,7 +98,7 @@ def _load(deployment: Deployment, queued: int) -> dict[str, Any] | None:
         "capacity_items_per_s": _mean([(load.capacity, 1)] if load.capacity else capacities),
         "utilization": round(load.offered / len(seen), 2),
         "target_utilization": target,
-        "replicas_needed": math.ceil(capacity.needed(load, target)),
+        "replicas_needed": math.ceil(capacity.needed(load, target)) + load.ejected,
         "autoscaled_on_it": deployment.target_utilization is not None,
         "over_s": round(seconds, 1),
         "age_s": _least(each["age_s"] for each in seen),

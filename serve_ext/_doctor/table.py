@@ -45,6 +45,9 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("window", f"{window['value']:g} admitted now; bound: {window['bounded_by']}"))
     if size := deployment["mean_bundle_size"]:
         rows.append(("bundle", f"{size:g} requests in a message"))
+    for each in deployment["ejected"]:
+        error = f"; latest error: {each['latest_error']}" if each["latest_error"] else ""
+        rows.append(("ejected", f"replica {each['replica']}: {each['why']}{error}"))
     for each in deployment["admission"]:
         counts = "{passed_over} passed over, {refused} refused, {late} served late".format(**each)
         rows.append(("missed", f"{each['priority']} priority, {each['queue']} queue: {counts}"))

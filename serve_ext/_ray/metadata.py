@@ -19,8 +19,8 @@ def request_of(metadata: Any) -> Request:
     if carried and carried[0] == protocol.TOKEN:
         _, request.router, request.attempt, request.offered, terms = carried
         if terms:
-            time_left_s, priority, shed = terms
-            request.terms = Terms(_clock.now() + time_left_s, priority, shed)
+            time_left_s, priority, shed, is_repeat = terms
+            request.terms = Terms(_clock.now() + time_left_s, priority, shed, is_repeat=is_repeat)
     return request
 
 
@@ -30,8 +30,8 @@ def has_request(metadata: Any) -> bool:
 
 def _as_sent(request: Request) -> tuple[Any, ...]:
     """A plain tuple, which needs no plugin to load, with the time that remains at this moment."""
-    now, (deadline, priority, shed, _) = _clock.now(), request.terms
-    terms = None if request.terms is NO_TERMS else (deadline - now, priority, shed)
+    now, (deadline, priority, shed, _, is_repeat) = _clock.now(), request.terms
+    terms = None if request.terms is NO_TERMS else (deadline - now, priority, shed, is_repeat)
     offered = request.tally.take(now) if request.tally else None
     return tuple, ((protocol.TOKEN, request.router, request.attempt, offered, terms),)
 

@@ -5,11 +5,9 @@ on the class. If our code fails, the wrappers come off and the router goes on as
 """
 
 import asyncio
-import logging
 import math
-import random
 import uuid
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -25,17 +23,21 @@ from serve_ext._core.protocol import LoadReport, WindowReport
 from serve_ext._core.request import Request
 from serve_ext._core.stats import STATS, Recent, admission_report
 from serve_ext._hooks import Wrapper, argument, with_argument, wrap
+from serve_ext._ray import outcomes
 from serve_ext._ray.bundles.by_grpc import Prepared
 from serve_ext._ray.bundles.sending import Again, Bundler
 from serve_ext._ray.metadata import request_of
+from serve_ext._ray.offers import Offers
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.proxy import mark_session
+from serve_ext._ray.retries import Retries
 from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import backpressure
+from serve_ext._routing.ejection import Ejector
 from serve_ext._routing.pool import NoWaitlist, Replica, ReplicaPool
 from serve_ext._routing.prober import Prober, RoutingReport
-from serve_ext._routing.queue import ANY_REPLICA, OWN_REPLICA, RouterQueue, Unroutable
-from serve_ext._routing.search import Offer, Searcher
+from serve_ext._routing.queue import ANY_REPLICA, OWN_REPLICA, RouterQueue
+from serve_ext._routing.search import Searcher
 
 # The extensions that need these wrappers.
 FEATURES = frozenset(("router", "admission", "transport"))
@@ -78,9 +80,11 @@ class RequestRouterHooks:
         self._pool = ReplicaPool(self._loop)
         # Bound now, before we wrap it, so that our own news does not come back to us.
         self.counted = router.on_new_queue_len_info
-        log = RoutingReport(
-            str(callee), self._loop.time, **tags, actor_id=owner._self_actor_id or ""
-        )
+        tally, own_tags = STATS.tallies[callee], {**tags, "actor_id": owner._self_actor_id or ""}
+        log = RoutingReport(str(callee), self._loop.time, tally, **own_tags)
+        self._ejector = Ejector(self._pool, str(callee), tally, **own_tags)
+        self._offers = Offers(router, self._pool, self._ejector, self._is_default)
+        self.retries = Retries(self._pool, self._ejector, **own_tags)
         self._prober = Prober(self._pool, self, log)
         self._searcher = Searcher(
             self._pool, self._prober, router._compute_backoff_s, lambda: self.queue.waiting.size
@@ -97,7 +101,10 @@ class RequestRouterHooks:
         has_window = settings.batching.adaptive and not profile.has_users_limit
         self._pool.siblings.first_window = profile.note.get("limit") if has_window else None
         self.bundler.configure(profile)
-        is_plain = self._is_ours and self._is_default and not settings.admission.timeout_s
+        self._ejector.switch(settings.routing.eject)
+        self.retries.attempts = settings.retry.attempts if self._is_ours else 1
+        needs_a_task = settings.admission.timeout_s or self.retries.attempts > 1
+        is_plain = self._is_ours and self._is_default and not needs_a_task
         self._may_skip_the_queue = is_plain and self.bundler.is_wanted
 
     def detach(self) -> None:
@@ -105,8 +112,7 @@ class RequestRouterHooks:
 
         def hand_back() -> None:
             self.queue.close()
-            for key in list(self._pool.replicas):
-                self._pool.drop(key)
+            self._drop(list(self._pool.replicas))
 
         if undo := self._undo:
             self._undo = self._watch = None
@@ -133,11 +139,14 @@ class RequestRouterHooks:
         request, rays_way = request_of(pending.metadata), partial(wrapped, *args, **kwargs)
         # An argument that we do not know may mean something to Ray's own queue.
         is_understood = len(args) + len(kwargs.keys() - {"is_retry"}) == 1
-        chosen = None
+        chosen, lost = None, None if request.is_acknowledged else request.replica
+        if lost and self.retries.apply_to(request):
+            self.retries.was_not_acknowledged(request, lost)
         self._safely(self._begin_attempt, request, pending)
         if self._undo:
             if self._has_own_queue or not is_understood:
-                chosen = await self._wait_for_room(request, pending, await rays_way())
+                chosen = await self._by_its_own_queue(request, pending, rays_way)
+                chosen = await self._wait_for_room(request, pending, chosen)
             elif self._is_ours or "admission" in self.features:
                 chosen = await self._wait(request, pending, rays_way)
         if chosen is None:
@@ -150,7 +159,8 @@ class RequestRouterHooks:
         meta = pending.metadata
         if not request.since:
             request.since, request.cost = _clock.now(), self._costs(meta.route, meta.call_method)
-        takes_any = self._is_ours and self._is_fifo and not meta.multiplexed_model_id
+        is_choosy = meta.multiplexed_model_id or request.avoids
+        takes_any = self._is_ours and self._is_fifo and not is_choosy
         request.group = ANY_REPLICA if takes_any else OWN_REPLICA
         self.queue.note(request)
         if self._is_ours:
@@ -176,7 +186,7 @@ class RequestRouterHooks:
     def _without_waiting(self, request: Request, pending: Any) -> Any:
         """The first offer, if it is free. That saves a task."""
         if request.group == ANY_REPLICA and self._pool.free:
-            if replica := self._searcher.take_at_once(*self._default_offer(pending).ranks):
+            if replica := self._searcher.take_at_once(*self._offers.by_default(pending).ranks):
                 self.assign(request, chosen := self._router.curr_replicas[replica.key])
                 request.started_at = request.since
                 return chosen
@@ -203,6 +213,20 @@ class RequestRouterHooks:
             if newest is retried:
                 raise
             self.queue.evict(newest, error)
+
+    async def _by_its_own_queue(self, request: Request, pending: Any, rays_way: Any) -> Any:
+        """An ejected replica stays assigned, as far as the class knows, until it looks full."""
+        chosen, request_id = await rays_way(), pending.metadata.internal_request_id
+        for _ in range(chosen.max_ongoing_requests if self._ejector.detector.ejected else 0):
+            if (key := chosen.replica_id) not in self._ejector.out():
+                break
+            until = self._pool.replicas[key].health.out_until
+            self._loop.call_at(until, self._router.on_request_completed, key, request_id)
+            pending.reset_future()
+            chosen = await rays_way()
+        for replica in self._pool.look_up({chosen.replica_id} & self._ejector.out()):
+            self._ejector.detector.pardon(replica.health)
+        return chosen
 
     async def _wait_for_room(self, request: Request, pending: Any, chosen: Any) -> Any:
         """Such a class goes by the limit in the config. Refused by a window, it would spin."""
@@ -231,8 +255,13 @@ class RequestRouterHooks:
         if self._undo:
             self.bundler.adopt(chosen)
 
-    def follow(self, request: Request, result: Any) -> None:
+    def follow(self, meta: Any, result: Any) -> None:
         """Learn from the end of a request that a replica has accepted."""
+        request = request_of(meta)
+        request.runs += 1
+        if (watched := request.watched) and request.replica:
+            tell = partial(self._ejector.hear, watched)
+            outcomes.observe(result, meta, request.replica.link.actor_id, tell)
 
         def ended(outcome: Any) -> None:
             learn = partial(
@@ -261,7 +290,7 @@ class RequestRouterHooks:
         meta = pending.metadata
         if meta.multiplexed_model_id or not self._pool.free:
             return None
-        if not (replica := self._searcher.take_at_once(*self._default_offer(pending).ranks)):
+        if not (replica := self._searcher.take_at_once(*self._offers.by_default(pending).ranks)):
             return None
         chosen = self._router.curr_replicas[replica.key]
         if not self.bundler.would_carry(chosen, pending, None, has_company, replica.load):
@@ -274,9 +303,9 @@ class RequestRouterHooks:
         self._waits.add(0.0)
         return chosen, prepared
 
-    def accepted(self, request: Request, key: Hashable, load: int, result: Any) -> None:
-        self._hear_of_load(request, key, load, self.counted)
-        self.follow(request, result)
+    def accepted(self, meta: Any, key: Hashable, load: int, result: Any) -> None:
+        self._hear_of_load(request_of(meta), key, load, self.counted)
+        self.follow(meta, result)
 
     def not_accepted(self, meta: Any, key: Hashable, answer: tuple[bool, int] | None) -> None:
         if answer:
@@ -290,7 +319,7 @@ class RequestRouterHooks:
         if not self._is_ours:
             return await rays_way()
         waited_s, is_retry = _clock.now() - request.since, request.attempt > 1
-        ask = partial(self._offer, pending)
+        ask = partial(self._offers.next, pending)
         replica = await self._searcher.find(ask, self._is_default, waited_s, is_retry)
         return self._router.curr_replicas[replica.key]
 
@@ -327,42 +356,17 @@ class RequestRouterHooks:
         (router.on_replica_actor_died if has_died else router.on_replica_actor_unavailable)(key)
         return has_died
 
-    async def _offer(self, pending: Any) -> Offer:
-        router = self._router
-        if self._is_default:
-            return self._default_offer(pending)
-        try:
-            ranks = await router.choose_replicas(
-                candidate_replicas=router._replicas_list, pending_request=pending
-            )
-        except Exception as error:
-            logging.getLogger("ray.serve").exception(f"{type(router).__name__} failed.")
-            raise Unroutable from error
-        keys = ([each.replica_id for each in rank] for rank in ranks if rank)
-        return Offer(keys, backs_off=pending.routing_context.should_backoff)
-
-    def _default_offer(self, pending: Any) -> Offer:
-        """The power of two choices, among the replicas that locality or the model id allow."""
-        router = self._router
-        has_model = pending.metadata.multiplexed_model_id
-        narrow = router.apply_multiplex_routing if has_model else router.apply_locality_routing
-        allowed, every = narrow(pending_request=pending) or (), router._replicas_list
-        if len(allowed) == 1:
-            two = list(allowed)
-        elif len(allowed) < len(every):
-            two = random.sample(tuple(allowed), min(2, len(allowed)))
-        else:
-            two = [each.replica_id for each in random.sample(every, min(2, len(every)))]
-        return Offer([two], allowed)
-
     # Ray's news about replicas.
 
     def _count_in(self, request: Request, key: Hashable, meta: Any) -> None:
         """Every way of sending passes here. Ray announces only some sends."""
         if replica := self._pool.replicas.get(key):
-            request.stamp = replica.assigned(meta.internal_request_id, self._loop.time())
+            request_id, now = meta.internal_request_id, self._loop.time()
+            request.stamp, request.runs = replica.assigned(request_id, now), request.runs + 1
+            tie = meta.multiplexed_model_id or meta.session_id
+            request.watched = self._ejector.watch(replica, request_id, request.cost, tie, now)
             self._pool.reindex(replica)
-        request.replica = replica
+        request.replica, request.is_acknowledged = replica, False
 
     def _sent(self, args: Any, kwargs: Any) -> None:
         request, reports_its_end = _sending.get() or (None, False)
@@ -388,6 +392,9 @@ class RequestRouterHooks:
         self, request: Request | None, key: Hashable, count: int, tell_ray: Callable[..., None]
     ) -> None:
         replica = self._pool.replicas.get(key)
+        if request:
+            # It counts again in `follow`, if the answer was yes.
+            request.is_acknowledged, request.runs = True, request.runs - 1
         if report := WindowReport.unpack(count):
             # Users' routers compare Ray's cache with the limit in the config.
             count = report.ongoing + (replica.ceiling - report.window if replica else 0)
@@ -410,7 +417,9 @@ class RequestRouterHooks:
 
     def _completed(self, args: Any, kwargs: Any) -> None:
         if replica := self._pool.replicas.get(argument(args, kwargs, 0, "replica_id")):
-            replica.completed(argument(args, kwargs, 1, "internal_request_id"), self._loop.time())
+            request_id, now = argument(args, kwargs, 1, "internal_request_id"), self._loop.time()
+            replica.completed(request_id, now)
+            self._ejector.detector.ended(replica.health, request_id, now)
             self._pool.reindex(replica)
 
     def _unavailable(self, args: Any, kwargs: Any) -> None:
@@ -420,8 +429,7 @@ class RequestRouterHooks:
 
     def _replicas_changed(self, *_: Any) -> None:
         pool, current = self._pool, self._router.curr_replicas if self._is_ours else {}
-        for key in pool.replicas.keys() - current.keys():
-            pool.drop(key)
+        self._drop(pool.replicas.keys() - current.keys())
         for key, running in current.items():
             if replica := pool.replicas.get(key):
                 if replica.ceiling != running.max_ongoing_requests:
@@ -430,10 +438,16 @@ class RequestRouterHooks:
             else:
                 link = ReplicaLink(running, self._name)
                 pool.add(Replica(key, running.max_ongoing_requests, link, pool.siblings))
+        self._ejector.resize()
         # What a router offers can change too, as when a replica has loaded a model.
         pool.announce()
         self.queue.replicas_changed()
         self._tell_our_window()
+
+    def _drop(self, keys: Iterable[Hashable]) -> None:
+        for replica in self._pool.look_up(keys):
+            self._pool.drop(replica.key)
+            self._ejector.forget(replica)
 
     def _tell_our_window(self) -> None:
         """If this process is a replica that was sized for the callee, its window follows."""
@@ -517,6 +531,7 @@ class RequestRouterHooks:
             "wait_s": self._waits.mean,
             "age_s": _clock.now() - self._placed_at,
             "queued": self._manager.num_queued_requests,
+            "ejected": self._ejector.describe(),
         }
         return figures if self._undo else None
 
@@ -526,6 +541,7 @@ class ReplicaLink:
 
     def __init__(self, running_replica: Any, router: str) -> None:
         self._replica, self._router = running_replica, router
+        self.actor_id: object = running_replica.actor_id
         self.has_waitlist: bool = not running_replica.is_cross_language
 
     async def probe(self, deadline_s: float) -> int:

@@ -142,21 +142,30 @@ async def _route(
 ) -> Any:
     """The steps in a router, in order."""
     request, bundler = request_of(pending.metadata), hooks and hooks.bundler
-    # It may share a bundle with others that are on their way.
-    if bundler:
-        bundler.expect(request, pending.metadata, again)
-    try:
-        # It waits for a replica (`RequestRouterHooks.place`) and is sent (`Bundler.send`). Ray
-        # repeats the two until a replica accepts it, or else the budget ends them.
-        result = await _in_time(request, until_accepted)
-    finally:
+
+    async def attempt() -> Any:
+        # It may share a bundle with others that are on their way.
         if bundler:
-            bundler.forget(request)
-    with contained("following a request"):
-        # Its end teaches the queue how long such requests take.
+            bundler.expect(request, pending.metadata, again)
+        try:
+            # It waits for a replica (`RequestRouterHooks.place`) and is sent (`Bundler.send`). Ray
+            # repeats the two until a replica accepts it.
+            result = await until_accepted()
+        finally:
+            if bundler:
+                bundler.forget(request)
+        # Its end will show how long such requests take, and whether the replica works.
         if hooks:
-            hooks.follow(request, result)
-        # The budget ends the wait for its answer too.
+            with contained("following a request"):
+                hooks.follow(pending.metadata, result)
+        return result
+
+    work: Callable[[], Awaitable[Any]] = attempt
+    if hooks and hooks.retries.apply_to(request):
+        work = partial(hooks.retries.until_served, request, pending, attempt)
+    # The budget ends all of that, and the wait for the answer too.
+    result = await _in_time(request, work)
+    with contained("timing a request"):
         return _timed(request, result)
     return result
 

@@ -140,6 +140,10 @@ ROUTING = (
     ),
     Target(REPLICA, "ReplicaActor.reserve_slot", ("request_metadata", "slot_token")),
     having(REPLICA, "Replica", "_quiescing"),
+    having(_RUNNING_REPLICA, "RunningReplica", "actor_id"),
+    having(COMMON, "RequestMetadata", "session_id"),
+    having("ray._raylet", "CoreWorker", "peek_object_ref_stream"),
+    having(f"{_PRIVATE}.replica_result", "ReplicaResult", "add_done_callback to_object_ref_gen"),
     having(COMMON, "gRPCStreamingRequest", "session_id"),
     having(PROXY, "HTTPProxy", "asgi_receive_queues"),
     having(PROXY, "gRPCProxy", "_streaming_sessions"),
@@ -203,6 +207,13 @@ STAND_INS = (
         "_deployment_available _objref_resolution_latency_ms _process_finished_request",
     ),
     having(HTTP, "MessageQueue", "_new_message_event"),
+    having(PROXY, "GenericProxy", "proxy_request"),
+    # uvicorn's, which Ray does not pin.
+    having(
+        "uvicorn.protocols.http.httptools_impl",
+        "RequestResponseCycle",
+        "body disconnected flow message_event more_body transport waiting_for_100_continue",
+    ),
     having(
         RESPONSES,
         "ProxyResponseGenerator",

@@ -33,6 +33,8 @@ class Sample(NamedTuple):
     # The integrals over time of the work that waited in batch queues, and of callers' unsent items.
     backlog_s2: float = 0
     unsent_s: float = 0
+    # For each request that was offered, the replicas that its router had ejected.
+    ejected: float = 0
 
     @property
     def work_s(self) -> float:
@@ -60,6 +62,8 @@ class Load(NamedTuple):
     items_per_s: float
     # Of one replica, in items a second. None if nothing was served.
     capacity: float | None
+    # Replicas that count as running, but that most requests are kept away from.
+    ejected: int = 0
 
 
 def load_of(sample: Sample, seconds: float, queued: float = 0) -> Load:
@@ -81,4 +85,5 @@ def load_of(sample: Sample, seconds: float, queued: float = 0) -> Load:
         evidence=sample.offered,
         items_per_s=max(0.0, items * (1 + unserved / requests)) / seconds,
         capacity=items / max(sample.work_s, sample.full_s) if items > 0 < sample.work_s else None,
+        ejected=round(sample.ejected / sample.offered) if sample.offered else 0,
     )

@@ -39,10 +39,12 @@ class Meter:
         self.last_busy_at: float | None = None
         self.sampled_at = self._counted_at = now
         self._offered = self._begun = self._held_s = self._full_s = self._unsent_s = 0.0
+        self._ejected = 0.0
         self._seen: dict[Hashable, tuple[int, int, float]] = {}
 
-    def offer(self, requests: float, unsent_s: float) -> None:
+    def offer(self, requests: float, unsent_s: float, ejected: int = 0) -> None:
         self._offered += requests
+        self._ejected += ejected * requests
         self._unsent_s += unsent_s
 
     def begin(self, now: float) -> None:
@@ -82,8 +84,9 @@ class Meter:
             slots_s=self._held_s / self.limit,
             full_s=self._full_s,
             unsent_s=self._unsent_s,
+            ejected=self._ejected,
         )
-        self._seen, self.sampled_at = seen, now
+        self._seen, self.sampled_at, self._ejected = seen, now, 0.0
         self._offered = self._begun = self._held_s = self._full_s = self._unsent_s = 0.0
         return total([own, *parts])
 
@@ -118,7 +121,7 @@ class LoadGauge:
     def hear(self, request: Request) -> None:
         """Count what its router has told of, once. One without the plugin tells nothing."""
         self.meter.offer(*request.offered or (1, 0.0))
-        request.offered = 0, 0.0
+        request.offered = 0, 0.0, 0
 
     def report(self) -> dict[str, float]:
         """All that has been measured since the last report."""

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Protocol
 
 from serve_ext._core.protocol import LoadReport
+from serve_ext._routing.outliers import Health
 from serve_ext._routing.replica_view import ReplicaView, Siblings
 
 # Looking through a set of replicas stops here, so that its cost does not grow with their number.
@@ -21,6 +22,7 @@ class Link(Protocol):
     """The way to one replica."""
 
     has_waitlist: bool
+    actor_id: object
 
     async def probe(self, deadline_s: float) -> int: ...
 
@@ -32,13 +34,16 @@ class Replica(ReplicaView):
 
     def __init__(self, key: Hashable, limit: int, link: Link, siblings: Siblings) -> None:
         super().__init__(limit, siblings)
-        self.key = key
+        self.key, self.health = key, Health(key)
         self.link = link
         self.has_waitlist = link.has_waitlist
         # The one question in flight: a probe, or a request for slots from the waitlist.
         self.question: asyncio.Task[None] | None = None
         # Set while a probe is in flight and within its deadline.
         self.due: asyncio.Future[None] | None = None
+
+    def has_room(self, now: float) -> bool:
+        return now >= self.health.out_until and super().has_room(now)
 
 
 ReplicaSet = OrderedDict[Hashable, Replica]
@@ -58,6 +63,7 @@ class ReplicaPool:
         self.version = 0
         self._sleepers: dict[asyncio.Future[bool], tuple[float, int]] = {}
         self._waking = False
+        self._last_lost: Hashable = None
 
     def add(self, replica: Replica) -> None:
         self.replicas[replica.key] = replica
@@ -81,7 +87,9 @@ class ReplicaPool:
         group = None
         if replica.has_room(now):
             group = self.free
-        elif not replica.question and (replica.frees_unseen(now) or not replica.known(now)):
+        elif replica.question or now < replica.health.out_until:
+            pass
+        elif replica.frees_unseen(now) or not replica.known(now):
             group = self.unsure
         for other in (self.free, self.unsure):
             if other is not group:
@@ -89,6 +97,14 @@ class ReplicaPool:
         if group is not None and key not in group:
             group[key] = replica
             self.announce()
+
+    def lost(self, replica: Replica) -> None:
+        """Others may have gone with it, as on one node. So each is asked before it is used."""
+        if replica.key != self._last_lost:
+            self._last_lost = replica.key
+            for each in self.replicas.values():
+                each.doubt()
+                self.reindex(each)
 
     def keep_headroom(self, is_needed: bool) -> None:
         was_kept, self.siblings.keep_headroom = self.siblings.keep_headroom, is_needed

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from serve_ext import _log
 from serve_ext._core.protocol import HOLD_S, LoadReport
 from serve_ext._core.settings import DEFAULTS
-from serve_ext._core.stats import STATS
+from serve_ext._core.stats import STATS, Tally
 from serve_ext._routing.pool import NoWaitlist, Replica, ReplicaPool
 
 # A question is given up, and may be asked again, this long after its answer was due at the latest.
@@ -31,11 +31,11 @@ class Listener(Protocol):
 class RoutingReport:
     """One router's figures about probing, and its lines in the log about why requests wait."""
 
-    def __init__(self, callee: str, clock: Callable[[], float], **tags: str) -> None:
+    def __init__(self, callee: str, clock: Callable[[], float], tally: Tally, **tags: str) -> None:
         self.deadline_s = STATS.series("serve_ext_probe_deadline_s", **tags)
         self.latency_ms = STATS.series("serve_ext_probe_latency_ms", **tags)
         self._timeouts = STATS.series("serve_ext_probe_timeouts", **tags)
-        self._callee, self._clock = callee, clock
+        self._callee, self._clock, self._tally = callee, clock, tally
         self._said_at: dict[str, float] = {}
 
     def probe_missed(self, key: Hashable, deadline_s: float) -> None:
@@ -55,11 +55,18 @@ class RoutingReport:
         )
 
     def replicas_full(self, waited_s: float) -> None:
-        self._say(
-            "its replicas are full",
-            f"a request has waited {waited_s:.1f} s for a slot. "
-            "Add replicas, or raise max_ongoing_requests if they have capacity to spare.",
-        )
+        waited = f"a request has waited {waited_s:.1f} s for a slot."
+        if ejected := self._tally.ejected:
+            self._say(
+                "ejection has left too little capacity",
+                f"{waited} Replace the {ejected} ejected replica(s), or add others.",
+            )
+        else:
+            self._say(
+                "its replicas are full",
+                f"{waited} Add replicas, or raise max_ongoing_requests if they have capacity to "
+                "spare.",
+            )
 
     def unreachable(self, key: Hashable, error: BaseException) -> None:
         self._say("a replica is unreachable", f"asking {key} gave {type(error).__name__}.")

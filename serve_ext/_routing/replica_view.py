@@ -225,5 +225,9 @@ class ReplicaView:
         self._newest_report, self._reported_at = self.stamp().order, now
 
     def unreachable(self, now: float) -> None:
+        self.doubt()
         self.refused(now)
-        self._heard_at = -math.inf
+
+    def doubt(self) -> None:
+        self._heard_at = self._reported_at = -math.inf
+        self.granted = 0

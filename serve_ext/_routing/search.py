@@ -223,7 +223,8 @@ class Searcher:
                 self._prober.probe(replica)
 
     def _explain(self, search: _Search) -> None:
-        now, replicas = self._loop.time(), search.offered.values()
+        now = self._loop.time()
+        replicas = [each for each in search.offered.values() if now >= each.health.out_until]
         if now - search.since < _LONG_WAIT_S or not replicas:
             return
         # Time spent waiting for a replica to start, or to answer, has another cause.

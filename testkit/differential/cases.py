@@ -27,6 +27,7 @@ class Shape(NamedTuple):
     is_fastapi: bool
     # With the import, the batch handler is a plain `def`. On stock it is the same body, async.
     is_plain_def: bool
+    attempts: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def draw(seed: int, waves: int) -> tuple[Shape, list[list[Case]]]:
         bundle=chance.choice(["auto", "auto", "auto", True, True, True, True, False]),
         is_fastapi=chance.random() < 0.5,
         is_plain_def=chance.random() < 0.3,
+        attempts=2 if seed % 3 == 2 else 1,
     )
     # A waiting request may take two of a replica's places, and stock has five.
     waiting = 8 if shape.limit else 2
@@ -81,6 +83,23 @@ def draw(seed: int, waves: int) -> tuple[Shape, list[list[Case]]]:
     if shape.threading == "shared loop" and shape.limit:
         drawn.append([Case(handler="in turn", number=n, due=["bool", "True"]) for n in range(6)])
     return shape, drawn
+
+
+def to_be_retried(seed: int) -> list[Case]:
+    """Requests that wait at a gate while their replicas die. Stock has five places."""
+    chance = random.Random(seed)
+    # HAProxy's requests meet no router, and so cannot be retried.
+    protocols = ["handle"] * 3 if RAY_SERVE_ENABLE_HA_PROXY else ["handle", "http", "grpc"]
+    return [
+        Case(
+            protocol,
+            chance.choice(["front", "relayed"]),
+            argument=chance.choice(["bytes", "pieces"] if protocol == "http" else ["bytes"]),
+            result=chance.choice([*RESULTS]),
+            fate="goes on",
+        )
+        for protocol in protocols
+    ]
 
 
 def _routed(chance: random.Random) -> Case:

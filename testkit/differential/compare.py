@@ -5,7 +5,7 @@ import itertools
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from testkit import actors
 from testkit.cluster import Cluster, metrics, plugin_active
 from testkit.differential import app, records
 from testkit.differential.callers import Caller
-from testkit.differential.cases import Case, Shape, draw
+from testkit.differential.cases import Case, Shape, draw, to_be_retried
 from testkit.differential.journal import PATIENCE_S, Journal, until
 from testkit.differential.values import write_private_module
 
@@ -86,7 +86,7 @@ class _Copy:
     def counts(self, metrics: str) -> dict[str, float]:
         return records.unlogged_counts(metrics, self._logs, self.name)
 
-    async def run(self, wave: list[Case], like: list[Run] = ()) -> list[Run]:
+    async def run(self, wave: list[Case], like: list[Run] = (), doomed: list = ()) -> list[Run]:
         """It waits longer for whatever the runs that it should be `like` have seen."""
         paths = (str(self._folder / f"{self.name}-{number}") for number in self._numbers)
         runs = [Run(replace(case, journal=path)) for case, path in zip(wave, paths, strict=False)]
@@ -107,15 +107,25 @@ class _Copy:
         await until(lambda: all(map(has_caught_up, runs, like)), PATIENCE_S / 2)
         if any(case.fate for case in wave):
             await _quiet(runs)
+            for replica in doomed:
+                ray.kill(replica)
+            await asyncio.gather(*map(_death_of, doomed))
             for run in runs:
                 run.journal.open()
-            await until(lambda: all(call.done() for call in calls), PATIENCE_S / 2)
+            patience_s = 3 * PATIENCE_S if doomed else PATIENCE_S / 2
+            await until(lambda: all(call.done() for call in calls), patience_s)
             await _quiet(runs)
-        await until(lambda: all(run.journal.is_settled() for run in runs), PATIENCE_S / 2)
+        await until(lambda: doomed or all(r.journal.is_settled() for r in runs), PATIENCE_S / 2)
         for run, call in zip(runs, calls, strict=True):
             if call.cancel():
                 run.seen = [*run.seen, "no answer"]
         return runs
+
+
+async def _death_of(replica: Any) -> None:
+    with suppress(ray.exceptions.RayActorError):
+        for _ in range(1000):
+            await replica.get_num_ongoing_requests.remote()
 
 
 async def _quiet(runs: list[Run]) -> None:
@@ -140,6 +150,20 @@ async def _compare(cluster: Cluster, names: list[str], folder: Path, waves: list
         for runs, stock_runs in zip(got, expected, strict=False):
             differences += await _unexplained(stock, stock_runs, ours, runs)
         return differences + await _miscounted(stock, ours)
+
+
+async def _retried(cluster: Cluster, names: list[str], folder: Path, wave: list) -> list[str]:
+    """To its caller, a request that was retried is one that stock has served undisturbed."""
+    folder.mkdir()
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
+        stock, ours = (_Copy(name, cluster, folder, channel) for name in names)
+        doomed = actors.replicas("Front", ours.name)
+        pairs = zip(await stock.run(wave), await ours.run(wave, doomed=doomed), strict=True)
+    return [
+        f"retried, {a.case}\n    on stock: {a.seen}\n    with it:  {b.seen}"
+        for a, b in pairs
+        if a.seen != b.seen
+    ]
 
 
 async def _unexplained(stock: _Copy, first: list[Run], ours: _Copy, runs: list[Run]) -> list[str]:
@@ -188,11 +212,14 @@ def _deployed(shape: Shape, names: list[str], folder: Path) -> Iterator[None]:
         return all(serve.status().applications[name].status == "RUNNING" for name in names)
 
     helper = ray.remote(app.Helper).options(name="helper", namespace="differential").remote()
-    bundle = serve_ext.options(transport={} if shape.bundle == "auto" else {"bundle": shape.bundle})
+    options = serve_ext.options(
+        transport={} if shape.bundle == "auto" else {"bundle": shape.bundle},
+        retry={"attempts": shape.attempts} if shape.attempts > 1 else {},
+    )
     try:
         with plugin_active(False):
             run(names[0], None, lambda deployment: deployment)
-        run(names[1], serve_ext.batch if shape.is_plain_def else None, bundle)
+        run(names[1], serve_ext.batch if shape.is_plain_def else None, options)
         assert asyncio.run(until(are_running, 120)), serve.status()
         yield
     finally:
@@ -214,4 +241,7 @@ def compare(cluster: Cluster, seed: int, waves: int) -> Report:
             differences = asyncio.run(_compare(cluster, names, folder, drawn))
             rows = (row for each in replicas for row in actors.stats(each, "serve_ext_bundle_size"))
             bundled = int(sum(row["total"] for row in rows))
+            if shape.attempts > 1:
+                wave = to_be_retried(seed)
+                differences += asyncio.run(_retried(cluster, names, folder / "retried", wave))
     return Report(sum(map(len, drawn)), bundled, [f"{shape}: {each}" for each in differences])

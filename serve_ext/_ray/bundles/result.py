@@ -70,7 +70,7 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
             return await successor.get_async()
         if not self.reply.values:
             self._raise(asyncio.CancelledError())
-        return await _value_of(self.reply.values[0])
+        return await value_of(self.reply.values[0])
 
     def is_at_hand(self) -> bool:
         """Whether `__anext__` would return without waiting."""
@@ -84,7 +84,7 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
         if successor := self._relayed or self.reply.successor:
             return await successor.__anext__()
         if self.reply.values:
-            return await _value_of(self.reply.values.popleft())
+            return await value_of(self.reply.values.popleft())
         self._raise_once(asyncio.CancelledError())
         raise StopAsyncIteration
 
@@ -185,7 +185,7 @@ def _opened(packed: Any) -> Any:
     return value
 
 
-async def _value_of(value: Any) -> Any:
+async def value_of(value: Any) -> Any:
     try:
         return await value if isinstance(value, ray.ObjectRef) else _opened(value)
     except TaskCancelledError:

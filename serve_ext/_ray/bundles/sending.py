@@ -172,6 +172,7 @@ def _parent_of(metadata: Any) -> Hashable:
 
 async def _resend(pending: Any, again: Again, made_in: Context) -> Any:
     pending.reset_future()
+    request_of(pending.metadata).runs -= 1
     return await made_in.run(lambda: asyncio.ensure_future(again()))
 
 

@@ -151,7 +151,7 @@ class Assignment:
         owner, replica, meta = self._owner, self._replica, self._meta
         owner._metrics_manager.inc_num_total_requests(meta.route)
         owner._objref_resolution_latency_ms.observe(0)
-        self._hooks.accepted(request_of(meta), replica.replica_id, load, self._result)
+        self._hooks.accepted(meta, replica.replica_id, load, self._result)
         self._result.add_done_callback(partial(_ended, owner, replica, meta.internal_request_id))
 
     def _was_not_accepted(self, reply: Reply) -> None:

@@ -47,7 +47,7 @@ def from_the_replica(wrapped: Any, reader: Any, args: Any, kwargs: Any) -> Any:
             has_waited = True
         else:
             has_waited = False
-        if type(result := response._replica_result) is BundledResult:
+        if isinstance(result := response._replica_result, BundledResult):
             reply = result.reply
             if not has_waited and (reply.values or not reply.is_readable()):
                 await _until(reader, reply.is_readable, reply.wake_when_readable)

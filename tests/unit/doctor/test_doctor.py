@@ -20,7 +20,7 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
     batch = {"name": "embed", "size": 32, "concurrent": 1, "counts_requests": True}
     router = {"application": "app", "deployment": "Model", "requests": 5, "wait_s": router_s}
     rows = [
-        {"name": "router", **router, "age_s": 0, "queued": 0},
+        {"name": "router", **router, "age_s": 0, "queued": 0, "ejected": more.pop("ejected", [])},
         *filter(None, [more.pop("load", None)]),
     ]
     if imported:
@@ -44,6 +44,7 @@ def load(busy, idle_s=0):
         ({"limit": 5, "router_s": 4}, "Set max_ongoing_requests=64"),
         ({"limit": 5, "imported": False}, "Or add `import serve_ext`"),
         ({"imported": False}, "Add `import serve_ext` to measure"),
+        ({"ejected": [{"replica": "a", "why": "", "latest_error": None}]}, "restart replica a"),
         ({"proxy": {}}, "where the proxy on b runs"),
         ({"on_default_target": True}, "target_ongoing_requests to about 32"),
         ({"limit": 32, "router_s": 1}, "64 would keep the model busy"),

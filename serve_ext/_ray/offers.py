@@ -1,0 +1,88 @@
+"""Asks a router's class which replicas a request may go to, and passes over those to be avoided."""
+
+import logging
+import random
+from collections.abc import Hashable
+from typing import Any
+
+from serve_ext._ray.metadata import request_of
+from serve_ext._routing.ejection import Ejector
+from serve_ext._routing.pool import ReplicaPool
+from serve_ext._routing.queue import Unroutable
+from serve_ext._routing.search import Offer
+
+# A class that names only replicas to be avoided this often in a row has its way.
+_INSISTING = 8
+
+
+class Offers:
+    """Those of one request router."""
+
+    def __init__(self, router: Any, pool: ReplicaPool, ejector: Ejector, is_default: bool) -> None:
+        self._router, self._pool, self._ejector = router, pool, ejector
+        self._is_default = is_default
+
+    async def next(self, pending: Any) -> Offer:
+        if self._is_default:
+            return self.by_default(pending)
+        try:
+            # All of them, so that an ejection does not move the traffic of sound replicas.
+            ranks = await self._ask(pending, self._router._replicas_list)
+        except Exception as error:
+            logging.getLogger("ray.serve").exception(f"{type(self._router).__name__} failed.")
+            raise Unroutable from error
+        if avoided := self._avoided(pending.metadata):
+            ranks = await self._avoiding(avoided, ranks, pending)
+        return Offer(ranks, backs_off=pending.routing_context.should_backoff)
+
+    def by_default(self, pending: Any) -> Offer:
+        """The power of two choices, among the replicas that locality or the model id allow."""
+        router, meta = self._router, pending.metadata
+        has_model = meta.multiplexed_model_id
+        narrow = router.apply_multiplex_routing if has_model else router.apply_locality_routing
+        allowed, every = narrow(pending_request=pending) or (), router._replicas_list
+        # An ejected replica looks full, which is enough while any other is allowed too.
+        is_narrow = self._ejector.detector.ejected and len(allowed) < len(every)
+        if allowed and (is_narrow or self._ejector.detector.suspects or request_of(meta).avoids):
+            avoided = self._avoided(meta)
+            allowed = {*allowed} - avoided or self._pool.replicas.keys() - avoided or allowed
+        if len(allowed) == 1:
+            two = list(allowed)
+        elif len(allowed) < len(every):
+            two = random.sample(tuple(allowed), min(2, len(allowed)))
+        else:
+            two = [each.replica_id for each in random.sample(every, min(2, len(every)))]
+        return Offer([two], allowed)
+
+    def _avoided(self, meta: Any) -> set[Hashable]:
+        detector = self._ejector.detector
+        avoided = self._ejector.out() | request_of(meta).avoids
+        # Mere suspicion is no reason to move a model or a session, or to wait.
+        if detector.suspects and not (meta.multiplexed_model_id or meta.session_id):
+            suspects = detector.lacking_peers()
+            if any(key not in suspects for key in self._pool.free):
+                avoided |= suspects
+        return avoided
+
+    async def _ask(self, pending: Any, candidates: list[Any]) -> list[list[Hashable]]:
+        ranks = await self._router.choose_replicas(
+            candidate_replicas=candidates, pending_request=pending
+        )
+        return [[each.replica_id for each in rank] for rank in ranks if rank]
+
+    async def _avoiding(
+        self, avoided: set[Hashable], first: list[list[Hashable]], pending: Any
+    ) -> list[list[Hashable]]:
+        others = [each for each in self._router._replicas_list if each.replica_id not in avoided]
+        ranks = first
+        for _ in range(_INSISTING if first and others else 0):
+            kept = [[key for key in rank if key not in avoided] for rank in ranks]
+            if any(kept) or not (ranks or self._pool.free.keys() - avoided):
+                return kept
+            try:
+                ranks = await self._ask(pending, others)
+            except Exception:
+                break  # It needs the replica that was left out.
+        for replica in self._pool.look_up(first[0] if first else ()):
+            self._ejector.detector.pardon(replica.health)
+        return first

@@ -1,0 +1,237 @@
+"""Reads how a request ended from Ray's result of it, whatever its protocol and transport."""
+
+import asyncio
+import pickle
+import reprlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from grpc import StatusCode
+from ray.exceptions import RayActorError, RayTaskError, TaskCancelledError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, gRPCStatusError
+from starlette.requests import ClientDisconnect
+
+from serve_ext import _clock
+from serve_ext._core.request import OUT_OF_TIME
+from serve_ext._log import contained
+from serve_ext._ray.bundles.result import BundledResult, value_of
+from serve_ext._ray.metadata import request_of
+from serve_ext._routing.ejection import CANCELLED, EXCUSED, SERVED, Outcome
+from serve_ext._transport import wire
+
+# Those that gRPC maps to HTTP's 500s, less the two that a replica's health does not decide.
+_SERVER_CODES = (
+    StatusCode.UNKNOWN,
+    StatusCode.INTERNAL,
+    StatusCode.UNAVAILABLE,
+    StatusCode.DATA_LOSS,
+)
+_EXCUSES = (BackPressureError, DeploymentUnavailableError, ClientDisconnect)
+_REFUSAL = b"Request dropped"
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
+# On a result that `_observed` has given another class.
+_OBSERVER, _UNREAD = "_serve_ext_observer", "_serve_ext_unread"
+
+
+def of_error(error: BaseException, meta: Any, actor_id: Any) -> Outcome:
+    cause: Any = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, asyncio.CancelledError | TaskCancelledError):
+        return CANCELLED
+    # The handler may have raised one about another actor.
+    is_of_an_actor = isinstance(error, RayActorError) and cause is error
+    if is_of_an_actor and cause.actor_id in (None, actor_id.hex()):
+        return Outcome("lost")
+    if isinstance(cause, gRPCStatusError):
+        if cause.grpc_code not in _SERVER_CODES:
+            return EXCUSED
+        cause = cause.original_exception
+    is_late = isinstance(cause, TimeoutError) and cause.args == (OUT_OF_TIME,)
+    status = getattr(cause, "status_code", None)
+    if isinstance(cause, _EXCUSES) or is_late or (type(status) is int and 400 <= status < 500):
+        return EXCUSED
+    text = cause.args[0] if len(cause.args) == 1 else cause.args
+    return _failure(meta, f"{type(cause).__name__}: {_brief.repr(text)}")
+
+
+def of_value(value: Any, meta: Any) -> Outcome:
+    """`value`: the result, or a stream's first chunk."""
+    if meta.is_grpc_request and (code := value[0].code()) not in (None, StatusCode.OK):
+        said = f"gRPC {code.name}: {_brief.repr(value[0].details())}"
+        return _failure(meta, said) if code in _SERVER_CODES else EXCUSED
+    # No page of an error is that long, and opening it would copy it.
+    if meta.is_http_request and type(value) is bytes and len(value) <= wire.LARGEST_PAYLOAD:
+        messages = pickle.loads(value)
+        if (status := messages[0].get("status", 0)) >= 400:
+            body = b"".join(each.get("body", b"") for each in messages)
+            if status < 500 or _REFUSAL in body:
+                return EXCUSED
+            return _failure(meta, f"HTTP {status}: {_brief.repr(body.decode(errors='replace'))}")
+    return SERVED
+
+
+def _failure(meta: Any, error: str) -> Outcome:
+    is_late = _clock.now() >= request_of(meta).terms.deadline
+    return EXCUSED if is_late else Outcome("failed", error)
+
+
+# For ejection: the outcome of the whole request, at no cost to its caller.
+
+
+def observe(result: Any, meta: Any, actor_id: Any, tell: Callable[[Outcome], None]) -> None:
+    """`tell` may be called more than once, and in any thread."""
+    observer = _Observer(meta, actor_id, tell)
+    if meta._by_reference:
+        result.add_done_callback(observer.ended)
+    if observer.must_read:
+        vars(_observed(result))[_OBSERVER] = observer
+
+
+class _Observer:
+    """Ray says how an actor call has ended. A status, or an error over gRPC, is seen when read."""
+
+    def __init__(self, meta: Any, actor_id: Any, tell: Callable[[Outcome], None]) -> None:
+        self._meta, self._actor_id, self._tell = meta, actor_id, tell
+        self.must_read = meta.is_http_request or meta.is_grpc_request or not meta._by_reference
+        self._is_first = True
+
+    def ended(self, outcome: Any) -> None:
+        if isinstance(outcome, BaseException):
+            self.raised(outcome)
+        elif not self.must_read:
+            self._tell(SERVED)
+
+    def raised(self, error: BaseException) -> None:
+        with contained("reading a request's error"):
+            is_the_end = isinstance(error, StopIteration | StopAsyncIteration)
+            self._tell(SERVED if is_the_end else of_error(error, self._meta, self._actor_id))
+
+    def read(self, value: Any) -> Any:
+        if self._is_first:
+            self._is_first, meta = False, self._meta
+            with contained("reading a request's status"):
+                if (outcome := of_value(value, meta)) is not SERVED or not meta.is_streaming:
+                    self._tell(outcome)
+                elif not meta._by_reference and (watched := request_of(meta).watched):
+                    # Ray never reports the end of such a stream if it is left early.
+                    watched.ended_at = min(watched.ended_at, _clock.now())
+        return value
+
+
+def _observed(result: Any) -> Any:
+    """By its class, as a wrapper on the instance would keep it alive until the next collection."""
+    if not hasattr(result, _OBSERVER):
+        result.__class__ = _observing(result.__class__)
+    return result
+
+
+@cache
+def _observing(kind: Any) -> Any:
+    def reading(read: Any) -> Any:
+        async def method(self: Any) -> Any:
+            if _UNREAD in vars(self):
+                return _put_back(self, StopAsyncIteration)
+            try:
+                return _seen(self, await read(self))
+            except Exception as error:
+                _raised(self, error)
+                raise
+
+        return method
+
+    def blocking(read: Any) -> Any:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if _UNREAD in vars(self):
+                return _put_back(self, StopIteration)
+            try:
+                return _seen(self, read(self, *args, **kwargs))
+            except Exception as error:
+                # The caller's own patience may have run out.
+                if not isinstance(error, TimeoutError):
+                    _raised(self, error)
+                raise
+
+        return method
+
+    methods = {name: reading(getattr(kind, name)) for name in ("get_async", "__anext__")}
+    methods |= {name: blocking(getattr(kind, name)) for name in ("get", "__next__")}
+    return type(kind)(kind.__name__, (kind,), {**methods, _OBSERVER: None})
+
+
+def _seen(result: Any, value: Any) -> Any:
+    observer = getattr(result, _OBSERVER)
+    return observer.read(value) if observer else value
+
+
+def _raised(result: Any, error: BaseException) -> None:
+    if observer := getattr(result, _OBSERVER):
+        observer.raised(error)
+
+
+def _put_back(result: Any, end: type[Exception]) -> Any:
+    value, error = vars(result).pop(_UNREAD)
+    if error:
+        raise end if isinstance(error, StopAsyncIteration) else error
+    return value
+
+
+# For retries: the outcome so far, while the caller has yet to see anything.
+
+
+async def first(result: Any, meta: Any, actor_id: Any) -> Outcome:
+    """Waits for the result, or for a stream's first chunk. The caller can still read it."""
+    value = error = None
+    try:
+        value = await (_peek if meta._by_reference else _read_ahead)(result, meta)
+    except StopAsyncIteration:
+        return SERVED
+    except Exception as raised:
+        error = raised
+    with contained("reading an attempt's outcome"):
+        return of_error(error, meta, actor_id) if error else of_value(value, meta)
+    return SERVED
+
+
+async def _read_ahead(result: Any, meta: Any) -> Any:
+    try:
+        value = await (result.__anext__() if meta.is_streaming else result.get_async())
+    except Exception as error:
+        vars(_observed(result))[_UNREAD] = None, error
+        raise
+    vars(_observed(result))[_UNREAD] = value, None
+    return value
+
+
+async def _peek(result: Any, meta: Any) -> Any:
+    """It takes nothing, as the caller may ask for references. A handle's value is not opened."""
+    is_proxied = meta.is_http_request or meta.is_grpc_request
+    if isinstance(result, BundledResult):
+        await (reply := result.reply).until(reply.is_readable)
+        if reply.values:
+            packed = reply.values[0]
+            return await value_of(packed) if is_proxied else None
+        if reply.successor:
+            raise StopAsyncIteration
+    elif meta.is_streaming:
+        objects = result.to_object_ref_gen()
+        upcoming, _ = objects.worker.core_worker.peek_object_ref_stream(objects.completed())
+        with suppress(Exception):  # There is no chunk, and the end says why.
+            return await upcoming
+    if isinstance(outcome := await _end_of(result), BaseException):
+        raise outcome
+    if meta.is_streaming or not is_proxied:
+        raise StopAsyncIteration
+    return await result.get_async()
+
+
+async def _end_of(result: Any) -> Any:
+    loop, outcomes = asyncio.get_running_loop(), asyncio.Queue[Any]()
+
+    def ended(outcome: Any) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(outcomes.put_nowait, outcome)
+
+    result.add_done_callback(ended)
+    return await outcomes.get()

@@ -1,0 +1,79 @@
+"""Sends a request to another replica, for a deployment that has declared that it may run twice."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ray.serve.exceptions import RayServeException
+
+from serve_ext import _clock
+from serve_ext._core.request import Request
+from serve_ext._core.stats import Family
+from serve_ext._log import contained
+from serve_ext._ray import outcomes
+from serve_ext._routing.ejection import Ejector, Outcome
+from serve_ext._routing.pool import Replica, ReplicaPool
+from serve_ext._routing.retry import RetryBudget
+
+
+class Retries:
+    """One router's. They run on its loop."""
+
+    def __init__(self, pool: ReplicaPool, ejector: Ejector, **tags: str) -> None:
+        self.attempts = 1
+        self._pool, self._ejector, self._budget = pool, ejector, RetryBudget()
+        self._counts = Family("serve_ext_retries", "cause", **tags)
+
+    def apply_to(self, request: Request) -> bool:
+        """Not to the calls of a request that is itself a retry, or they would multiply."""
+        return self.attempts > 1 and (not request.terms.is_repeat or request.runs > 0)
+
+    async def until_served(
+        self, request: Request, pending: Any, attempt: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """The caller gets a result only once it has begun well, so it sees no other attempt."""
+        self._budget.deposit(_clock.now())
+        while True:
+            result = await attempt()
+            if not (replica := request.replica) or request.runs >= self.attempts:
+                return result
+            try:
+                outcome = await outcomes.first(result, pending.metadata, replica.link.actor_id)
+            except BaseException:
+                result.cancel()
+                raise
+            is_retried = False
+            with contained("deciding on a retry"):
+                is_retried = self._is_worth_it(request, replica, outcome)
+            if not is_retried:
+                return result
+            result.cancel()
+            pending.reset_future()
+
+    def was_not_acknowledged(self, request: Request, replica: Replica) -> None:
+        """Ray sends such a request again, though it may be what has killed the replica."""
+        if request.runs >= self.attempts:
+            raise RayServeException(
+                f"{request.runs} replicas were lost while they had this request, and "
+                "retry.attempts allows no more. See their logs for the cause."
+            )
+        self._leave(request, replica, "lost")
+
+    def _is_worth_it(self, request: Request, replica: Replica, outcome: Outcome) -> bool:
+        """A loss needs no budget. It costs one replica's requests, once."""
+        if outcome.kind == "failed":
+            if request.watched:
+                self._ejector.hear(request.watched, outcome)
+            self._ejector.catch_up()
+            if not (self._ejector.detector.is_failing(replica.health) and self._budget.withdraw()):
+                return False
+        elif outcome.kind != "lost":
+            return False
+        self._leave(request, replica, outcome.kind)
+        return True
+
+    def _leave(self, request: Request, replica: Replica, cause: str) -> None:
+        if cause == "lost":
+            self._pool.lost(replica)
+        self._counts[cause,].add()
+        request.avoids, request.replica = request.avoids | {replica.key}, None
+        request.terms = request.terms._replace(is_repeat=True)

@@ -1,0 +1,132 @@
+"""Keeps a router's requests away from broken replicas, and says so. Those look full meanwhile."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Hashable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, Literal, NamedTuple
+
+from serve_ext import _log
+from serve_ext._core.stats import STATS, Tally
+from serve_ext._routing.outliers import Health, OutlierDetector, Watched
+from serve_ext._routing.pool import Replica, ReplicaPool
+
+
+class Outcome(NamedTuple):
+    """How an attempt ended. An excused one failed for a reason that is not the replica's."""
+
+    kind: Literal["served", "failed", "excused", "cancelled", "lost"]
+    error: str | None = None
+
+
+SERVED, EXCUSED, CANCELLED = Outcome("served"), Outcome("excused"), Outcome("cancelled")
+_HAS_FAILED = {"served": False, "failed": True, "excused": None}
+
+
+class Ejector:
+    """It runs on the router's loop, but any thread may `hear`."""
+
+    def __init__(self, pool: ReplicaPool, callee: str, tally: Tally, **tags: str) -> None:
+        self.detector = OutlierDetector(self)
+        self.is_on = False
+        self._pool, self._loop, self._callee, self._tally = pool, pool.loop, callee, tally
+        self._gauge = STATS.series("serve_ext_ejected_replicas", **tags)
+        self._ejections = STATS.series("serve_ext_ejections", **tags)
+        self._heard: deque[tuple[Watched, Outcome, float]] = deque()
+        self._timers: dict[Hashable, asyncio.TimerHandle] = {}
+
+    def switch(self, is_on: bool) -> None:
+        self.is_on = is_on
+        self.resize()
+
+    def resize(self) -> None:
+        self.detector.resize(len(self._pool.replicas) if self.is_on else 0)
+        self._count()
+
+    def forget(self, replica: Replica) -> None:
+        self.detector.forget(replica.health)
+        self.changed(replica.health)
+        self._count()
+
+    def watch(
+        self, replica: Replica, request_id: str, kind: Hashable, tie: Hashable, now: float
+    ) -> Watched | None:
+        """A request is being sent there."""
+        if self._heard:
+            self.catch_up()
+        if not self.detector.wants_to_watch(replica.health, now):
+            return None
+        self.detector.watch(watched := Watched(replica.health, request_id, kind, tie, now))
+        return watched
+
+    def hear(self, watched: Watched, outcome: Outcome) -> None:
+        """Good news of a sound replica waits for the next request, which saves waking the loop."""
+        if outcome.kind in _HAS_FAILED:
+            self._heard.append((watched, outcome, self._loop.time()))
+            if outcome.error or watched.health.state != "in":
+                with suppress(RuntimeError):  # The loop has closed.
+                    self._loop.call_soon_threadsafe(self.catch_up, context=Context())
+
+    def catch_up(self) -> None:
+        with _log.contained("judging a replica"):
+            while self._heard:
+                watched, outcome, at = self._heard.popleft()
+                watched.health.latest_error = outcome.error or watched.health.latest_error
+                self.detector.answered(watched, _HAS_FAILED[outcome.kind], at)
+
+    def out(self) -> set[Hashable]:
+        now, ejected = self._loop.time(), self.detector.ejected
+        return {key for key, health in ejected.items() if now < health.out_until}
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {"replica": _name(each), "why": each.why, "latest_error": each.latest_error}
+            for each in list(self.detector.ejected.values())
+        ]
+
+    # What the detector decides.
+
+    def ejected(self, health: Health) -> None:
+        self._ejections.add()
+        self._count()
+        _log.warn(
+            f"replica {_name(health)} of {self._callee} is ejected: {_account(health)} "
+            "It gets single requests from time to time, and is taken back when they succeed."
+        )
+
+    def kept(self, health: Health) -> None:
+        if self.is_on:
+            _log.warn_once(
+                f"{self._callee} has more broken replicas than can be ejected, as half of them "
+                "must stay in use. Replace them, or add replicas."
+            )
+
+    def returned(self, health: Health) -> None:
+        self._count()
+        _log.info(f"replica {_name(health)} of {self._callee} is back in use.")
+
+    def changed(self, health: Health) -> None:
+        if timer := self._timers.pop(health.key, None):
+            timer.cancel()
+        if health.state == "out" and health.out_until > -math.inf:
+            self._timers[health.key] = self._loop.call_at(
+                health.out_until, self.detector.pardon, health, context=Context()
+            )
+        if replica := self._pool.replicas.get(health.key):
+            self._pool.reindex(replica)
+
+    def _count(self) -> None:
+        count = self._tally.ejected = len(self.detector.ejected)
+        if count or self._gauge.last:
+            self._gauge.set(count)
+
+
+def _name(health: Health) -> str:
+    return str(getattr(health.key, "unique_id", health.key))
+
+
+def _account(health: Health) -> str:
+    error = f" Its latest error was {health.latest_error}." if health.latest_error else ""
+    return f"{health.why}.{error}"

@@ -54,7 +54,7 @@ class Host:
     def will_run(self, size: int) -> None:
         """A batch that is larger than any of stock's is about to start."""
 
-    def has_run(self, size: int) -> None:
+    def has_run(self, size: int, rung: int) -> None:
         """That batch has ended, and the replica lives."""
 
     def went_short(self, size: float, ceiling: int) -> None:

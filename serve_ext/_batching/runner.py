@@ -169,7 +169,7 @@ class Runner:
                 for call in calls:
                     waiting.ended(call, now, has_given_up(call))
             if function.tuner.is_beyond_stock(batch.requests):
-                function.host.has_run(function.tuner.sizes.rung_size(batch.size))
+                function.host.has_run(int(batch.size), function.tuner.sizes.rung_size(batch.size))
             function.tuner.ended(batch, has_succeeded, run_s, now)
             function.tuner.answered(batch, run_s, function.concurrency, waiting.size, now)
         except Exception as error:

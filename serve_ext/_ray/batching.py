@@ -125,9 +125,9 @@ class ServeHost(Host):
         if black_box := here.black_box:
             black_box.will_run(self._name, size)
 
-    def has_run(self, size: int) -> None:
+    def has_run(self, size: int, rung: int) -> None:
         if black_box := here.black_box:
-            black_box.has_run(self._name, size)
+            black_box.has_run(self._name, size, rung)
 
     def went_short(self, size: float, ceiling: int) -> None:
         if here.profile.config is None or here.profile.has_users_limit:

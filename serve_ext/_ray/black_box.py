@@ -32,7 +32,9 @@ class BlackBox:
         self._prefix = json.dumps([1, deployment.app_name, deployment.name])
         self._key = self._prefix + replica._replica_id.to_full_id_str()
         self._version = replica._version.code_version
+        # For each function: the largest rung that it has begun, and the largest batch it has run.
         self._sizes: dict[str, int] = {}
+        self._survived: dict[str, int] = {}
         self._has_worked, self._is_closed = True, False
         self._deaths = Deaths()
         # One thread, so that writes stay in order and never block an event loop for long.
@@ -48,8 +50,9 @@ class BlackBox:
             self._sizes[function], self._has_worked = size, False
             wait([self._write()], _LONGEST_WAIT_S)
 
-    def has_run(self, function: str, size: int) -> None:
-        if not (self._has_worked or self._is_closed) and size >= self._sizes.get(function, 0):
+    def has_run(self, function: str, size: int, rung: int) -> None:
+        self._survived[function] = max(size, self._survived.get(function, 0))
+        if not (self._has_worked or self._is_closed) and rung >= self._sizes.get(function, 0):
             self._has_worked = True
             self._write()
 
@@ -59,7 +62,9 @@ class BlackBox:
             wait([self._submit(_delete, self._key)], _LONGEST_WAIT_S)
 
     def _write(self) -> Future[None]:
-        record = {"version": self._version, "sizes": dict(self._sizes), "worked": self._has_worked}
+        # A successor keeps to half of each, and that much must have been seen to work.
+        sizes = {f: min(size, 2 * self._survived.get(f, 0)) for f, size in self._sizes.items()}
+        record = {"version": self._version, "sizes": sizes, "worked": self._has_worked}
         return self._submit(_put, self._key, record)
 
     def _submit(self, work: Callable[..., None], *args: Any) -> Future[None]:

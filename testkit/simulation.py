@@ -21,6 +21,7 @@ from ray.serve._private.request_router.common import PendingRequest
 from serve_ext import _clock
 from serve_ext._core.request import Terms
 from serve_ext._core.settings import Settings
+from serve_ext._ray.bundles.result import BundledResult
 from serve_ext._ray.metadata import request_of
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.request_router import RequestRouterHooks
@@ -171,6 +172,16 @@ class _Running:
             self._in_flight -= 1
 
 
+class _Result(BundledResult):
+    """Of Ray's result, only what tells of its end."""
+
+    def __init__(self, add_done_callback: Callable) -> None:
+        self.add_done_callback = add_done_callback
+
+    def __del__(self) -> None:
+        pass
+
+
 class Router:
     """Makes the calls on a RequestRouter that Ray's AsyncioRouter makes."""
 
@@ -241,7 +252,7 @@ class Router:
         self.inner.on_new_queue_len_info(replica.id, ongoing)
         self.counts["accepted" if accepted else "rejected"] += 1
         if work and replica.error:
-            self.hooks.follow(metadata, SimpleNamespace(add_done_callback=callbacks.append))
+            self.hooks.follow(metadata, _Result(callbacks.append))
         if work:
             await work
         for callback in callbacks:

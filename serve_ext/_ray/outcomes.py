@@ -8,8 +8,10 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import ray
 from grpc import StatusCode
-from ray.exceptions import RayActorError, RayTaskError, TaskCancelledError
+from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError, TaskCancelledError
+from ray.experimental import get_local_object_locations
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, gRPCStatusError
 from starlette.requests import ClientDisconnect
 
@@ -82,26 +84,38 @@ def _failure(meta: Any, error: str) -> Outcome:
 
 def observe(result: Any, meta: Any, actor_id: Any, tell: Callable[[Outcome], None]) -> None:
     """`tell` may be called more than once, and in any thread."""
-    observer = _Observer(meta, actor_id, tell)
-    if meta._by_reference:
+    observer, is_bundled = _Observer(meta, actor_id, tell), isinstance(result, BundledResult)
+    if is_bundled and not (meta.is_http_request or meta.is_grpc_request):
         result.add_done_callback(observer.ended)
-    if observer.must_read:
+    else:
         vars(_observed(result))[_OBSERVER] = observer
 
 
 class _Observer:
-    """Ray says how an actor call has ended. A status, or an error over gRPC, is seen when read."""
+    """A bundle says how a request has ended. Otherwise that is seen as its caller reads it."""
 
     def __init__(self, meta: Any, actor_id: Any, tell: Callable[[Outcome], None]) -> None:
         self._meta, self._actor_id, self._tell = meta, actor_id, tell
-        self.must_read = meta.is_http_request or meta.is_grpc_request or not meta._by_reference
-        self._is_first = True
+        self._loop, self._is_first = asyncio.get_running_loop(), True
+        self.is_being_read = False
 
-    def ended(self, outcome: Any) -> None:
-        if isinstance(outcome, BaseException):
-            self.raised(outcome)
-        elif not self.must_read:
-            self._tell(SERVED)
+    def ended(self, error: BaseException | None) -> None:
+        self.raised(error or StopIteration())
+
+    def passed_on(self, result: Any, reference: Any) -> None:
+        """Its caller has taken a reference, and may never open it."""
+
+        def look() -> None:
+            with contained("looking at a result that was passed on"):
+                self.ended(_error_in(reference))
+
+        def ended(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(look)
+
+        if not self.is_being_read:
+            self.is_being_read = True
+            result.add_done_callback(ended)
 
     def raised(self, error: BaseException) -> None:
         with contained("reading a request's error"):
@@ -134,7 +148,7 @@ def _observing(kind: Any) -> Any:
             if _UNREAD in vars(self):
                 return _put_back(self, StopAsyncIteration)
             try:
-                return _seen(self, await read(self))
+                return _seen(_begun(self), await read(self))
             except Exception as error:
                 _raised(self, error)
                 raise
@@ -146,7 +160,7 @@ def _observing(kind: Any) -> Any:
             if _UNREAD in vars(self):
                 return _put_back(self, StopIteration)
             try:
-                return _seen(self, read(self, *args, **kwargs))
+                return _seen(_begun(self), read(self, *args, **kwargs))
             except Exception as error:
                 # The caller's own patience may have run out.
                 if not isinstance(error, TimeoutError):
@@ -155,14 +169,47 @@ def _observing(kind: Any) -> Any:
 
         return method
 
-    methods = {name: reading(getattr(kind, name)) for name in ("get_async", "__anext__")}
+    def to_object_ref(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _passed_on(self, kind.to_object_ref(self, *args, **kwargs))
+
+    async def to_object_ref_async(self: Any) -> Any:
+        return _passed_on(self, await kind.to_object_ref_async(self))
+
+    methods: dict[str, Any] = {each.__name__: each for each in (to_object_ref, to_object_ref_async)}
+    methods |= {name: reading(getattr(kind, name)) for name in ("get_async", "__anext__")}
     methods |= {name: blocking(getattr(kind, name)) for name in ("get", "__next__")}
     return type(kind)(kind.__name__, (kind,), {**methods, _OBSERVER: None})
 
 
-def _seen(result: Any, value: Any) -> Any:
-    observer = getattr(result, _OBSERVER)
+def _begun(result: Any) -> Any:
+    if observer := getattr(result, _OBSERVER):
+        observer.is_being_read = True
+    return observer
+
+
+def _seen(observer: Any, value: Any) -> Any:
     return observer.read(value) if observer else value
+
+
+def _passed_on(result: Any, reference: Any) -> Any:
+    if observer := getattr(result, _OBSERVER):
+        observer.passed_on(result, reference)
+    return reference
+
+
+def _error_in(reference: Any) -> BaseException | None:
+    """That of a call which has ended. A value is neither fetched nor opened."""
+    worker = ray._private.worker.global_worker
+    # An error is small enough to have come along, and so is on no node's store.
+    if get_local_object_locations([reference]).get(reference, {}).get("node_ids"):
+        return None
+    try:
+        ((_, kind, *_),) = stored = worker.core_worker.get_objects([reference], 0)
+    except GetTimeoutError:
+        return None
+    # Ray marks an error with its type's number.
+    is_an_error = kind and kind.split(b",")[0].isdigit()
+    return worker.deserialize_objects(stored, [reference])[0] if is_an_error else None
 
 
 def _raised(result: Any, error: BaseException) -> None:
@@ -217,13 +264,19 @@ async def _peek(result: Any, meta: Any) -> Any:
     elif meta.is_streaming:
         objects = result.to_object_ref_gen()
         upcoming, _ = objects.worker.core_worker.peek_object_ref_stream(objects.completed())
-        with suppress(Exception):  # There is no chunk, and the end says why.
+        try:
             return await upcoming
+        except RayTaskError:
+            raise
+        except Exception:
+            pass  # There is no chunk, and the end says why.
     if isinstance(outcome := await _end_of(result), BaseException):
         raise outcome
-    if meta.is_streaming or not is_proxied:
+    if meta.is_streaming or isinstance(result, BundledResult):
         raise StopAsyncIteration
-    return await result.get_async()
+    if is_proxied:
+        return await result.get_async()
+    raise _error_in(await result.to_object_ref_async()) or StopAsyncIteration
 
 
 async def _end_of(result: Any) -> Any:

@@ -167,7 +167,12 @@ class OutlierDetector:
     # What the router asks.
 
     def is_failing(self, health: Health) -> bool:
-        return health.state != "in" or health in self.suspects
+        """It is ejected, or is under suspicion and not just one of many that fail."""
+        if not (run := self.suspects.get(health)):
+            return health.state != "in"
+        meanwhile = self._meanwhile(run)
+        is_alone = not meanwhile.failures or run.counts.evidence_against(meanwhile) > 0
+        return is_alone and run.counts.evidence_against(self._peers(health)) > _SUSPICIOUS
 
     def lacking_peers(self) -> set[Hashable]:
         """Those under suspicion that get so many of the requests that none can be compared."""
@@ -244,6 +249,9 @@ class OutlierDetector:
     def _peers(self, health: Health) -> Counts:
         return self._recent.less(health.recent, self._fading(health))
 
+    def _meanwhile(self, run: _Run) -> Counts:
+        return self._all.less(run.fleet).less(run.counts)
+
     def _fading(self, health: Health) -> float:
         return math.pow(1 - 1 / _MEMORY, self._all.tries - health.recent_at)
 
@@ -279,7 +287,7 @@ class OutlierDetector:
             run.failures_by_tie[watched.tie] += 1
         if health not in self.suspects or now - run.since < _LASTING_S:
             return
-        own, meanwhile = run.but_for_the_worst_tie(), self._all.less(run.fleet).less(run.counts)
+        own, meanwhile = run.but_for_the_worst_tie(), self._meanwhile(run)
         is_alone = own.evidence_against(meanwhile) >= _ALONE
         if is_alone and own.evidence_against(self._peers(health)) >= _BEYOND_CHANCE:
             why = "it failed {1:g} of {0:g} requests, while its peers failed {3:g} of {2:g}"

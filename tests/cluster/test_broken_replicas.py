@@ -48,6 +48,9 @@ def ways(cluster, handle, channel):
     }
     return {
         "actor call": by_handle(_by_reference=True),
+        "reference": lambda: ray.get(
+            handle.options(_by_reference=True).predict.remote()._to_object_ref_sync()
+        ),
         "gRPC call": by_handle(_by_reference=False),
         "actor stream": streamed(_by_reference=True),
         "gRPC stream": streamed(_by_reference=False),
@@ -75,7 +78,7 @@ def test_a_failing_replica_is_ejected_by_every_way_and_taken_back(cluster, chann
         break_replica(victim, "")
         wait_until(lambda send=send, pid=pid: answers(send).count(pid) > 10)
     if not HAPROXY:
-        said = cluster.said("is ejected", "proxy")
+        said = cluster.said("is ejected: it failed", "proxy")
         assert len(said) == 2
         assert "HTTP 500: 'CUDA error" in said[0]
         assert "gRPC INTERNAL" in said[1]

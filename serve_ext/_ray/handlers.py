@@ -85,13 +85,13 @@ def call_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def keep_result(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """In the very step in which the handler returns."""
+    request, call = current.get(), wrapped(*args, **kwargs)
+    return _keeping(request.keep, call) if request and request.keep else call
 
-    async def kept(keep: Keeper) -> Any:
-        result, *rest = await wrapped(*args, **kwargs)
-        return _kept(keep, result), *rest
 
-    request = current.get()
-    return kept(request.keep) if request and request.keep else wrapped(*args, **kwargs)
+async def _keeping(keep: Keeper, call: Any) -> Any:
+    result, *rest = await call
+    return _kept(keep, result), *rest
 
 
 def _with_permit(start: Callable[[], Any], may_park: bool = True) -> Any:

@@ -156,7 +156,9 @@ def read_headers(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
     if "admission" in here.profile.features:
         with contained("reading a request's headers"):
             headers = argument(args, kwargs, 0, "headers")
-            enter(with_terms(proxy.http_terms(headers, rays._http_options.request_timeout_s)))
+            terms = proxy.http_terms(headers, rays._http_options.request_timeout_s)
+            if terms is not NO_TERMS or current.get():
+                enter(with_terms(terms))
             if own_s := here.profile.settings.admission.timeout_s:
                 return min(timeout_s or math.inf, own_s)
     return timeout_s

@@ -213,7 +213,7 @@ STAND_INS = (
     having(
         "uvicorn.protocols.http.httptools_impl",
         "RequestResponseCycle",
-        "body disconnected flow message_event more_body transport waiting_for_100_continue",
+        "body disconnected flow message_event more_body waiting_for_100_continue",
     ),
     having(
         RESPONSES,

@@ -1,7 +1,7 @@
 """Stands in for `ASGIDIReceiveProxy`, for a request from HAProxy whose body has come whole.
 
 Ray gives each request a task that copies its messages and waits for a disconnect. Here uvicorn's
-own record of the request tells of that. The head of the response goes in one write with its body.
+own record of the request tells of that.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ class _Arrived:
         self._readers: list[asyncio.Future[None]] = []
         if cycle.disconnected:
             self.set()
-        cycle.message_event, cycle.transport = self, _Corked(cycle.transport, loop)
+        cycle.message_event = self
 
     def fetch_until_disconnect_task(self) -> asyncio.Future[None]:
         return self._over
@@ -58,30 +58,3 @@ class _Arrived:
             finally:
                 self._readers.remove(reader)
         return {"type": "http.disconnect"}
-
-
-class _Corked:
-    """A transport whose first write waits for its second, or else for the end of this turn."""
-
-    def __init__(self, transport: Any, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport, self._loop = transport, loop
-        self._head: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-            self._loop.call_soon(self._flush)
-        elif self._head:
-            self._transport.writelines((self._head, data))
-            self._head = b""
-        else:
-            self._transport.write(data)
-
-    def _flush(self) -> None:
-        if self._head and not self._transport.is_closing():
-            self._transport.write(self._head)
-        self._head = self._head and b""
-
-    def __getattr__(self, name: str) -> Any:
-        self._flush()
-        return getattr(self._transport, name)

@@ -4,7 +4,7 @@ import asyncio
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ray import serve
@@ -17,6 +17,7 @@ from testkit.actors import inside, replicas
 from testkit.cluster import Cluster, plugin_active
 
 _BRIEFLY = {"seconds": 0.7, "warm_up_s": 0.2}
+_COPIES = 3
 Figures = dict[tuple[str, str], float]
 
 
@@ -110,24 +111,30 @@ def _large_arguments(megabytes: int, app: _App) -> Figures:
 def _rows(
     cluster: Cluster, build: Callable[[], Any], *measures: Callable[[_App], Figures]
 ) -> Iterator[Row]:
-    """Both apps at once, in short alternating turns, as the machine's speed drifts."""
-    cluster.start_serve()
-    served = {}
-    for plugin, name in (False, "stock"), (True, "ours"):
-        with plugin_active(plugin):
-            handle = serve.run(build(), name=name, route_prefix=f"/{name}")
-        served[plugin] = _App(name, handle, f"{cluster.url}/{name}")
+    """In short alternating turns, as the machine's speed drifts.
 
-    def turn(measure: Callable[[_App], Figures], plugin: bool) -> Figures:
+    Each side has several copies of the app. With large payloads, two copies of one app can differ
+    by a third, as their memory happens to be laid out.
+    """
+    cluster.start_serve()
+    served = []
+    for number in range(2 * _COPIES):
+        with plugin_active(plugin := bool(number % 2)):
+            handle = serve.run(build(), name=(name := f"app{number}"), route_prefix=f"/{name}")
+        served.append((plugin, _App(name, handle, f"{cluster.url}/{name}")))
+
+    def turn(measure: Callable[[_App], Figures], plugin: bool, app: _App) -> tuple[bool, Figures]:
         # Stock runs with our hooks taken out of this process.
         with plugin_active(plugin):
-            return measure(served[plugin])
+            return plugin, measure(app)
 
     for measure in measures:
-        orders = islice(cycle([(False, True), (True, False)]), 7)
-        _, *rounds = [{plugin: turn(measure, plugin) for plugin in order} for order in orders]
-        for key in rounds[0][False]:
-            pair = (statistics.median(each[plugin][key] for each in rounds) for plugin in served)
+        _, *rounds = [[turn(measure, *each) for each in served[::way]] for way in (1, -1, 1)]
+        for key in rounds[0][0][1]:
+            pair = (
+                statistics.mean(got[key] for side, got in chain(*rounds) if side == plugin)
+                for plugin in (False, True)
+            )
             is_rate = key[1] == "req/s"
             bound = {"at_least": 0.97} if is_rate else {"at_most": 1.05}
             yield Row(*key, *pair, **bound)

@@ -118,7 +118,6 @@ class Outcome(NamedTuple):
     p99_s: float
     # Of each batch after the warm-up: when it began, its size, and the window at that time.
     batches: list[tuple[float, int, int]]
-    # The calls a second that the replica believes, at the end, that it could serve.
     # Calls a second that the replica thinks it can serve: at the end, and over the whole time.
     capacity: float
     mean_capacity: float

@@ -15,13 +15,11 @@ from serve_ext._batching.call import Batch, Call, Reason
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.mixing import by_model
 from serve_ext._batching.padding import similar_to_oldest
-from serve_ext._batching.tuner import Allowance
+from serve_ext._batching.tuner import LOOKAHEAD, Allowance
 from serve_ext._core.overload import start_by
 from serve_ext._core.request import Flow
 from serve_ext._core.wait_queue import WaitQueue
 
-# Grouping by length or by model id looks this many batches deep.
-LOOKAHEAD = 8
 # Calls that stock would have run by now, mixed, wait for this share of a run at most.
 _BRIEF_SHARE = 0.05
 _by_age = attrgetter("number")
@@ -95,7 +93,7 @@ class Planner:
 
     def _upcoming(self, group: Hashable) -> list[Call]:
         tuner = self._tuner
-        depth = tuner.ceiling * (LOOKAHEAD if tuner.knows_lengths or tuner.has_models else 1)
+        depth = tuner.ceiling * tuner.lookahead
         # With a batch_size_fn, any number of calls may fit.
         depth = self._waiting.size if self._function.measure else depth + 1
         return self._waiting.upcoming(depth, group)

@@ -13,6 +13,8 @@ from serve_ext._core.failures import FailureGuard
 from serve_ext._core.stats import Recent
 
 RAYS_WAIT_S = 0.01
+# Grouping by length or by model id looks this many batches deep.
+LOOKAHEAD = 8
 # One huge item, or a neighbour on the GPU, may have used the memory. So that bound does not last.
 _MEMORY_DOUBLES_EVERY_S = 3600.0
 _SAMPLED_EVERY_S = 0.01
@@ -76,6 +78,11 @@ class Tuner:
         self._size, self._calls, self._requests = (Recent(memory=8) for _ in range(3))
 
     # For the planner.
+
+    @property
+    def lookahead(self) -> int:
+        """How many batches' worth of calls the next one is chosen from."""
+        return LOOKAHEAD if self.knows_lengths or self.has_models else 1
 
     def prepare(self, ceiling: int, wait_s: float, allowance: Allowance, now: float) -> None:
         """Take up the settings that hold for the next batch."""

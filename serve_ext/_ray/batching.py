@@ -18,9 +18,8 @@ from serve_ext import _activation, _clock, _log
 from serve_ext._batching import wrappers
 from serve_ext._batching.call import Call, current_batch
 from serve_ext._batching.function import BatchedFunction, Host
-from serve_ext._batching.planner import LOOKAHEAD
 from serve_ext._batching.queue import Batcher
-from serve_ext._batching.tuner import Allowance, Tuner
+from serve_ext._batching.tuner import LOOKAHEAD, Allowance, Tuner
 from serve_ext._batching.wrappers import Extras
 from serve_ext._core.stats import STATS, admission_report
 from serve_ext._deploy import discovery, limits

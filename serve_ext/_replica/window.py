@@ -77,9 +77,11 @@ def need_of(tuner: "Tuner", concurrency: int, floor: int, timeouts: Mapping[str,
     # In slow start, the step after the next gathers while that one runs.
     size, following = (min(count(sizes.next_size(ahead)), largest) for ahead in (1, 2))
     rate = concurrency * size / cost(size)
-    in_hand = rate * min(_REFILL_S, allowed_s - cost(size))
+    # Similar lengths can be found only among the calls that have been let in.
+    wanted_s = max(_REFILL_S, tuner.lookahead * size / rate) if tuner.knows_lengths else _REFILL_S
+    in_hand = rate * min(wanted_s, allowed_s - cost(size))
     requests = concurrency * size + max(following, math.ceil(in_hand))
-    if sizes.next_size() == sizes.stock < ceiling:
+    if sizes.next_size() == sizes.stock < ceiling and not tuner.knows_lengths:
         # Nothing has been earned.
         requests = max(floor, concurrency + 1)
     bound = Bound(requests, setting if size == largest < most else "batch size")

@@ -56,6 +56,14 @@ def test_where_batching_saves_nothing_the_window_is_rays_default():
     assert (statistics.median(outcome.windows), max(outcome.windows)) == (DEFAULT_LIMIT, 16)
 
 
+def test_with_a_length_function_enough_calls_are_let_in_to_choose_from():
+    def padded(items, _):
+        return 0.002 * len(items) * max(items)
+
+    outcome = simulate(padded, Arrivals(clients=64), knows_lengths=True)
+    assert min(outcome.windows) > DEFAULT_LIMIT
+
+
 def test_a_cold_replica_admits_what_a_stock_one_would():
     first = simulate(lambda items, _: 0.1, Arrivals(clients=96), warm_up_s=0, seconds=1).batches[0]
     assert first[1:] == (DEFAULT_LIMIT, DEFAULT_LIMIT)

@@ -284,7 +284,7 @@ class RequestRouterHooks:
         return self._may_skip_the_queue and not self._manager.num_queued_requests
 
     def place_at_once(
-        self, request: Request, pending: Any, again: Again, has_company: bool
+        self, request: Request, pending: Any, again: Again, company: int
     ) -> tuple[Any, Prepared] | None:
         """Ray's record of the replica, and the request as it is ready to go there."""
         meta = pending.metadata
@@ -293,7 +293,7 @@ class RequestRouterHooks:
         if not (replica := self._searcher.take_at_once(*self._offers.by_default(pending).ranks)):
             return None
         chosen = self._router.curr_replicas[replica.key]
-        if not self.bundler.would_carry(chosen, pending, None, has_company, replica.load):
+        if not self.bundler.would_carry(chosen, pending, None, company, replica.load):
             return None
         self._begin_attempt(request, pending)
         if not (prepared := self.bundler.prepare(chosen, pending, None, again)):

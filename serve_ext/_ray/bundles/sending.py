@@ -32,6 +32,8 @@ _WAYS = "_serve_ext_ways"
 # Requests that follow each other this closely are likely to share a bundle, if so many others are
 # under way. One or two may be a lone caller's, as a router hears of an end after the caller does.
 _CLOSE_S, _CROWD = 0.002, 3
+# A call by gRPC costs so little that a bundle of a few costs more than their own calls would.
+_GRPC_CROWD = 7
 Again = Callable[[], Awaitable[Any]]
 
 
@@ -86,11 +88,11 @@ class Bundler:
             if is_usual and request in self._expected:
                 parent, again = self._expected[request]
                 # Over gRPC, a request is still expected while it runs.
-                has_company = self._by_parent[parent] > 1 and pending.metadata._by_reference
+                company = (self._by_parent[parent] - 1) * pending.metadata._by_reference
                 others = (
                     request.replica.load - 1 if request.replica else self._by_parent[parent] - 1
                 )
-                if self.would_carry(replica, pending, parent, has_company, others):
+                if self.would_carry(replica, pending, parent, company, others):
                     prepared = self.prepare(replica, pending, parent, again)
             request.may_be_fetched |= not prepared
         if not prepared:
@@ -101,9 +103,9 @@ class Bundler:
         return result
 
     def would_carry(
-        self, replica: Any, pending: Any, parent: Hashable, has_company: bool, others: int
+        self, replica: Any, pending: Any, parent: Hashable, company: int, others: int
     ) -> bool:
-        """`has_company`: more are on their way. `others`: the requests that the replica holds."""
+        """`company`: those on their way with it. `others`: the requests that the replica holds."""
         metadata, ways, now = pending.metadata, vars(replica).get(_WAYS), _clock.now()
         if not (ways and _can_carry(metadata) and _parent_of(metadata) == parent):
             return False
@@ -115,7 +117,8 @@ class Bundler:
         if metadata.is_http_request:
             return not body.is_websocket(pending)
         may_share = others >= _CROWD and not parent and (is_close or metadata.is_streaming)
-        return self._is_forced or has_company or bool(may_share)
+        is_worth_it = metadata._by_reference or company + others >= _GRPC_CROWD
+        return self._is_forced or bool(is_worth_it and (company or may_share))
 
     def prepare(
         self, replica: Any, pending: Any, parent: Hashable, again: Again

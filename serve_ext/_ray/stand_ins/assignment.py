@@ -77,7 +77,7 @@ class Inbox:
     def _start_all(self) -> None:
         self._is_due, count = False, len(self._waiting)
         for _ in range(count):
-            (assignment := self._waiting.popleft()).context.run(assignment.start, count > 1)
+            (assignment := self._waiting.popleft()).context.run(assignment.start, count - 1)
 
 
 class Assignment:
@@ -98,17 +98,17 @@ class Assignment:
         self._cancel: Callable[[], object] | None = None
         self._is_accepted = False
 
-    def start(self, has_company: bool) -> None:
+    def start(self, company: int) -> None:
         if self._future.cancelled():
             return
         send = None
         with contained("bundling a request"):
-            send = self._prepare(has_company)
+            send = self._prepare(company)
         # Outside the block: once it may have been sent, it must not take Ray's path too.
         (send or self._leave_to_ray)()
         self._future.add_done_callback(self._follow_cancellation)
 
-    def _prepare(self, has_company: bool) -> Callable[[], None] | None:
+    def _prepare(self, company: int) -> Callable[[], None] | None:
         owner, hooks, request = self._owner, self._hooks, request_of(self._meta)
         if (
             not (owner._deployment_available and hooks.may_send_at_once())
@@ -119,7 +119,7 @@ class Assignment:
         pending = PendingRequest(list(self._args), self._kwargs, self._meta, resolved=True)
         self._router.count_in(request, self._meta)
         again = partial(owner.route_and_send_request, pending, "")
-        if not (placed := hooks.place_at_once(request, pending, again, has_company)):
+        if not (placed := hooks.place_at_once(request, pending, again, company)):
             return None
         self._replica, (self._result, reply, send) = placed
         if _COUNTS_RUNNING:

@@ -2,7 +2,7 @@
 
 from serve_ext import _stored, extension
 from serve_ext._activation import Status, activate, deactivate, status
-from serve_ext._api import batch, map, options, request, time_left
+from serve_ext._api import batch, map, options, request, time_left, warm_up
 from serve_ext._core.settings import OptionsError
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "request",
     "status",
     "time_left",
+    "warm_up",
 ]
 
 # A pickle names a function by its module, and only these two are sure to stay.

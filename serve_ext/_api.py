@@ -6,14 +6,22 @@
 import functools
 import inspect
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from operator import length_hint
 from typing import Any, Literal, TypeVar, overload
 
 from serve_ext import _clock
-from serve_ext._batching import keys, threads, wrappers
+from serve_ext._batching import keys, shapes, threads, wrappers
 from serve_ext._batching.lists import map_items
 from serve_ext._core.request import PRIORITIES, Asked, asked, terms_in_force
 from serve_ext._core.settings import problems_of_a_part, refuse
@@ -43,6 +51,7 @@ from serve_ext._types import (
 )
 
 DeploymentT = TypeVar("DeploymentT")
+_RAYS_SIZE = 10
 
 
 def options(
@@ -112,11 +121,12 @@ def batch(
 def batch(
     _func: None = None,
     /,
-    max_batch_size: int = 10,
+    max_batch_size: int | None = None,
     batch_wait_timeout_s: float = 0.01,
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], int] | None = None,
     *,
+    sizes: Sequence[int] | None = None,
     length_fn: Callable[[Any], float] | None = None,
     key_fn: Callable[..., Hashable] | None = None,
     isolate_errors: bool = False,
@@ -125,11 +135,12 @@ def batch(
 def batch(
     _func: Callable[..., Any] | None = None,
     /,
-    max_batch_size: int = 10,
+    max_batch_size: int | None = None,
     batch_wait_timeout_s: float = 0.01,
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], int] | None = None,
     *,
+    sizes: Sequence[int] | None = None,
     length_fn: Callable[[Any], float] | None = None,
     key_fn: Callable[..., Hashable] | None = None,
     isolate_errors: bool = False,
@@ -141,6 +152,9 @@ def batch(
     callers await it as usual.
 
     Args:
+        max_batch_size: By default 10, as in Ray, or the largest of `sizes`.
+        sizes: The only sizes that the handler sees, for a model that compiles each shape. A shorter
+            batch is padded with copies of one of its calls, whose results are dropped.
         length_fn: Gives the length of a call's first argument. Similar lengths share a batch.
         key_fn: Gets a call's arguments. Only calls whose keys are equal share a batch.
         isolate_errors: Split and retry a failing batch until only its bad items fail, and raise
@@ -151,7 +165,7 @@ def batch(
     """
     from ray import cloudpickle, serve
 
-    for module in keys, threads, wrappers:
+    for module in keys, shapes, threads, wrappers:
         cloudpickle.register_pickle_by_value(module)
     for name, function in (("length_fn", length_fn), ("key_fn", key_fn)):
         if function is not None and not callable(function):
@@ -159,8 +173,13 @@ def batch(
     for name, flag in (("isolate_errors", isolate_errors), ("overlap", overlap)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
+    fixed = None if sizes is None else shapes.checked(sizes, max_batch_size, bool(batch_size_fn))
     stock_decorator = serve.batch(
-        max_batch_size=max_batch_size,
+        max_batch_size=fixed[-1]
+        if fixed
+        else _RAYS_SIZE
+        if max_batch_size is None
+        else max_batch_size,
         batch_wait_timeout_s=batch_wait_timeout_s,
         max_concurrent_batches=max_concurrent_batches,
         batch_size_fn=batch_size_fn,
@@ -173,16 +192,40 @@ def batch(
                 f"serve_ext.batch decorates functions, not {handler!r}. "
                 "Pass its settings by keyword."
             )
+        handler = shapes.padded(handler, fixed) if fixed else handler
         awaitable = handler if is_async else wrappers.on_threads(handler, lambda: holder, overlap)
         batched = stock_decorator(wrappers.by_key(awaitable, key_fn) if key_fn else awaitable)
         holder: Any = holder_of(batched)
-        extras = wrappers.Extras(length_fn, isolate_errors, overlap, key_fn, blocks=not is_async)
+        extras = wrappers.Extras(length_fn, isolate_errors, overlap, key_fn, not is_async, fixed)
         wrappers.store(holder, extras)
         batched.set_max_concurrent_batches = functools.partial(wrappers.set_concurrency, holder)
         errors = (Exception,) * isolate_errors + (keys.Failed,) * bool(key_fn)
         return wrappers.raising(batched, errors) if errors else batched
 
     return decorate if _func is None else decorate(_func)
+
+
+async def warm_up(fn: Batched[Item, Any], item: Item, /, *args: Any, **kwargs: Any) -> None:
+    """Run one example call at every batch size that `fn` may use, on the handler's own threads.
+
+    Await it in an `async def __init__`, once for each length or key that matters. The replica then
+    compiles nothing under traffic, and knows what each size costs.
+
+    Args:
+        fn: A batched function or method.
+        item: With the other arguments, those of one call of it.
+    """
+    from serve_ext._batching.warm_up import WarmUp
+    from serve_ext._ray.batching import queue_here
+
+    function = getattr(fn, "__func__", fn)
+    if not (holder := inspect.isfunction(function) and holder_of(function)):
+        raise TypeError(
+            "serve_ext.warm_up needs a function under @serve_ext.batch or @serve.batch, such as "
+            f"self.embed, and not {getattr(fn, '__qualname__', f'a {type(fn).__name__}')}."
+        )
+    receiver = [fn.__self__] if inspect.ismethod(fn) else []
+    await WarmUp(holder, receiver, (item, *args), kwargs).run(queue_here(holder))
 
 
 @overload

@@ -42,7 +42,7 @@ class Model:
     def blocking(self, texts: list[str]) -> list[int]:
         return [len(text) for text in texts]
 
-    @serve_ext.batch
+    @serve_ext.batch(sizes=[1, 8])
     def blocking_stream(self, texts: list[str]) -> Iterator[list[str]]:
         yield texts
 
@@ -62,6 +62,8 @@ async def right_uses(model: Model, handle: DeploymentHandle[Any]) -> None:
     assert_type(await Model.embed(model, "a"), list[float])
     assert_type(await model.bare(1), str)
     assert_type(model.stream("a"), AsyncIterator[str])
+    await serve_ext.warm_up(model.blocking_stream, "a")
+    await serve_ext.warm_up(several, "a", scales=2.0)
     bare.set_max_batch_size(8)
     model.embed.set_batch_wait_timeout_s(0.1)
     Model.stream.set_max_concurrent_batches(2)
@@ -87,6 +89,8 @@ async def wrong_uses(model: Model) -> None:
     (await bare("a")).upper()  # type: ignore[attr-defined]
     model.embed.set_max_batch_size("16")  # type: ignore[arg-type]
     serve_ext.batch(max_batch_size="16")  # type: ignore[call-overload]
+    serve_ext.batch(sizes=8)  # type: ignore[call-overload]
+    await serve_ext.warm_up(model.embed, 1)  # type: ignore[misc]
     serve_ext.batch(one_result)  # type: ignore[arg-type]
     serve_ext.batch()(no_list)  # type: ignore[arg-type]
     serve_ext.options(deadline={"maximum_s": 5})  # type: ignore[arg-type]

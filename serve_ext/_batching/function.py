@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from serve_ext import _clock
+from serve_ext._batching import threads
 from serve_ext._batching.arguments import Binder
 from serve_ext._batching.call import Call
 from serve_ext._batching.measure import Measure
-from serve_ext._batching.threads import Threads
 from serve_ext._batching.tuner import Allowance, Tuner
 from serve_ext._batching.wrappers import Extras
 from serve_ext._core.stats import STATS, Family
@@ -84,9 +84,9 @@ class BatchedFunction:
         # Those wrappers do for Ray's queue what ours does itself.
         for _ in range(bool(extras.key_fn) + extras.blocks):
             self.handler = self.handler.__wrapped__
-        self.threads = Threads() if extras.blocks else None
+        self.threads = threads.of(settings) if extras.blocks else None
         self.measure = Measure(settings.batch_size_fn) if settings.batch_size_fn else None
-        self.tuner = Tuner(knows_lengths=extras.length_fn is not None)
+        self.tuner = Tuner(extras.length_fn is not None, extras.sizes)
         self.binder = Binder(self.handler, self.as_stock, extras, self.measure)
         self.stats = _Stats(self.name)
         # Held while a batch starts, as the event loops that call it run on different threads.
@@ -100,6 +100,8 @@ class BatchedFunction:
     def configure(self, settings: BatchSettings) -> None:
         self.max_batch_size = settings.max_batch_size
         self.ceiling = ceiling_of(settings.max_batch_size, counts_requests=not self.measure)
+        if self.extras.sizes:
+            self.ceiling = min(self.ceiling, self.extras.sizes[-1])
         self.wait_s = max(0.0, float(settings.batch_wait_timeout_s))
         self.concurrency = int(settings.max_concurrent_batches)
 

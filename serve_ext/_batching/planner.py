@@ -118,7 +118,7 @@ class Planner:
         """To wait beyond this time would cost a call its budget."""
         if not self._function.has_met_terms:
             return math.inf
-        run_s = self._tuner.cost.seconds(min(len(calls), size))
+        run_s = self._tuner.cost.seconds(self._tuner.padded(min(len(calls), size)))
         return min(start_by(call, run_s) for call in calls)
 
     def _is_at_the_limit(self, limit: float, running: list[Batch]) -> bool:
@@ -199,6 +199,9 @@ class Planner:
             is_fewer = len(by_model(few)) < len(by_model(taken))
             if is_fewer and (was_grouped := tuner.mixing.groups_next()):
                 taken, size = few, its_size
+        if tuner.fixed and (count := tuner.first_part(len(taken))) < len(taken):
+            chosen = set(taken)
+            taken, size, instead_of = [c for c in calls if c in chosen][:count], count, None
         if size < cap and len(taken) == len(candidates):
             instead_of = None
             reason = "length" if reason == "full" and tuner.knows_lengths else reason

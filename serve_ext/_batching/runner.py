@@ -9,7 +9,8 @@ from when its last caller has been let go on.
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from serve_ext import _log
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 # Starting the next batch takes two turns more.
 _TURNS_BEFORE_RELEASE = READING_TURNS - 2
+_LOOK_AGAIN_S = 0.005
 _LEARNING = "learning from a batch"
 
 
@@ -54,6 +56,19 @@ class Runner:
         batch.task = calls[0].context.run(self._loop.create_task, self._run(batch, parts, job))
         batch.task.add_done_callback(self._ended_abruptly)
 
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """Takes every slot, once the batches that run have ended."""
+        held = [Batch([], 0, "full", 0) for _ in range(self._function.concurrency)]
+        self.holders += held
+        try:
+            while len(self.holders) > len(held):
+                await asyncio.sleep(_LOOK_AGAIN_S)
+            yield
+        finally:
+            for each in held:
+                self._release(each)
+
     async def _run(self, batch: Batch, parts: list[list[Call]], job: Job | None) -> None:
         function, calls, prefetch = self._function, batch.calls, self._queue.prefetch
         if not job:
@@ -75,7 +90,7 @@ class Runner:
 
         def release(held_s: float = 0.0) -> None:
             # If the model has waited for callers, that is part of what this size costs.
-            self._learn(batch, run_s + held_s if has_succeeded else None, had_backlog)
+            self.learn(batch, run_s + held_s if has_succeeded else None, had_backlog)
             self._release(batch)
 
         # Before the callers wake, so that their next calls do not seem to overlap this batch.
@@ -175,7 +190,7 @@ class Runner:
         except Exception as error:
             _log.fault(_LEARNING, error)
 
-    def _learn(self, batch: Batch, seconds: float | None, had_backlog: bool) -> None:
+    def learn(self, batch: Batch, seconds: float | None, had_backlog: bool) -> None:
         function, tuner = self._function, self._function.tuner
         try:
             if seconds is not None:

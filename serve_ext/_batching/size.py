@@ -7,6 +7,7 @@ bound says that it may be the better choice (UCB: Auer, Cesa-Bianchi and Fischer
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from operator import add
 
 from serve_ext._core.cost import ENOUGH_BATCHES, CostModel, Observation
@@ -32,7 +33,12 @@ class SizeLearner:
     """Finds the batch size to use, at or below a ceiling."""
 
     def __init__(
-        self, cost: CostModel, ceiling: int, stock: float = math.inf, is_free: bool = False
+        self,
+        cost: CostModel,
+        ceiling: int,
+        stock: float = math.inf,
+        is_free: bool = False,
+        fixed: Sequence[int] | None = None,
     ) -> None:
         """`stock`: the largest batch that stock Ray would form. `is_free`: any gain will do."""
         self.ceiling, self.stock = ceiling, int(max(1, min(stock, ceiling)))
@@ -40,7 +46,7 @@ class SizeLearner:
         self.largest = ceiling
         # What one call adds to a batch. A size below that would run the same batch as the next.
         self.unit = 1.0
-        self._sizes = ladder(ceiling, self.stock)
+        self._sizes = [each for each in fixed or ladder(ceiling, self.stock) if each <= ceiling]
         self._cost = cost
         cost.resize(self._sizes)
         self._rung = self._stock_rung = self._sizes.index(self.stock)

@@ -129,7 +129,7 @@ class Threads:
 
 
 def of(holder: Any) -> Threads:
-    """The threads that serve Ray's own queue, kept on its holder of the function's settings."""
+    """A function's threads, whichever queue calls it. They are kept with its settings."""
     threads: Threads = vars(holder).get(_ATTRIBUTE) or Threads()
     vars(holder)[_ATTRIBUTE] = threads
     return threads

@@ -1,9 +1,10 @@
 """Turns a batched function's settings, and what has been learned, into the planner's rules."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from serve_ext._batching import shapes
 from serve_ext._batching.call import Batch, Call
 from serve_ext._batching.mixing import Mixing
 from serve_ext._batching.size import SizeLearner
@@ -56,8 +57,9 @@ class Leeway(NamedTuple):
 class Tuner:
     """All that has been learned about one batched function."""
 
-    def __init__(self, knows_lengths: bool = False) -> None:
-        self.knows_lengths, self.has_models = knows_lengths, False
+    def __init__(self, knows_lengths: bool = False, fixed: Sequence[int] | None = None) -> None:
+        """`fixed`: the only sizes that the handler sees. Any other batch is padded."""
+        self.knows_lengths, self.has_models, self.fixed = knows_lengths, False, fixed
         self.cost = CostModel()
         self.sizes = SizeLearner(self.cost, 1)
         self.mixing = Mixing()
@@ -124,6 +126,15 @@ class Tuner:
         taken, otherwise = min(size, backlog), min(usual, backlog)
         is_trial = taken != otherwise and not usual < taken < sizes.stock - sizes.unit
         return self.ceiling if is_whole and size >= usual else size, otherwise if is_trial else None
+
+    def padded(self, size: float) -> float:
+        return shapes.holding(self.fixed, size) if self.fixed else size
+
+    def first_part(self, calls: int) -> int:
+        """Until the size that holds them all has been measured, it gets them all."""
+        if not (self.fixed and self.cost.has_measured(self.padded(calls))):
+            return calls
+        return shapes.first_part(self.fixed, calls, self.cost.seconds)
 
     # For the window and the autoscaler.
 
@@ -209,6 +220,10 @@ class Tuner:
         self._fit_the_ladder()
         self.sizes.unit = self.size_of_a_call()
         seen = Observation(batch.size, work, seconds, batch.count)
+        if self.fixed:
+            # It shows what the padded size costs.
+            size = self.padded(batch.size)
+            seen = Observation(size, work * size / batch.size, seconds, int(size))
         self.sizes.observe(seen, batch.instead_of, had_backlog)
 
     def _saves(self, size: float, slots: int, waiting: int) -> float:
@@ -228,9 +243,10 @@ class Tuner:
     def _fit_the_ladder(self, have_settings_changed: bool = False) -> None:
         """Its rungs depend on the settings, and on how much the first requests brought."""
         stock = max(1, min(self.ceiling, self._stock_limit * self.size_of_a_request()))
+        stock, ceiling = self.padded(stock), int(self.padded(self.ceiling))
         is_first = not self.cost.curve.observations
         if have_settings_changed or is_first or not 1 / 2 < stock / self.sizes.stock < 2:
-            self.sizes = SizeLearner(self.cost, self.ceiling, stock, self.leeway.any_gain)
+            self.sizes = SizeLearner(self.cost, ceiling, stock, self.leeway.any_gain, self.fixed)
 
     def _fits_in_memory(self, now: float) -> float:
         doublings = min((now - self._fitting_since) // _MEMORY_DOUBLES_EVERY_S, 32)
@@ -243,4 +259,8 @@ class Tuner:
         if self.failures.largest < stock and self.leeway.shorter_wait:
             # With a short wait, stock seldom gets all its requests into one batch.
             stock -= stock // 5
-        self.sizes.largest = int(min(self.ceiling, largest, max(self.failures.largest, stock)))
+        largest = min(largest, max(self.failures.largest, stock))
+        if self.fixed and largest < self.ceiling:
+            # Padding must not take a batch past a bound.
+            largest = max((size for size in self.fixed if size <= largest), default=largest)
+        self.sizes.largest = int(min(self.ceiling, largest))

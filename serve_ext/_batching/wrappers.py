@@ -1,7 +1,7 @@
 """What `serve_ext.batch` adds to `serve.batch`, all of which is pickled with the user's class.
 
 That is its own settings, and wrappers with which Ray's queue serves the function rightly too. This
-module, `keys` and `threads` are pickled by value, so that a pickle names nothing private of ours.
+module, `keys`, `shapes` and `threads` are pickled by value, so a pickle names nothing private.
 """
 
 import functools
@@ -28,6 +28,7 @@ class Extras(NamedTuple):
     key_fn: Callable[..., Any] | None = None
     # The handler is a plain function or generator.
     blocks: bool = False
+    sizes: tuple[int, ...] | None = None
 
 
 def store(holder: Any, extras: Extras) -> None:

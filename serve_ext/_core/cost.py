@@ -114,6 +114,10 @@ class CostModel:
             self.curve.observe(batch.size, batch.item_s, batch.seconds)
         return is_first
 
+    def has_compiled(self, calls: int) -> None:
+        """A batch of so many has run, and its time is of no use. The next one's is."""
+        self._first_runs[calls], self._early_runs = None, None
+
     def seconds(self, size: float) -> float:
         """For a batch of this size, on average. It is 0 until some batch has run."""
         return self.curve.seconds(size) if self.curve.observations else 0.0

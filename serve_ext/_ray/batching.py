@@ -18,7 +18,7 @@ from serve_ext import _activation, _clock, _log
 from serve_ext._batching import wrappers
 from serve_ext._batching.call import Call, current_batch
 from serve_ext._batching.function import BatchedFunction, Host
-from serve_ext._batching.queue import Batcher
+from serve_ext._batching.queue import Batcher, BatchQueue
 from serve_ext._batching.tuner import LOOKAHEAD, Allowance, Tuner
 from serve_ext._batching.wrappers import Extras
 from serve_ext._core.stats import STATS, admission_report
@@ -265,7 +265,15 @@ def _check(holder: Any) -> None:
         _said[holder] = message
 
 
-# What lists, the autoscaler and the doctor ask.
+# What warming up, lists, the autoscaler and the doctor ask.
+
+
+def queue_here(holder: Any) -> BatchQueue | None:
+    """On this event loop. None where the function has Ray's queue."""
+    is_ours = "batching" in _activation.active and here.wants_our_queue()
+    if is_ours and isinstance(ours := holder.queue, ServeQueue):
+        return ours.batcher.queue_on(asyncio.get_running_loop())
+    return None
 
 
 def calls_to_keep_busy(holder: Any) -> int:

@@ -13,7 +13,7 @@ from ray import serve
 
 import serve_ext
 from examples import embeddings
-from testkit.actors import replicas
+from testkit.actors import replicas, stats
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import plugin_active, wait_until
 from tests.cluster.helpers import doctor
@@ -150,3 +150,30 @@ def test_the_example_serves_openais_client(cluster):
     with pytest.raises(openai.UnprocessableEntityError):
         client.embeddings.create(model="any", input=[[1, 2]])
     assert len(Path(embeddings.__file__).read_text().splitlines()) < 60
+
+
+def test_a_warmed_replica_has_met_every_size_and_its_window_is_open(cluster):
+    @serve.deployment(**QUICK_EXIT)
+    class Compiled:
+        async def __init__(self, fits):
+            self.sizes, self.fits = [], fits
+            await serve_ext.warm_up(self.predict, "example")
+
+        @serve_ext.batch(sizes=[1, 8, 32])
+        def predict(self, items):
+            assert len(items) <= self.fits
+            self.sizes.append(len(items))
+            time.sleep(0.1)
+            return items
+
+        async def seen(self):
+            return self.sizes
+
+    handle = serve.run(Compiled.bind(32))
+    assert [each["value"] for each in stats(replicas("Compiled")[0], "window")] == [64]
+    assert {*handle.seen.remote().result(timeout_s=60)} == {1, 8, 32}
+    responses = [handle.predict.remote(number) for number in range(50)]
+    assert [each.result(timeout_s=60) for each in responses] == [*range(50)]
+    assert {*handle.seen.remote().result(timeout_s=60)} == {1, 8, 32}
+    with pytest.raises(RuntimeError, match="failed at batch size 32"):
+        serve.run(Compiled.options(max_constructor_retry_count=1).bind(8))

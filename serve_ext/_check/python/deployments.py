@@ -164,10 +164,15 @@ class Maker:
         values = dict(schema_with(name).sections["batch"].defaults)
         values |= self._names.keywords(call) if call else {}
         size, _, concurrent, size_fn = map(values.get, _BATCH_SETTINGS)
+        if (sizes := values.get("sizes")) is not None:
+            is_known = isinstance(sizes, list | tuple) and {*map(type, sizes)} == {int}
+            size = max(sizes) if is_known else UNKNOWN
+        elif size is None:
+            size = schema_with("serve.batch").sections["batch"].defaults["max_batch_size"]
         if UNKNOWN in values or (call and call.args) or not type(size) is type(concurrent) is int:
             return None
         where = (
-            next((k for k in call.keywords if k.arg == "max_batch_size"), call)
+            next((k for k in call.keywords if k.arg in ("sizes", "max_batch_size")), call)
             if call
             else decorator
         )

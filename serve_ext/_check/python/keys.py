@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from serve_ext import _api
+from serve_ext._batching import shapes
 from serve_ext._check.python.names import UNKNOWN, Entries, Names
 from serve_ext._check.source import Source
 from serve_ext._core import settings
@@ -52,6 +53,7 @@ class Keys:
             yield from self._section(ray_schema.load_for_python(), "deployment", call)
         elif name in ("serve.batch", "serve_ext.batch"):
             yield from self._section(schema_with(name), "batch", call)
+            yield from self._sizes(call) if name == "serve_ext.batch" else ()
         elif name == "serve_ext.options":
             yield from self._ours(call)
         elif section := section_of(self._names, call):
@@ -74,6 +76,17 @@ class Keys:
             # A config class is judged where it is called.
             elif key in section.children and names.is_dict(value):
                 yield from self._section(schema, section.children[key], value)
+
+    def _sizes(self, call: ast.Call) -> Iterator[Finding]:
+        values = self._names.keywords(call)
+        if (sizes := values.get("sizes")) is not None and sizes is not UNKNOWN:
+            has_size_fn = values.get("batch_size_fn") is not None
+            try:
+                shapes.checked(sizes, values.get("max_batch_size"), has_size_fn)
+            except (TypeError, ValueError) as error:
+                yield self._at(
+                    self._entries(call)["sizes"][0], Finding("invalid-value", str(error))
+                )
 
     def _ours(self, node: ast.AST) -> Iterator[Finding]:
         values = self._names.keywords(node)

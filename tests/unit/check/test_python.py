@@ -46,6 +46,16 @@ def plain(more):
             "unknown-key",
             "batch_size",
         ),
+        (plain("serve_ext.batch(sizes=[])"), "invalid-value", "sizes"),
+        (plain("serve_ext.batch(max_batch_size=4, sizes=[1, 8])"), "invalid-value", "sizes"),
+        (
+            "import serve_ext\n"
+            + model("max_ongoing_requests=12").replace(
+                "serve.batch(max_batch_size=32)", "serve_ext.batch(sizes=[1, 32])"
+            ),
+            "batch-above-limit",
+            "max_ongoing",
+        ),
         ("import ray\nray.serve.batch(length_fn=len)", "misplaced-key", "length_fn"),
         (
             "from serve_ext import batch\nbatch(max_ongoing_requests=1)",

@@ -1,8 +1,11 @@
 """Asks a router's class which replicas a request may go to, and passes over those to be avoided."""
 
+import dataclasses
 import logging
 import random
+import uuid
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from serve_ext._ray.metadata import request_of
@@ -53,6 +56,24 @@ class Offers:
         else:
             two = [each.replica_id for each in random.sample(every, min(2, len(every)))]
         return Offer([two], allowed)
+
+    async def from_its_own_queue(self, pending: Any, choose: "partial[Any]") -> Any:
+        """Such a class hands out slots. An ejected replica's are taken, until it looks full."""
+        router, chosen = self._router, await choose()
+        for _ in range(2 * chosen.max_ongoing_requests if self._ejector.detector.ejected else 0):
+            if chosen.replica_id not in self._ejector.out():
+                break
+            router.on_request_completed(chosen.replica_id, pending.metadata.internal_request_id)
+            meta = dataclasses.replace(pending.metadata, internal_request_id=uuid.uuid4().hex)
+            key = (await choose.func(type(pending)(pending.args, pending.kwargs, meta))).replica_id
+            is_out, loop = key in self._ejector.out(), self._pool.loop
+            until = self._pool.replicas[key].health.out_until if is_out else loop.time()
+            loop.call_at(until, router.on_request_completed, key, meta.internal_request_id)
+            pending.reset_future()
+            chosen = await choose()
+        for replica in self._pool.look_up({chosen.replica_id} & self._ejector.out()):
+            self._ejector.detector.pardon(replica.health)
+        return chosen
 
     def _avoided(self, meta: Any) -> set[Hashable]:
         detector = self._ejector.detector

@@ -145,7 +145,7 @@ class RequestRouterHooks:
         self._safely(self._begin_attempt, request, pending)
         if self._undo:
             if self._has_own_queue or not is_understood:
-                chosen = await self._by_its_own_queue(request, pending, rays_way)
+                chosen = await self._offers.from_its_own_queue(pending, rays_way)
                 chosen = await self._wait_for_room(request, pending, chosen)
             elif self._is_ours or "admission" in self.features:
                 chosen = await self._wait(request, pending, rays_way)
@@ -213,20 +213,6 @@ class RequestRouterHooks:
             if newest is retried:
                 raise
             self.queue.evict(newest, error)
-
-    async def _by_its_own_queue(self, request: Request, pending: Any, rays_way: Any) -> Any:
-        """An ejected replica stays assigned, as far as the class knows, until it looks full."""
-        chosen, request_id = await rays_way(), pending.metadata.internal_request_id
-        for _ in range(chosen.max_ongoing_requests if self._ejector.detector.ejected else 0):
-            if (key := chosen.replica_id) not in self._ejector.out():
-                break
-            until = self._pool.replicas[key].health.out_until
-            self._loop.call_at(until, self._router.on_request_completed, key, request_id)
-            pending.reset_future()
-            chosen = await rays_way()
-        for replica in self._pool.look_up({chosen.replica_id} & self._ejector.out()):
-            self._ejector.detector.pardon(replica.health)
-        return chosen
 
     async def _wait_for_room(self, request: Request, pending: Any, chosen: Any) -> Any:
         """Such a class goes by the limit in the config. Refused by a window, it would spin."""

@@ -72,3 +72,21 @@ def wait_for_apps(names, state="RUNNING"):
 def doctor(*flags, **variables):
     command, environment = [program("serve-ext"), "doctor", *flags], {**os.environ, **variables}
     return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+
+
+def with_a_capacity_queue():
+    """A deployment's options for Ray's router that hands out tokens."""
+    from ray.serve.config import DeploymentActorConfig, RequestRouterConfig
+    from ray.serve.experimental.capacity_queue import CapacityQueue
+
+    queue = DeploymentActorConfig(
+        name="tokens",
+        actor_class=CapacityQueue,
+        init_kwargs={"acquire_timeout_s": 0.5, "token_ttl_s": 30},
+        actor_options={"num_cpus": 0},
+    )
+    router = RequestRouterConfig(
+        request_router_class="ray.serve.experimental.capacity_queue_router:CapacityQueueRouter",
+        request_router_kwargs={"capacity_queue_actor_name": "tokens"},
+    )
+    return {"deployment_actors": [queue], "request_router_config": router}

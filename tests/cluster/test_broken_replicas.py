@@ -18,7 +18,7 @@ from testkit import apps
 from testkit.actors import replicas
 from testkit.cluster import metrics, wait_until
 from testkit.faults import break_replica
-from tests.cluster.helpers import HAPROXY, doctor, post
+from tests.cluster.helpers import HAPROXY, doctor, post, with_a_capacity_queue
 
 
 @pytest.fixture
@@ -191,3 +191,18 @@ def test_what_is_not_retried(cluster, tmp_path, by_reference):
     with pytest.raises(ray.exceptions.RayActorError):
         next(stream)
     assert [len(path.read_text().split()) for path in paths] == [50, 2, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAPROXY or ray.__version__ < "2.61", reason="Needs Ray's capacity queue")
+def test_a_router_with_a_queue_of_its_own_keeps_away_from_a_failing_replica(cluster):
+    handle = serve.run(apps.breakable(0.005, num_replicas=2, **with_a_capacity_queue()).bind())
+
+    def send():
+        return handle.predict.remote().result(timeout_s=60)
+
+    answers(send, 100)
+    pid = break_replica(victim := replicas("Model")[0], "fails")
+    wait_until(lambda: None not in answers(send, 60))
+    break_replica(victim, "")
+    wait_until(lambda: answers(send).count(pid) > 10)

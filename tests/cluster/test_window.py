@@ -20,7 +20,7 @@ from testkit import apps, load
 from testkit.actors import replicas, stats
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
-from tests.cluster.helpers import HAPROXY, post
+from tests.cluster.helpers import HAPROXY, post, with_a_capacity_queue
 
 
 def window(deployment="Model", replica=0):
@@ -178,20 +178,7 @@ def test_a_successor_does_not_repeat_the_size_that_killed_a_replica(cluster):
 
 @pytest.mark.skipif(HAPROXY or ray.__version__ < "2.61", reason="Needs Ray's capacity queue")
 def test_a_router_that_hands_out_tokens_does_not_spin_against_the_window(cluster):
-    from ray.serve.config import DeploymentActorConfig, RequestRouterConfig
-    from ray.serve.experimental.capacity_queue import CapacityQueue
-
-    queue = DeploymentActorConfig(
-        name="tokens",
-        actor_class=CapacityQueue,
-        init_kwargs={"acquire_timeout_s": 0.5, "token_ttl_s": 30},
-        actor_options={"num_cpus": 0},
-    )
-    router = RequestRouterConfig(
-        request_router_class="ray.serve.experimental.capacity_queue_router:CapacityQueueRouter",
-        request_router_kwargs={"capacity_queue_actor_name": "tokens"},
-    )
-    model = Model.options(deployment_actors=[queue], request_router_config=router)
+    model = Model.options(**with_a_capacity_queue())
     answers = outcomes(serve.run(model.bind(0.02)), 150)
     assert {type(each) for each in answers} == {tuple}
     (name,) = (each for each in ray.util.list_named_actors(True) if each["name"].endswith("tokens"))

@@ -224,7 +224,7 @@ async def warm_up(fn: Batched[Item, Any], item: Item, /, *args: Any, **kwargs: A
             "serve_ext.warm_up needs a function under @serve_ext.batch or @serve.batch, such as "
             f"self.embed, and not {getattr(fn, '__qualname__', f'a {type(fn).__name__}')}."
         )
-    receiver = [fn.__self__] if inspect.ismethod(fn) else []
+    receiver: list[Any] = [fn.__self__] if inspect.ismethod(fn) else []
     await WarmUp(holder, receiver, (item, *args), kwargs).run(queue_here(holder))
 
 

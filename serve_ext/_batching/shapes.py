@@ -7,10 +7,12 @@ module is pickled by value with the user's class, so it imports nothing of ours.
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from copy import deepcopy
 from numbers import Integral
 from typing import Any
+
+from starlette.requests import Request
 
 
 def checked(sizes: Any, max_batch_size: Any, has_size_fn: bool) -> tuple[int, ...]:
@@ -36,11 +38,12 @@ def checked(sizes: Any, max_batch_size: Any, has_size_fn: bool) -> tuple[int, ..
 
 
 def copies(value: Any, count: int) -> list[Any]:
-    """A handler may change its items in place. What cannot be copied, as a request, is shared."""
-    try:
-        return [deepcopy(value) for _ in range(count)]
-    except Exception:
-        return [value] * count
+    """A handler may change its items in place. What cannot be copied is shared."""
+    # The copy of an HTTP request would wait for a body that never comes.
+    if not isinstance(value, Request):
+        with suppress(Exception):
+            return [deepcopy(value) for _ in range(count)]
+    return [value] * count
 
 
 def holding(sizes: Sequence[int], count: float) -> int:
@@ -78,6 +81,12 @@ class _Padding:
         self.args = (*receiver, *map(self._filled, columns))
         self.kwargs = {name: self._filled(column) for name, column in kwargs.items()}
 
+    async def read_shared_bodies(self) -> None:
+        """A request keeps its body once that has been read, but allows only one first reader."""
+        for column in (*self.args, *self.kwargs.values()) if self._calls < self._size else ():
+            if type(column) is list and isinstance(column[0], Request):
+                await column[0].body()
+
     def _filled(self, column: list[Any]) -> list[Any]:
         return [*column, *copies(column[0], self._size - self._calls)]
 
@@ -98,10 +107,12 @@ def padded(handler: Any, sizes: Sequence[int]) -> Any:
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         padding = _Padding(sizes, args, kwargs)
+        await padding.read_shared_bodies()
         return padding.dropped_from(await handler(*padding.args, **padding.kwargs))
 
     async def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         padding = _Padding(sizes, args, kwargs)
+        await padding.read_shared_bodies()
         async with aclosing(handler(*padding.args, **padding.kwargs)) as chunks:
             async for chunk in chunks:
                 yield padding.dropped_from(chunk)

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 from ray import serve
+from starlette.requests import Request
 
 import serve_ext
 from testkit.simulation import now
@@ -52,6 +53,18 @@ async def test_the_handler_sees_only_its_sizes_and_padding_changes_no_result(
         got = await asyncio.gather(*map(call, range(1, count + 1)))
         assert got == [[n * (2 + n % 2)] for n in range(1, count + 1)]
     assert {*seen} == {*SIZES}
+
+
+@virtual
+async def test_an_http_request_can_be_the_padding():
+    async def receive():
+        return await asyncio.sleep(0.01, {"type": "http.request", "body": b"7"})
+
+    @serve_ext.batch(sizes=[4])
+    async def bodies(requests):
+        return await asyncio.gather(*(each.json() for each in requests))
+
+    assert await bodies(Request({"type": "http"}, receive)) == 7
 
 
 @virtual

@@ -229,23 +229,29 @@ def _put_back(result: Any, end: type[Exception]) -> Any:
 
 async def first(result: Any, meta: Any, actor_id: Any) -> Outcome:
     """Waits for the result, or for a stream's first chunk. The caller can still read it."""
-    value = error = None
+    # In a task of its own, or a handler's `CancelledError` would be taken for this one's.
+    reading = asyncio.ensure_future((_peek if meta._by_reference else _read_ahead)(result, meta))
     try:
-        value = await (_peek if meta._by_reference else _read_ahead)(result, meta)
-    except StopAsyncIteration:
+        await asyncio.wait([reading])
+    except asyncio.CancelledError:
+        reading.cancel()
+        raise
+    if reading.cancelled():
+        return CANCELLED
+    if isinstance(error := reading.exception(), StopAsyncIteration):
         return SERVED
-    except Exception as raised:
-        error = raised
     with contained("reading an attempt's outcome"):
-        return of_error(error, meta, actor_id) if error else of_value(value, meta)
+        return of_error(error, meta, actor_id) if error else of_value(reading.result(), meta)
     return SERVED
 
 
 async def _read_ahead(result: Any, meta: Any) -> Any:
     try:
         value = await (result.__anext__() if meta.is_streaming else result.get_async())
-    except Exception as error:
-        vars(_observed(result))[_UNREAD] = None, error
+    except (Exception, asyncio.CancelledError) as error:
+        # A unary call raises its error again, in the form that suits its reader.
+        if meta.is_streaming:
+            vars(_observed(result))[_UNREAD] = None, error
         raise
     vars(_observed(result))[_UNREAD] = value, None
     return value

@@ -23,8 +23,9 @@ def listen(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _is_whole(cycle: Any) -> bool:
-    # While it is not reading, uvicorn sees no disconnect.
-    return not (cycle.more_body or cycle.flow.read_paused or cycle.waiting_for_100_continue)
+    """And unread. While it is not reading, uvicorn sees no disconnect."""
+    is_to_come = cycle.more_body or cycle.flow.read_paused or cycle.waiting_for_100_continue
+    return bool(cycle.message_event.is_set() and not is_to_come)
 
 
 class _Arrived:
@@ -34,15 +35,19 @@ class _Arrived:
         self._body: bytes | None = bytes(cycle.body)
         self._over: asyncio.Future[None] = loop.create_future()
         self._readers: list[asyncio.Future[None]] = []
+        # A middleware may listen to uvicorn too.
+        self._event, cycle.message_event, cycle.body = cycle.message_event, self, cycle.body[:0]
+        self.wait, self.clear = self._event.wait, self._event.clear
+        self.clear()
         if cycle.disconnected:
             self.set()
-        cycle.message_event = self
 
     def fetch_until_disconnect_task(self) -> asyncio.Future[None]:
         return self._over
 
     def set(self) -> None:
         """The client has left, or the response is complete."""
+        self._event.set()
         for future in (*self._readers, self._over):
             if not future.done():
                 future.set_result(None)

@@ -1,8 +1,11 @@
 """Sends a request to another replica, for a deployment that has declared that it may run twice."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from ray.serve import context
 from ray.serve.exceptions import RayServeException
 
 from serve_ext import _clock
@@ -37,7 +40,8 @@ class Retries:
             if not (replica := request.replica) or request.runs >= self.attempts:
                 return result
             try:
-                outcome = await outcomes.first(result, pending.metadata, replica.link.actor_id)
+                with _as_assigned(pending.metadata.internal_request_id):
+                    outcome = await outcomes.first(result, pending.metadata, replica.link.actor_id)
             except BaseException:
                 result.cancel()
                 raise
@@ -77,3 +81,17 @@ class Retries:
         self._counts[cause,].add()
         request.avoids, request.replica = request.avoids | {replica.key}, None
         request.terms = request.terms._replace(is_repeat=True)
+
+
+@contextmanager
+def _as_assigned(parent: str) -> Iterator[None]:
+    """Ray cancels a request's unassigned calls in cases where it lets the assigned ones run."""
+    task, unassigned = asyncio.current_task(), context._get_requests_pending_assignment(parent)
+    names = [name for name, each in list(unassigned.items()) if each is task]
+    for name in names:
+        context._remove_request_pending_assignment(parent, name)
+    try:
+        yield
+    finally:
+        for name in names:
+            context._add_request_pending_assignment(parent, name, task)

@@ -142,6 +142,12 @@ ROUTING = (
     having(REPLICA, "Replica", "_quiescing"),
     having(_RUNNING_REPLICA, "RunningReplica", "actor_id"),
     having(COMMON, "RequestMetadata", "session_id"),
+    having(
+        "ray.serve",
+        "context",
+        "_add_request_pending_assignment _get_requests_pending_assignment "
+        "_remove_request_pending_assignment",
+    ),
     having("ray._raylet", "CoreWorker", "get_objects peek_object_ref_stream"),
     having("ray._private.worker", "Worker", "deserialize_objects"),
     having(f"{_PRIVATE}.replica_result", "ReplicaResult", "add_done_callback to_object_ref_gen"),

@@ -79,6 +79,11 @@ def draw(seed: int, waves: int) -> tuple[Shape, list[list[Case]]]:
         [*(_waiting(chance) for _ in range(waiting)), *(_quick(chance) for _ in range(20))]
         for _ in range(waves)
     ]
+    if shape.attempts > 1:
+        # Such a response has no reference until its last attempt has ended.
+        drawn = [
+            [c for c in wave if c.fate != "reference is cancelled" or c.chunks] for wave in drawn
+        ]
     drawn.append(_reusing_rows(chance))
     if shape.threading == "shared loop" and shape.limit:
         drawn.append([Case(handler="in turn", number=n, due=["bool", "True"]) for n in range(6)])

@@ -117,11 +117,13 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
         if not (self.reply.has_ended or self._relayed):
             self.reply.discard_values()
 
-    def to_object_ref(self) -> Any:
+    def to_object_ref(self, *, timeout_s: float | None = None) -> Any:
+        """Older releases of Ray pass the timeout."""
         self._ask_for_a_reference()
-        self.reply.block_until(self.reply.is_readable, None)
-        successor = self.reply.successor
-        return successor.to_object_ref() if successor else self._as_reference()
+        if not self.reply.block_until(self.reply.is_readable, timeout_s):
+            raise TimeoutError("Timed out resolving to ObjectRef.")
+        successor, how = self.reply.successor, {} if timeout_s is None else {"timeout_s": timeout_s}
+        return successor.to_object_ref(**how) if successor else self._as_reference()
 
     async def to_object_ref_async(self) -> Any:
         self._ask_for_a_reference()

@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 from serve_ext import _clock
 from serve_ext._core.request import OUT_OF_TIME
 from serve_ext._log import contained
+from serve_ext._ray import stand_ins
 from serve_ext._ray.bundles.result import BundledResult, value_of
 from serve_ext._ray.metadata import request_of
 from serve_ext._routing.ejection import CANCELLED, EXCUSED, SERVED, Outcome
@@ -276,21 +277,26 @@ async def _peek(result: Any, meta: Any) -> Any:
             raise
         except Exception:
             pass  # There is no chunk, and the end says why.
-    if isinstance(outcome := await _end_of(result), BaseException):
+    elif is_proxied:
+        return await result.get_async()
+    elif stand_ins.APPLY:
+        # The call itself ends later, if the next handler blocks the replica's loop.
+        reference = await result.to_object_ref_async()
+        await _told_by(reference._on_ready)
+        raise _error_in(reference) or StopAsyncIteration
+    if isinstance(outcome := await _told_by(result.add_done_callback), BaseException):
         raise outcome
     if meta.is_streaming or isinstance(result, BundledResult):
         raise StopAsyncIteration
-    if is_proxied:
-        return await result.get_async()
     raise _error_in(await result.to_object_ref_async()) or StopAsyncIteration
 
 
-async def _end_of(result: Any) -> Any:
+async def _told_by(subscribe: Callable[[Callable[[Any], None]], object]) -> Any:
     loop, outcomes = asyncio.get_running_loop(), asyncio.Queue[Any]()
 
     def ended(outcome: Any) -> None:
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(outcomes.put_nowait, outcome)
 
-    result.add_done_callback(ended)
+    subscribe(ended)
     return await outcomes.get()

@@ -215,6 +215,7 @@ STAND_INS = (
     ),
     having(HTTP, "MessageQueue", "_new_message_event"),
     having(PROXY, "GenericProxy", "proxy_request"),
+    having("ray._raylet", "ObjectRef", "_on_ready"),
     # uvicorn's, which Ray does not pin.
     having(
         "uvicorn.protocols.http.httptools_impl",

@@ -110,7 +110,8 @@ class Window:
         # What the deployments that this one feeds admit, if we sized it for them.
         self.downstream: int | None = None
         self._payloads = Recent(memory=8)
-        self._fitting = ceiling
+        # Until a payload has been seen, none bounds it.
+        self._fitting = MOST_SIZED
         # Both fade with each request.
         self._list_items = self._requests = 0.0
 

@@ -43,8 +43,12 @@ class Model:
     def __init__(self, item_s, batch_s=0, most_items=32):
         self.item_s, self.batch_s, self.most_items, self.held = item_s, batch_s, most_items, 0
 
+    async def first_size(self):
+        return self.first
+
     @serve.batch(max_batch_size=32)
     async def predict(self, items):
+        vars(self).setdefault("first", len(items))
         await asyncio.sleep(self.batch_s + self.item_s * len(items))
         if len(items) > self.most_items:
             raise MemoryError
@@ -69,8 +73,10 @@ def test_the_window_opens_at_rays_default_and_grows_and_so_does_the_ingress(clus
     handle = serve.run(apps.behind_ingress(Model.bind(0, batch_s=0.1)))
     assert window() == window("Ingress") == (5, "Ray's default")
     sizes = [size for _, size, _ in outcomes(handle, 400)]
-    assert (sizes[0] <= 5, max(sizes)) == (True, 32)
-    assert window("Ingress") == (64, "downstream")
+    assert (max(sizes), window("Ingress")) == (32, (64, "downstream"))
+    # Not the first caller's batch, as that request may have been overtaken.
+    model = serve.get_deployment_handle("Model", "default")
+    assert model.first_size.remote().result(timeout_s=60) <= 5
     tags = ("serve_ext_window{", 'bound="batch size"', 'deployment="Model"')
     wait_until(lambda: any(all(tag in line for tag in tags) for line in metrics().splitlines()))
 

@@ -175,5 +175,7 @@ def test_a_warmed_replica_has_met_every_size_and_its_window_is_open(cluster):
     responses = [handle.predict.remote(number) for number in range(50)]
     assert [each.result(timeout_s=60) for each in responses] == [*range(50)]
     assert {*handle.seen.remote().result(timeout_s=60)} == {1, 8, 32}
-    with pytest.raises(RuntimeError, match="failed at batch size 32"):
+    with pytest.raises(RuntimeError, match="Failed to update"):
         serve.run(Compiled.options(max_constructor_retry_count=1).bind(8))
+    status = serve.status().applications["default"].deployments["Compiled"]
+    assert "failed at batch size 32" in status.message

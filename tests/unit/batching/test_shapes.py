@@ -36,7 +36,9 @@ def handlers(seen):
 
 @pytest.mark.parametrize("kind", handlers([]))
 @pytest.mark.parametrize(
-    "more", [{}, {"key_fn": lambda row, scale: scale}, {"length_fn": len}], ids=str
+    "more",
+    [{}, {"key_fn": lambda row, scale: scale}, {"length_fn": len}],
+    ids=["plain", "keys", "lengths"],
 )
 @on_a_real_loop
 async def test_the_handler_sees_only_its_sizes_and_padding_changes_no_result(

@@ -18,7 +18,6 @@ from starlette.requests import ClientDisconnect
 from serve_ext import _clock
 from serve_ext._core.request import OUT_OF_TIME
 from serve_ext._log import contained
-from serve_ext._ray import stand_ins
 from serve_ext._ray.bundles.result import BundledResult, value_of
 from serve_ext._ray.metadata import request_of
 from serve_ext._routing.ejection import CANCELLED, EXCUSED, SERVED, Outcome
@@ -279,7 +278,7 @@ async def _peek(result: Any, meta: Any) -> Any:
             pass  # There is no chunk, and the end says why.
     elif is_proxied:
         return await result.get_async()
-    elif stand_ins.APPLY:
+    elif hasattr(ray.ObjectRef, "_on_ready"):
         # The call itself ends later, if the next handler blocks the replica's loop.
         reference = await result.to_object_ref_async()
         await _told_by(reference._on_ready)

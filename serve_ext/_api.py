@@ -174,12 +174,10 @@ def batch(
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
     fixed = None if sizes is None else shapes.checked(sizes, max_batch_size, bool(batch_size_fn))
+    if fixed:
+        max_batch_size = fixed[-1]
     stock_decorator = serve.batch(
-        max_batch_size=fixed[-1]
-        if fixed
-        else _RAYS_SIZE
-        if max_batch_size is None
-        else max_batch_size,
+        max_batch_size=_RAYS_SIZE if max_batch_size is None else max_batch_size,
         batch_wait_timeout_s=batch_wait_timeout_s,
         max_concurrent_batches=max_concurrent_batches,
         batch_size_fn=batch_size_fn,

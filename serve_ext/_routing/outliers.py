@@ -81,7 +81,7 @@ class Health:
         # Its part in the fleet's recent counts, as it was when the fleet had had so many tries.
         self.recent, self.recent_at = Counts(), 0.0
         self.watched = 0
-        self.unanswered: deque[Watched] = deque(maxlen=_MOST_WATCHED)
+        self.unanswered: deque[Watched] = deque()
         self.counting: Watched | None = None
         # A verdict on a request that was sent before then is no news.
         self.news_since = -math.inf

@@ -84,12 +84,10 @@ class ReplicaPool:
         key, now = replica.key, self.loop.time()
         if self.replicas.get(key) is not replica:
             return
-        group = None
+        group, may_ask = None, not replica.question and now >= replica.health.out_until
         if replica.has_room(now):
             group = self.free
-        elif replica.question or now < replica.health.out_until:
-            pass
-        elif replica.frees_unseen(now) or not replica.known(now):
+        elif may_ask and (replica.frees_unseen(now) or not replica.known(now)):
             group = self.unsure
         for other in (self.free, self.unsure):
             if other is not group:

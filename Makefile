@@ -29,14 +29,16 @@ $(VENV)/torch.installed: $(VENV)/test.installed
 	$(BIN)/pip install -q 'torch==2.13.0'
 	touch $@
 
+$(VENV)/models.installed: | $(VENV)/torch.installed
+
 test: lint $(VENV)/torch.installed
 	$(BIN)/pytest -q -n auto tests/unit -m 'not slow'
 	$(BIN)/pytest -q --ignore tests/unit -m 'not slow'
 
-test-slow: $(VENV)/torch.installed
+test-slow: $(VENV)/models.installed
 	$(BIN)/pytest -q --ignore tests/unit --ignore tests/cluster/test_soak.py -m slow
 
-test-all: lint $(VENV)/torch.installed unit
+test-all: lint $(VENV)/models.installed unit
 	$(BIN)/pytest -q --ignore tests/unit
 
 lint: $(VENV)/lint.installed
@@ -83,7 +85,7 @@ differential: $(VENV)/test.installed
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo
 
-bench: $(VENV)/demo.installed $(VENV)/test.installed $(VENV)/compare.installed
+bench: $(VENV)/demo.installed $(VENV)/models.installed $(VENV)/compare.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 compare: $(VENV)/demo.installed $(VENV)/compare.installed

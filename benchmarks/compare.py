@@ -4,21 +4,17 @@ import argparse
 import asyncio
 import os
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-import psutil
-import requests
 
+from benchmarks.process import running
 from examples import minilm
 from testkit import load
-from testkit.cluster import THROUGHPUT_MODE, free_port, wait_until
+from testkit.cluster import THROUGHPUT_MODE
 from testkit.loopback import ROOT
 
 SERVERS = {
@@ -38,40 +34,6 @@ LOADS = {
     "64 clients, req/s": {"clients": 64, "warm_up_s": 2, "seconds": 10},
 }
 Figures = dict[tuple[str, str, str], list[float]]
-
-
-@contextmanager
-def _running(name: str, arguments: list[str]) -> Iterator[str]:
-    (kind, variables), port = SERVERS[name], free_port()
-    command = [sys.executable, "-m", "benchmarks.servers", kind, str(port), *arguments]
-    url, quiet = f"http://127.0.0.1:{port}/embed", subprocess.DEVNULL
-
-    def answers() -> bool:
-        if server.poll() is not None:
-            raise SystemExit(f"{name} did not start. Run it alone to see why: {' '.join(command)}")
-        with suppress(requests.RequestException):
-            return requests.post(url, json="ready?", timeout=10).ok
-        return False
-
-    with subprocess.Popen(
-        command,
-        env={**os.environ, **variables, "TMPDIR": os.environ["HOME"]},
-        stdout=quiet,
-        stderr=quiet,
-    ) as server:
-        try:
-            wait_until(answers, 120)
-            yield url
-        finally:
-            _stop(psutil.Process(server.pid))
-
-
-def _stop(server: psutil.Process) -> None:
-    """With its own descendants: LitServe leaves its workers behind."""
-    family = [server, *server.children(recursive=True)]
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
 
 
 async def _vectors(url: str) -> list[list[float]]:
@@ -95,7 +57,8 @@ def measure(names: list[str], rounds: int, own_core: bool = False) -> Figures:
     expected = [encoder([minilm.mixed_text(number)])[0] for number in range(20)]
     for number in range(rounds):
         for name in names if number % 2 == 0 else names[::-1]:
-            with _running(name, arguments) as url:
+            kind, variables = SERVERS[name]
+            with running("benchmarks.servers", kind, arguments, "ready?", variables) as url:
                 if not np.allclose(asyncio.run(_vectors(url)), expected, atol=1e-4):
                     raise SystemExit(f"{name} returned different vectors.")
                 for text, body in TEXTS.items():

@@ -49,6 +49,32 @@ def queue_cost(cluster: Cluster) -> Iterator[Row]:
             yield Row(f"queue cost at size {size}", "microseconds an item", *costs, at_most=1)
 
 
+@serve.deployment(max_ongoing_requests=1000, **apps.QUICK_EXIT)
+class TokenTimer:
+    async def __call__(self, sequences):
+        """The loop over a batched step, less the same loop with nothing to wait for."""
+        step = serve_ext.batch(max_batch_size=sequences, batch_wait_timeout_s=0)(_echo)
+
+        async def seconds(function):
+            async def generate():
+                for _ in range(100):
+                    await function(0)
+
+            start = time.perf_counter()
+            await asyncio.gather(*(generate() for _ in range(sequences)))
+            return (time.perf_counter() - start) / 100 / sequences
+
+        return statistics.median([await seconds(step) - await seconds(_echo) for _ in range(20)])
+
+
+def token_cost(cluster: Cluster) -> Iterator[Row]:
+    with cluster.serving(TokenTimer.bind, plugin=True) as handle:
+        for sequences in (16, 64):
+            cost = 1e6 * handle.remote(sequences).result()
+            case = f"queue cost with {sequences} sequences"
+            yield Row(case, "microseconds a token", 0, cost, at_most=30, absolute=True)
+
+
 async def _cpu_s(keys: int, budget_s: float | None) -> float:
     @serve_ext.batch(max_batch_size=32, key_fn=lambda number: number % keys)
     async def echo(numbers):

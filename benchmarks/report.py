@@ -38,7 +38,7 @@ class Row:
             f"{self.baseline:.4g}",
             f"{self.ours:.4g}",
             f"{self.ratio:.2f}x" if self.baseline else "-",
-            bound + ("" if self.absolute else "x"),
+            bound + ("" if self.absolute or not bound else "x"),
             "yes" if self.met else "NO",
         )
         return f"| {' | '.join(cells)} |"

@@ -61,7 +61,7 @@ if KIND == "mosec":
         os.environ.update(MOSEC_ADDRESS="127.0.0.1", MOSEC_PORT=PORT, MOSEC_TIMEOUT="60000")
         server = mosec.Server()
         server.append_worker(
-            Worker, max_batch_size=minilm.BATCH_SIZE, max_wait_time=10, route="/embed"
+            Worker, max_batch_size=minilm.BATCH_SIZE, max_wait_time=10, route="/predict"
         )
         server.run()
 
@@ -82,7 +82,7 @@ elif KIND == "litserve":
             return output
 
     def main() -> None:
-        api = Api(max_batch_size=minilm.BATCH_SIZE, batch_timeout=0.01, api_path="/embed")
+        api = Api(max_batch_size=minilm.BATCH_SIZE, batch_timeout=0.01, api_path="/predict")
         server = litserve.LitServer(api, accelerator="cpu", timeout=60)
         server.run(host="127.0.0.1", port=PORT, log_level="error", generate_client_file=False)
 

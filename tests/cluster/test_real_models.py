@@ -1,0 +1,111 @@
+"""The examples of compiled models and of token generation, on the smallest real models."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import openai
+import pytest
+from ray import serve
+
+from testkit.actors import inside, replicas
+from testkit.apps import QUICK_EXIT
+from testkit.cluster import wait_until
+from tests.cluster.helpers import post
+
+pytestmark = pytest.mark.slow
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+GPT = "distilbert/distilgpt2"
+
+
+def test_a_compiled_model_compiles_nothing_once_it_is_ready(cluster):
+    from examples import compiled
+
+    def graphs():
+        from torch._dynamo.utils import counters
+
+        return counters["stats"]["unique_graphs"]
+
+    # This backend traces each shape as the default does, but builds no code for it.
+    load = partial(compiled.Encoder, backend="eager")
+    serve.run(compiled.Queries.options(**QUICK_EXIT).bind(load))
+    (replica,) = replicas("Queries")
+    assert inside(replica, graphs) == len(compiled.SIZES)
+    texts = [f"query number {number}" for number in range(45)]
+    with ThreadPoolExecutor(len(texts)) as pool:
+        together = list(pool.map(partial(post, cluster), texts))
+    alone = [post(cluster, text) for text in texts[::11]]
+    assert torch.allclose(torch.tensor(together[::11]), torch.tensor(alone), atol=1e-5)
+    assert len({tuple(vector) for vector in together}) == len(texts)
+    assert inside(replica, graphs) == len(compiled.SIZES)
+
+
+def test_the_chat_example_with_openais_client(cluster):
+    from examples import chat
+    from examples.language_model import LanguageModel, Sequence
+
+    class Recording(LanguageModel):
+        def __init__(self):
+            torch.set_num_threads(1)
+            super().__init__(GPT)
+            self.steps = []
+
+        def advance(self, sequences):
+            if sequences[0].output:
+                self.steps.append({tuple(each.prompt) for each in sequences})
+            return super().advance(sequences)
+
+    def ask(text, **more):
+        messages = [{"role": "user", "content": text}]
+        return client.chat.completions.create(model="any", messages=messages, **more)
+
+    def streamed(text, most):
+        chunks = [
+            each.choices[0] for each in ask(text, max_tokens=most, temperature=0, stream=True)
+        ]
+        assert (chunks[0].delta.role, chunks[-1].finish_reason) == ("assistant", "length")
+        return "".join(each.delta.content or "" for each in chunks)
+
+    def steps_taken():
+        return inside(replica, lambda: serve.get_replica_context().servable_object.model.steps)
+
+    def caches():
+        return sum(type(each) is Sequence and bool(each.cache) for each in gc.get_objects())
+
+    serve.run(chat.Chat.options(**QUICK_EXIT).bind(Recording))
+    (replica,) = replicas("Chat")
+    client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0)
+
+    # This reader takes nothing while the others are served, and then leaves.
+    unread = ask("Once upon a time", max_tokens=1000, temperature=0, stream=True)
+    texts = [f"Chapter {number}. {'Café ' * (number % 4)}The story" for number in range(20)]
+    lengths = [4 + 5 * (number % 3) for number in range(20)]
+    with ThreadPoolExecutor(len(texts)) as pool:
+        answers = list(pool.map(streamed, texts, lengths))
+    assert inside(replica, caches) == 1
+    unread.close()
+    wait_until(lambda: not inside(replica, caches), 20)
+
+    steps = steps_taken()
+    assert 1 < max(map(len, steps)) <= chat.MOST_SEQUENCES
+    for sequence in set().union(*steps):
+        its = [index for index, step in enumerate(steps) if sequence in step]
+        assert its == [*range(its[0], its[-1] + 1)]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(GPT)
+    for text, most, answer in list(zip(texts, lengths, answers, strict=True))[::2]:
+        prompt = tokenizer(f"{text}\n", return_tensors="pt")
+        tokens = plain.generate(**prompt, max_new_tokens=most, do_sample=False)[0, -most:]
+        assert answer == tokenizer.decode(tokens)
+
+    whole = ask(texts[1], max_completion_tokens=lengths[1], temperature=0)
+    assert (whole.choices[0].message.content, whole.usage.completion_tokens) == (answers[1], 9)
+    assert (
+        len({ask("A", max_tokens=3, temperature=2).choices[0].message.content for _ in "abc"}) > 1
+    )
+    with pytest.raises(openai.BadRequestError, match="lower max_tokens"):
+        ask("word " * 1100)
+    with pytest.raises(openai.BadRequestError, match="stop"):
+        ask("Hi", stop=["."])

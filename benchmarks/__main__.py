@@ -18,6 +18,7 @@ from benchmarks import (
     routing,
     sweep,
     transport,
+    tune,
     window,
 )
 from benchmarks.report import HEADER
@@ -59,6 +60,8 @@ GROUPS = {
         routing.storms,
         routing.overhead,
         router_scale.router_scale,
+        tune.tuned_rate,
+        tune.tuned_fleet,
         checker.checker,
         checker.checker_start,
     )

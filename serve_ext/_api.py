@@ -69,7 +69,8 @@ def options(
     Args:
         deadline: `initial_s`, `multiplier`, `max_s` and `adaptive`, for probes of its replicas.
             It is not a deadline for requests.
-        batching: `auto_limit`, `on_conflict` ("warn" or "error") and `adaptive`.
+        batching: `auto_limit`, `on_conflict` ("warn" or "error"), `adaptive`, and `functions`,
+            which sets a batched function's size and wait by its name.
         transport: `bundle`: True, False, or "auto" for deployments that batch and their callers.
         admission: `timeout_s`, a budget for each request; `shed`, to refuse a request as soon as
             it is known to be too late; and `priority_header` ("lower", "any" or "ignore").

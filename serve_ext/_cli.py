@@ -3,13 +3,13 @@
 import argparse
 import io
 import json
-import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from serve_ext._check.formats import FORMATS
 from serve_ext._core.finding import SEVERITIES
-from serve_ext._terminal import FAULTS, FINE, INCOMPLETE
+from serve_ext._terminal import FAULTS, FINE, INCOMPLETE, CannotRun
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,7 +45,6 @@ class _Version(argparse.Action):
 def _doctor(arguments: argparse.Namespace) -> int:
     from serve_ext._doctor import table
     from serve_ext._doctor.diagnosis import diagnose
-    from serve_ext._doctor.facts import Unreachable
     from serve_ext._ray.commands import connection, gather, job
 
     try:
@@ -55,11 +54,17 @@ def _doctor(arguments: argparse.Namespace) -> int:
         else:
             report = diagnose(gather.gather(address, arguments.timeout))
         code = FAULTS if report["problems"] else FINE
-    except Unreachable as error:
+    except CannotRun as error:
         report, code = {"deployments": [], "problems": [str(error)], "applications": []}, INCOMPLETE
     is_json = arguments.format == "json"
     sys.stdout.write(json.dumps(report, indent=2) + "\n" if is_json else table.render(report))
     return code
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    from serve_ext._tune import command
+
+    return command.run(arguments)
 
 
 def _codes(text: str) -> list[str]:
@@ -70,14 +75,16 @@ def _codes(text: str) -> list[str]:
     return codes
 
 
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 3600:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, above 0 up to 3600")
-    return seconds
+def _number_of(unit: str, most: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if 0 < float(text) <= most:
+                return float(text)
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of {unit}, above 0 up to {most}"
+        )
+
+    return parse
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -128,5 +135,25 @@ def _parser() -> argparse.ArgumentParser:
     add = doctor.add_argument
     add("--address", help="HOST:PORT or dashboard URL (default: RAY_ADDRESS, or the local cluster)")
     add("--format", choices=["text", "json"], default="text")
-    add("--timeout", type=_seconds, default=5.0, metavar="SECONDS", help="to wait for each answer")
+    seconds = _number_of("seconds", 3600)
+    add("--timeout", type=seconds, default=5.0, metavar="SECONDS", help="to wait for each answer")
+
+    tune = commands.add_parser(
+        "tune",
+        allow_abbrev=False,
+        help="find the settings and the replicas that meet a target",
+        epilog="Exits with 0 if the target is met, 1 if it is not, 2 if nothing could be tried.",
+    )
+    tune.set_defaults(run=_tune)
+    add = tune.add_argument
+    add("app", metavar="APP", help="module:app, or a Serve config")
+    add("--requests", required=True, metavar="FILE", help="one JSON body on each line")
+    milliseconds, rate = _number_of("milliseconds", 60_000), _number_of("requests a second", 10**6)
+    add("--p99-ms", required=True, type=milliseconds, metavar="MS", help="for 99%% of requests")
+    add("--rate", required=True, type=rate, help="the requests a second to serve")
+    add("--route", metavar="PATH", help="where to post the bodies (default: the app's route)")
+    add("--app-dir", default=".", metavar="DIR", help="where the code is")
+    add("--address", help="HOST:PORT of a cluster to use (default: start one)")
+    add("--plot", metavar="FILE", help="draw latency against load")
+    add("--format", choices=["text", "json"], default="text")
     return parser

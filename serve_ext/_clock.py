@@ -1,4 +1,4 @@
-"""The one clock of a process. Its readings never leave the process, and tests replace it."""
+"""The one clock of a process. Its readings are not times in any other, and tests replace it."""
 
 import time
 

@@ -43,12 +43,20 @@ class DeadlineSection(TypedDict, total=False):
     adaptive: bool
 
 
+class FunctionSection(TypedDict, total=False):
+    """One function's settings under `batching.functions`."""
+
+    max_batch_size: int
+    batch_wait_timeout_s: float
+
+
 class BatchingSection(TypedDict, total=False):
     """The `batching` argument of `serve_ext.options`."""
 
     auto_limit: bool
     on_conflict: Literal["warn", "error"]
     adaptive: bool | Literal["auto"]
+    functions: dict[str, FunctionSection]
 
 
 class TransportSection(TypedDict, total=False):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,15 +17,10 @@ from ray._private.parameter import RayParams
 
 import serve_ext
 from serve_ext._hooks import wrap
+from serve_ext._terminal import free_port
 
 OBJECT_STORE_BYTES = 200_000_000
 THROUGHPUT_MODE = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
-
-
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def program(name: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from serve_ext._core.request import Request
+from serve_ext._core.timeline import CODE
 
 Reason = Literal["full", "length", "limit", "timeout", "quiet", "budget"]
 _STOPPED = "The batch queue stopped before this call ended. The next call starts a new one."
@@ -36,6 +37,8 @@ class Call(Request):
     length: float = field(init=False, default=0)
     # The queue's callback on its future, while it waits.
     on_leaving: Callable[[Any], None] | None = field(init=False, default=None)
+    # Where it is on its request's timeline, if that has one.
+    part: int = field(init=False, default=CODE)
 
 
 @dataclass(eq=False, repr=False)
@@ -82,6 +85,13 @@ def fail(call: Call, error: BaseException) -> None:
     call.future.set_exception(error)
     # If the caller has left, asyncio need not log the error as unseen.
     call.future.exception()
+
+
+def move(calls: list[Call], part: int, now: float) -> None:
+    for call in calls:
+        if timeline := call.timeline:
+            timeline.move(call.part, part, now)
+            call.part = part
 
 
 def abort(calls: list[Call]) -> None:

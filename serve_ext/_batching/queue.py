@@ -11,12 +11,13 @@ from typing import Any
 
 from serve_ext import _log
 from serve_ext._batching import deadlock
-from serve_ext._batching.call import Batch, Call, abort, current_batch, fail, has_given_up
+from serve_ext._batching.call import Batch, Call, abort, current_batch, fail, has_given_up, move
 from serve_ext._batching.function import BatchedFunction, BatchSettings
 from serve_ext._batching.planner import Planner
 from serve_ext._batching.prefetch import Prefetch
 from serve_ext._batching.runner import Runner
 from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, asked, current, terms_in_force
+from serve_ext._core.timeline import BATCH_QUEUE, CODE, MODEL
 from serve_ext._core.wait_queue import WaitQueue
 from serve_ext._replica.permits import PARKS
 
@@ -101,6 +102,9 @@ class BatchQueue:
         request, block = current.get(), asked.get()
         if request:
             call.place = request.place
+            if request.timeline:
+                call.timeline = request.timeline
+                move([call], BATCH_QUEUE, function.clock())
         if block or (request and request.terms is not NO_TERMS):
             self._apply_terms(call)
         if parent := current_batch.get():
@@ -160,10 +164,12 @@ class BatchQueue:
         if call.line is not None:
             self.planner.left([call])
             self.waiting.leave(call, has_given_up(call))
+            move([call], CODE, self.function.clock())
             self.wake()
 
     def _refuse(self, call: Call) -> None:
         self.planner.left([call])
+        move([call], CODE, self.function.clock())
         fail(call, self.function.host.refusal(self.waiting.size + 1))
         self.wake()
 
@@ -176,6 +182,7 @@ class BatchQueue:
                 call.future.remove_done_callback(call.on_leaving)
                 call.on_leaving = None
         self.waiting.serve(batch.calls, now)
+        move(batch.calls, MODEL, now)
         self._is_filling = False
 
     def _drop_the_gone(self, batch: Batch) -> bool:

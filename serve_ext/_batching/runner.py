@@ -14,10 +14,11 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from serve_ext import _log
-from serve_ext._batching.call import Batch, Call, abort, has_given_up
+from serve_ext._batching.call import Batch, Call, abort, has_given_up, move
 from serve_ext._batching.executor import Executor
 from serve_ext._batching.mixing import by_model
 from serve_ext._batching.threads import READING_TURNS, Job
+from serve_ext._core.timeline import CODE
 from serve_ext._replica.permits import Place, late
 
 if TYPE_CHECKING:
@@ -138,6 +139,7 @@ class Runner:
 
     def _finish(self, batch: Batch) -> None:
         del self.running[batch]
+        move(batch.calls, CODE, self._function.clock())
         if batch.task:
             batch.task.remove_done_callback(self._ended_abruptly)
         batch.calls, batch.task = [], None

@@ -45,6 +45,8 @@ class Config(NamedTuple):
     on_anyscale: bool = False
     # Its keys stand among those of something else, such as a Helm chart's values.
     is_guest: bool = False
+    # It goes to Ray as it is, so it cannot be only a list of applications.
+    is_whole: bool = False
 
     def is_anyscales(self, key: str) -> bool:
         """Of a key at the top level. A name alone is all that Anyscale needs."""
@@ -76,7 +78,7 @@ def locate(source: Source, level: int = 0, certain: bool = False) -> Iterator[Co
         for root in documents(source.text):
             if certain or _is_config(root):
                 is_read_by_ray = not certain
-                yield Config(source, root, on_anyscale=not certain and _is_anyscales(root))
+                yield Config(source, root, not certain and _is_anyscales(root), is_whole=certain)
             else:
                 yield from _search(source, root, level)
         if is_read_by_ray:

@@ -38,6 +38,12 @@ class Checker:
                 "Put the application in a list under applications."
             )
             yield _at(_key(root, "import_path"), Finding("removed-key", message))
+        if root.items and self._config.is_whole:
+            message = (
+                f"This config is a bare list, which KubeRay and {self._ray} reject. "
+                "Put the list under the key applications."
+            )
+            yield _at(root, Finding("invalid-value", message))
         if apps == [root] or root.items is not None:
             for index, app in enumerate(apps):
                 yield from self._section(Place("application", app, () if app is root else (index,)))
@@ -167,7 +173,7 @@ class Checker:
         for problem in settings.problems(ours.value()):
             key_node, node = _key(kwargs, settings.KEY), ours
             for key in problem.keys:
-                key_node, node = (node.entries or {})[key]
+                key_node, node = (node.entries or {}).get(key, (key_node, node))
             if not node.has_placeholder() or problem.is_stray_key:
                 message = f"{problem.message} Until then, serve_ext ignores it."
                 if problem.reading:

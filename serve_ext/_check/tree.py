@@ -15,7 +15,8 @@ MAX_ALIASED_NODES = 250_000
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _RESOLVER = yaml.resolver.Resolver()
 _PLACEHOLDER = re.compile(r"\$\{([^{}\n]{0,200})\}")
-_MASKED_PLACEHOLDER = re.compile(r"\$[(A-Za-z_]")
+_EXPRESSION = re.compile(r"\$\{\{[^\n]{0,200}?\}\}")
+_MASKED_PLACEHOLDER = re.compile(r"\$[(A-Za-z_]|\{\{[^\n]{1,200}?\}\}")
 # JSON writes an emoji as two of these. Ray's parser takes them, and the fast one does not.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
@@ -102,8 +103,8 @@ class Node:
 
 
 def is_placeholder(text: str) -> bool:
-    """Whether something in it is filled in later: `${NAME}`, `$(NAME)` or `$NAME`."""
-    return "$" in text and bool(_MASKED_PLACEHOLDER.search(text))
+    """Whether something in it is filled in later: `${NAME}`, `$NAME`, `{{ NAME }}` or the like."""
+    return ("$" in text or "{{" in text) and bool(_MASKED_PLACEHOLDER.search(text))
 
 
 def check_as_ray_loads_it(text: str) -> None:
@@ -125,6 +126,8 @@ def documents(text: str) -> Iterator[Node]:
 
 
 def _masked(text: str) -> str:
+    # An expression may hold any of YAML's signs. Its mask is as long, so no position moves.
+    text = _EXPRESSION.sub(lambda found: f"$({'_' * (len(found[0]) - 3)})", text)
     return _SURROGATE.sub(r"\\uFFFD", _PLACEHOLDER.sub(r"$(\1)", text))
 
 

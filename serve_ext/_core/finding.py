@@ -8,6 +8,7 @@ SEVERITIES = {
     "removed-key": "error",
     "unknown-key": "error",
     "duplicate-key": "error",
+    "ignored-replicas": "error",
     "invalid-value": "error",
     "invalid-option": "error",
     "target-above-limit": "warning",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from serve_ext._core.cost import CostModel
     from serve_ext._core.settings import AdmissionSettings
     from serve_ext._core.stats import Tally
+    from serve_ext._core.timeline import Timeline
     from serve_ext._core.wait_queue import Line
     from serve_ext._replica.permits import Place
     from serve_ext._routing.outliers import Watched
@@ -107,7 +108,10 @@ class Request:
     avoids: frozenset[Hashable] = frozenset()
 
     # In a replica. What the router's tally said: see `Tally.take`.
-    offered: tuple[int, float, int] | None = None
+    offered: tuple[int, float, int, int] | None = None
+    # How long it had waited in the router, and what that process's clock read as it was sent.
+    sent: tuple[float, float] | None = None
+    timeline: "Timeline | None" = None
     # How many requests the replica held, with this one.
     held = 0
     place: "Place | None" = None

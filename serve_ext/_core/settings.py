@@ -3,9 +3,9 @@
 import math
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
@@ -50,12 +50,26 @@ class DeadlineSettings(_Section):
         )
 
 
+class FunctionSettings(_Section):
+    """What takes the place of one batched function's own settings."""
+
+    max_batch_size: Annotated[int, Field(strict=True, ge=1)] | None = Field(
+        default=None, description="a whole number, 1 or more"
+    )
+    batch_wait_timeout_s: Annotated[float, Field(strict=True, ge=0)] | None = Field(
+        default=None, description="a number of seconds, 0 or more"
+    )
+
+
 class BatchingSettings(_Section):
     """Whether a deployment's limit is sized and its batches are tuned."""
 
     auto_limit: _Flag = True
     on_conflict: Literal["warn", "error"] = Field(default="warn", description="'warn' or 'error'")
     adaptive: _FlagOrAuto = "auto"
+    functions: dict[str, FunctionSettings] = Field(
+        default={}, description="a mapping from each batched function's name to its settings"
+    )
 
 
 class TransportSettings(_Section):
@@ -151,31 +165,35 @@ def salvage(raw: Any, last_good: Settings = DEFAULTS) -> tuple[Settings, list[Fi
     found = list(problems(raw))
     bad, last = {problem.keys for problem in found}, last_good.model_dump(exclude_unset=True)
 
-    def mended(given: Any, before: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
-        kept = {key: value for key, value in given.items() if (*path, key) not in bad}
-        return {key: before[key] for key in before if (*path, key) in bad} | kept
+    def mended(given: Any, before: Any, path: tuple[Any, ...]) -> Any:
+        if path in bad or not isinstance(given, Mapping):
+            return before if path in bad else given
+        before = before or {}
+        kept = (key for key in given if (*path, key) not in bad or key in before)
+        return {key: mended(given[key], before.get(key), (*path, key)) for key in kept}
 
-    sections = last if () in bad else mended(_without_blanks(raw), last, ())
-    values = {
-        name: mended(sections[name], last.get(name, {}), (name,))
-        for name in SECTIONS.keys() & sections.keys()
-    }
-    for name, section in values.items():
-        values[name] = {key: section[key] for key in SECTIONS[name].model_fields if key in section}
-    return Settings.model_validate(values), found
+    return Settings.model_validate(mended(_without_blanks(raw), last, ())), found
 
 
-def merged(earlier: Any, later: Any) -> Any:
+def merged(earlier: Any, later: Any, depth: int = 0) -> Any:
     """Key by key. What is not shaped like options stands as it is, to be reported."""
     if not (isinstance(earlier, Mapping) and isinstance(later, Mapping)):
-        return earlier if later is None else later
-    result = dict(earlier)
-    for name, section in later.items():
-        if isinstance(section, Mapping) and isinstance(result.get(name), Mapping):
-            result[name] = {**result[name], **section}
-        elif section is not None or name not in result:
-            result[name] = section
-    return result
+        # A blank section says nothing, but a null option unsets it.
+        return earlier if later is None and depth < 2 else later
+    return {**earlier, **{key: merged(earlier.get(key), later[key], depth + 1) for key in later}}
+
+
+def unknown_functions(options: BatchingSettings, names: Collection[str]) -> Iterator[Finding]:
+    """`names`: those of the deployment's batched functions."""
+    remedy = f"Use one of: {', '.join(sorted(names))}." if names else "It has none, so remove that."
+    for name in options.functions:
+        if name not in names:
+            yield Finding(
+                "invalid-option",
+                f"{KEY}.batching.functions names {reprlib.repr(name)}, which is no batched "
+                f"function of this deployment. {remedy}",
+                ("batching", "functions", name),
+            )
 
 
 def _without_blanks(raw: Any) -> Any:
@@ -186,14 +204,21 @@ def _without_blanks(raw: Any) -> Any:
 
 
 def _explained(error: Any) -> Finding:
-    keys, given = error["loc"][:2], reprlib.repr(error["input"])
+    keys, given = error["loc"], error["input"]
     if error["type"] in ("extra_forbidden", "invalid_key"):
-        return _stray(keys[:-1], error["input"] if error["type"] == "invalid_key" else keys[-1])
-    if len(keys) == 2:
-        wanted = SECTIONS[keys[0]].model_fields[keys[1]].description
-    else:
+        return _stray(keys[:-1], given if error["type"] == "invalid_key" else keys[-1])
+    if keys[-1:] == ("[key]",):
+        message = f"{KEY}.batching.functions has the key {reprlib.repr(given)}. Use a name."
+        return Finding("invalid-option", message, (*keys[:-2], given), is_stray_key=True)
+    # Beyond an option's own key, pydantic names the member of a union.
+    while keys and _held_at(keys[:-1]) is None:
+        keys = keys[:-1]
+    if isinstance(_held_at(keys), type):
         wanted = f"a mapping with: {', '.join(_keys_under(keys))}"
-    return Finding("invalid-option", f"{'.'.join((KEY, *keys))} is {given}. Use {wanted}.", keys)
+    else:
+        wanted = _held_at(keys[:-1]).model_fields[keys[-1]].description
+    message = f"{'.'.join((KEY, *keys))} is {reprlib.repr(given)}. Use {wanted}."
+    return Finding("invalid-option", message, keys)
 
 
 def _stray(path: tuple[str, ...], key: Any) -> Finding:
@@ -211,4 +236,19 @@ def _stray(path: tuple[str, ...], key: Any) -> Finding:
 
 
 def _keys_under(path: tuple[str, ...]) -> list[str]:
-    return list(SECTIONS[path[0]].model_fields if path else SECTIONS)
+    return list(_held_at(path).model_fields)
+
+
+def _held_at(path: tuple[str, ...]) -> Any:
+    """The section there, or a list of the one that each name maps to. None for a plain value."""
+    held: Any = Settings
+    for key in path:
+        if isinstance(held, list):
+            (held,) = held
+        elif held:
+            kind = held.model_fields[key].annotation
+            if get_origin(kind) is dict:
+                held = [get_args(kind)[1]]
+            else:
+                held = kind if isinstance(kind, type) and issubclass(kind, _Section) else None
+    return held

@@ -1,7 +1,9 @@
 """All that a process counts. The metrics are an export of it, and the doctor reads it whole."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
 
@@ -83,6 +85,15 @@ class Recent:
         self.mean += (value - self.mean) / min(self.count, self._memory)
 
 
+def percentiles(weighted: Iterable[tuple[float, float]]) -> list[float]:
+    """The 1st to the 100th, of values that each have a weight."""
+    values, weights = zip(*sorted(weighted), strict=True)
+    sums = list(accumulate(weights))
+    return [
+        values[bisect_left(sums, sums[-1] * rank / 100, hi=len(sums) - 1)] for rank in range(1, 101)
+    ]
+
+
 class Series(Recent):
     """One figure about one subject. It is listed for as long as its owner keeps it."""
 
@@ -119,7 +130,8 @@ class Tally:
     """
 
     def __init__(self) -> None:
-        self.requests = 0
+        # All that were made, and those of them that failed in the router.
+        self.requests = self.dropped = 0
         # The callee's replicas that are ejected now.
         self.ejected = 0
         # Items of lists for which no call has been made yet, and their integral over time.
@@ -130,11 +142,11 @@ class Tally:
         self._unsent_s += self.unsent * (now - self._since)
         self.unsent, self._since = self.unsent + items, now
 
-    def take(self, now: float) -> tuple[int, float, int]:
-        """The requests offered, the lists' backlog, and the replicas ejected."""
+    def take(self, now: float) -> tuple[int, float, int, int]:
+        """The requests offered, the lists' backlog, the replicas ejected, and those dropped."""
         self.add_unsent(0, now)
-        told = self.requests, self._unsent_s, self.ejected
-        self.requests, self._unsent_s = 0, 0.0
+        told = self.requests, self._unsent_s, self.ejected, self.dropped
+        self.requests, self._unsent_s, self.dropped = 0, 0.0, 0
         return told
 
 

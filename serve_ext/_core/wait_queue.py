@@ -135,11 +135,13 @@ class WaitQueue(Generic[R]):
             if not self.size:
                 self._emptied()
 
-    def refuse(self, request: R) -> None:
-        assert self._refuse is not None
+    def refuse(self, request: R, answer: Callable[[R], None] | None = None) -> None:
+        """`answer` takes the place of the one for a request that is shed."""
+        answer = answer or self._refuse
+        assert answer is not None
         self.leave(request, has_given_up=False)
         self._count("refused", request)
-        self._refuse(request)
+        answer(request)
 
     def ended(self, request: R, now: float, has_given_up: bool) -> None:
         """The work for a request that was served is over."""

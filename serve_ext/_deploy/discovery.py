@@ -52,6 +52,13 @@ def most_models(definition: Any) -> int | None:
     return min((most for most in given if type(most) is int and most > 0), default=None)
 
 
+def maps_lists(definition: Any) -> bool:
+    """Whether its code refers to `serve_ext.map`."""
+    return any(
+        (each.__module__, each.__name__) == ("serve_ext", "map") for each in _reachable(definition)
+    )
+
+
 def _reachable(definition: Any) -> Iterator[FunctionType]:
     """The deployment's methods and routes, and the functions that these refer to."""
     package = getattr(definition, "__module__", "").partition(".")[0]

@@ -58,6 +58,13 @@ class Node:
     sync_handlers: tuple[str, ...] = ()
     on_default_target: bool = False
     options: BatchingSettings = DEFAULTS.batching
+    # One of its requests brings many calls, so a low limit can still fill a batch.
+    maps_lists: bool = False
+
+    def shapes(self) -> list[BatchShape]:
+        """With the sizes that its options set."""
+        sizes = {name: each.max_batch_size for name, each in self.options.functions.items()}
+        return [replace(each, size=sizes.get(each.name) or each.size) for each in self.batches]
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,7 @@ def _passed_up(caller: Node, callees: Sequence[tuple[Node, Verdict]]) -> Demand:
 
 def _judge(node: Node, downstream: Demand, may_resize: bool) -> Verdict:
     may_size = may_resize and node.options.auto_limit and not node.limit_set_by_user
-    own = demand_of(node.batches, may_guess=may_size)
+    own = demand_of(shapes := node.shapes(), may_guess=may_size)
     larger = max(own, downstream, key=lambda demand: demand.room)
     neediest = max(own, downstream, key=lambda demand: demand.fill)
     demand = Demand(neediest.fill, larger.room, neediest.cause)
@@ -168,6 +175,8 @@ def _judge(node: Node, downstream: Demand, may_resize: bool) -> Verdict:
             f"max_ongoing_requests={demand.room}, or make the handlers async."
         )
         remarks.append(Remark("capped", message))
+    elif node.maps_lists:
+        demand = replace(demand, fill=0)
     elif clash := conflict(node.name, limit, demand):
         remarks.append(Remark("conflict", clash))
     elif limit < own.room:
@@ -177,8 +186,9 @@ def _judge(node: Node, downstream: Demand, may_resize: bool) -> Verdict:
         )
         remarks.append(Remark("hint", message))
 
-    if node.on_default_target and any(shape.size > 2 for shape in node.batches):
-        remarks.append(Remark("autoscaling", default_target(node.name, min(own.fill, limit))))
+    if node.on_default_target and any(shape.size > 2 for shape in shapes):
+        fill = 0 if node.maps_lists else own.fill
+        remarks.append(Remark("autoscaling", default_target(node.name, fill)))
     return Verdict(limit, demand, tuple(remarks))
 
 

@@ -28,6 +28,15 @@ def doubts(autoscaling: Mapping[str, Any], limit: Any) -> Iterator[Finding]:
         yield Finding("short-look-back", message, ("look_back_period_s",))
 
 
+def ignored_replicas(count: Any) -> Finding:
+    """For a `num_replicas` in YAML, over code that autoscales."""
+    return Finding(
+        "ignored-replicas",
+        f"num_replicas is {count}, but the code makes this deployment autoscale, and Ray keeps "
+        f"that. So the {count} is not in force. Add autoscaling_config: null beside it.",
+    )
+
+
 def conflict(autoscales: bool, has_own_policy: bool) -> str | None:
     """What is wrong with setting `target_utilization` on such a deployment."""
     option = f"{KEY}.autoscaling.target_utilization"

@@ -9,7 +9,9 @@ from typing import Any
 from serve_ext._autoscaling import capacity
 from serve_ext._core.protocol import TOKEN
 from serve_ext._deploy import limits
-from serve_ext._doctor.advice import advice
+from serve_ext._doctor import times
+from serve_ext._doctor.advice import Adviser
+from serve_ext._doctor.changes import changes
 from serve_ext._doctor.facts import Cluster, Deployment, Process
 from serve_ext._replica.load import Sample, load_of, total
 
@@ -22,8 +24,12 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
     `deployments` stays first, as a doctor finds the report in a job's log by that.
     """
     reports = [_describe(cluster, each) for each in cluster.deployments]
+    advisers = {
+        name: Adviser(cluster, name, reports) for name in {each["application"] for each in reports}
+    }
     for deployment, report in zip(cluster.deployments, reports, strict=True):
-        report["advice"] = advice(cluster, deployment, report)
+        report["changes"] = list(changes(deployment, report))
+        report["advice"] = advisers[deployment.application].advice(deployment.name).text
     return {
         "deployments": sorted(reports, key=lambda each: (each["application"], each["name"])),
         "release": TOKEN,
@@ -31,7 +37,12 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
             f"{each.name} {each.problem}." for each in cluster.processes() if each.problem
         ],
         "applications": [
-            {"name": each.name, "status": each.status, "message": each.message}
+            {
+                "name": each.name,
+                "status": each.status,
+                "message": each.message,
+                "bottleneck": advisers[each.name].bottleneck() if each.name in advisers else None,
+            }
             for each in sorted(cluster.applications, key=lambda each: each.name)
         ],
     }
@@ -39,13 +50,19 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
 
 def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
     routers = _about(deployment, cluster, "router")
-    proxies = cluster.proxies if deployment.is_ingress else []
+    proxies = cluster.proxies if deployment.has_route else []
     places: dict[str, list[str]] = {"active": [], "inactive": [], "unknown": []}
     callers = _callers(cluster, deployment)
     for process in (cluster.controller, *proxies, *callers, *deployment.replicas):
         is_active = deployment.imported and process.seen.get("extensions")
         state = "unknown" if process.problem else "active" if is_active else "inactive"
         places[state].append(process.name)
+    batches = [_batch(deployment, shape) for shape in deployment.shapes()]
+    timed = times.describe(deployment, any(batch["blocked_ms"] for batch in batches))
+    load = _load(deployment, sum(each["queued"] for each in routers))
+    if load and (seen := timed["requests"]) and seen["error_rate"] - seen["dropped_rate"] > 0.5:
+        # Failures say nothing of what the work would take.
+        load |= {"capacity_items_per_s": None, "replicas_needed": None}
     return {
         "application": deployment.application,
         "name": deployment.name,
@@ -59,8 +76,9 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "ongoing_requests": sum(replica.seen.get("ongoing", 0) for replica in deployment.replicas),
         "router_wait_ms": _mean((each["wait_s"] * 1000, each["requests"]) for each in routers),
         "router_wait_age_s": _least(each["age_s"] for each in routers if each["requests"]),
-        "load": _load(deployment, sum(each["queued"] for each in routers)),
-        "batches": [_batch(deployment, shape) for shape in deployment.shapes()],
+        **timed,
+        "load": load,
+        "batches": batches,
         "admission": _admission(cluster, deployment),
         "ejected": list({e["replica"]: e for each in routers for e in each["ejected"]}.values()),
     }

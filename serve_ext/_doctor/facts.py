@@ -3,11 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from serve_ext._core.settings import DEFAULTS, Settings
 from serve_ext._deploy.limits import BatchShape
-
-
-class Unreachable(Exception):
-    """Nothing could be learned. The message gives the cause and the remedy."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Deployment:
     application: str
     name: str
     imported: bool
-    is_ingress: bool
+    has_route: bool
     limit: int
     limit_set_by: str
     on_default_target: bool
@@ -44,12 +41,19 @@ class Deployment:
     is_python: bool = True
     # If our policy decides.
     target_utilization: float | None = None
+    # What its code and its options say.
+    limit_in_code: int | None = None
+    maps_lists: bool = False
+    settings: Settings = DEFAULTS
 
     def batches(self) -> list[dict[str, Any]]:
         return [entry for replica in self.replicas for entry in replica.functions()]
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         return [row for replica in self.replicas for row in replica.rows(name)]
+
+    def callees(self) -> list[str]:
+        return sorted({name for replica in self.replicas for name in replica.seen.get("calls", ())})
 
     def shapes(self) -> list[BatchShape]:
         by_name = {entry["name"]: entry for entry in self.batches()}

@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 from typing import Any
 
+from serve_ext._doctor.times import PARTS
 from serve_ext._terminal import printable
 
 _SET_BY = {
@@ -11,6 +12,16 @@ _SET_BY = {
     "code": "set in the code",
     "config": "set in the Serve config",
     "serve_ext": "sized by serve_ext",
+}
+_CAUSES = {
+    "health": "which is not healthy",
+    "errors": "whose requests fail",
+    "event_loop": "its event loop",
+    "limit": "its max_ongoing_requests",
+    "code": "its own code",
+    "downstream": "its calls to another app",
+    "batch_queue": "its wait for a batch",
+    "model": "its model",
 }
 
 
@@ -28,8 +39,19 @@ def render(report: dict[str, Any]) -> str:
                 printable(text), 100, initial_indent=first, subsequent_indent=rest
             )
         lines.append("")
+    for app in report["applications"]:
+        if found := app["bottleneck"]:
+            lines += [printable(f"Bottleneck of {app['name']}: {_bottleneck(found)}")]
+            advice = printable(found["advice"].removeprefix("None: "))
+            lines += [*textwrap.wrap(advice, 100, initial_indent="  ", subsequent_indent="  "), ""]
     lines += [printable(problem) for problem in report["problems"]]
     return "\n".join(lines or ["Serve is running, with no deployments."]).rstrip() + "\n"
+
+
+def _bottleneck(found: dict[str, Any]) -> str:
+    if not found["cause"]:
+        return "the doctor cannot tell"
+    return f"{found['deployment']}, {_CAUSES[found['cause']]}"
 
 
 def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
@@ -51,25 +73,37 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
     for each in deployment["admission"]:
         counts = "{passed_over} passed over, {refused} refused, {late} served late".format(**each)
         rows.append(("missed", f"{each['priority']} priority, {each['queue']} queue: {counts}"))
-    times = []
-    if deployment["router_wait_ms"] is not None:
-        age = _ago(deployment["router_wait_age_s"])
-        times.append(f"{deployment['router_wait_ms']:.0f} ms waiting in routers{age}")
     for batch in deployment["batches"]:
         text = f"{batch['function']}: {batch['max_batch_size']} configured"
         if batch["mean_size"] is not None:
             text += f", {batch['size_in_use']:g} in use, {batch['mean_size']:g} reached"
-            text += (age := _ago(batch["age_s"]))
-            times.append(
-                f"{batch['queue_ms']:.0f} ms waiting in the queue of {batch['function']}, "
-                f"{batch['model_ms']:.0f} ms in the model{age}"
-            )
+            text += f", {batch['model_ms']:.0f} ms a batch{_ago(batch['age_s'])}"
         if batch["isolated_errors"] or batch["extra_runs"]:
             text += "; {isolated_errors} error(s) isolated in {extra_runs} extra run(s)".format(
                 **batch
             )
         rows.append(("batch", text))
-    return [*rows, ("time", ", ".join(times) or "not measured"), ("change", deployment["advice"])]
+    if changes := deployment["changes"]:
+        rows.append(("vs stock", "; ".join(changes)))
+    if seen := deployment["requests"]:
+        rows += [("requests", _requests(seen)), ("time", _time(deployment["time_ms"], seen))]
+    else:
+        rows.append(("time", "not measured"))
+    return [*rows, ("change", deployment["advice"])]
+
+
+def _requests(seen: dict[str, Any]) -> str:
+    text = "{per_s:g} a second over {over_s:.0f} s".format(**seen) + _ago(seen["age_s"])
+    text += "; {error_rate:.1%} fail; p50 {p50_ms:.0f} ms, p99 {p99_ms:.0f} ms".format(**seen)
+    return text + (f"; latest error: {seen['latest_error']}" if seen["latest_error"] else "")
+
+
+def _time(parts: dict[str, float], seen: dict[str, Any]) -> str:
+    shown = (f"{parts[name]:.0f} ms {words}" for name, words in PARTS.items() if parts[name] >= 0.5)
+    text = f"{seen['mean_ms']:.0f} ms on average: {', '.join(shown) or 'too short to split'}"
+    if unseen := seen["unseen_share"]:
+        text += f"; for {unseen:.0%} of requests, any wait before the replica is unseen"
+    return text
 
 
 def _ago(age_s: float | None) -> str:
@@ -82,6 +116,8 @@ def _load(load: dict[str, Any]) -> str:
     text = f"{load['items_per_s']:g} items/s over {load['over_s']:.0f} s"
     if capacity := load["capacity_items_per_s"]:
         text += f"; a replica can do {capacity:g}"
+    if load["replicas_needed"] is None:
+        return f"{text}; too many fail to tell how many replicas are needed"
     return (
         f"{text}; {load['replicas_needed']} replica(s) needed at {load['target_utilization']:.0%}"
     )

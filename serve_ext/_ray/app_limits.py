@@ -7,7 +7,7 @@ from ray.serve._private.constants import DEFAULT_TARGET_ONGOING_REQUESTS
 from ray.serve.handle import DeploymentHandle
 
 from serve_ext import _log
-from serve_ext._core.settings import salvage
+from serve_ext._core.settings import salvage, unknown_functions
 from serve_ext._deploy import discovery, limits
 from serve_ext._ray import marker
 from serve_ext._ray.profile import raw, settings_of
@@ -22,6 +22,7 @@ def survey(app: Any, deployment: Any) -> dict[str, Any]:
         "calls": _callees(app, deployment),
         "sync": [] if isinstance(definition, str) else discovery.sync_handlers(definition),
         "limit": deployment.max_ongoing_requests,
+        "maps": discovery.maps_lists(definition),
     }
 
 
@@ -38,7 +39,13 @@ def node(name: str, config: Any, note: dict[str, Any]) -> limits.Node:
         sync_handlers=tuple(note["sync"]),
         on_default_target=on_default_target(config),
         options=settings_of(name, config).batching,
+        maps_lists=note.get("maps", False),
     )
+
+
+def misnamed(node: limits.Node) -> list[str]:
+    found = unknown_functions(node.options, {shape.name for shape in node.batches})
+    return [f"{node.name}: {each.message}" for each in found]
 
 
 def _plan(configs: dict[str, Any]) -> tuple[list[limits.Node], dict[str, limits.Verdict]]:
@@ -48,7 +55,7 @@ def _plan(configs: dict[str, Any]) -> tuple[list[limits.Node], dict[str, limits.
 
 
 def apply(configs: dict[str, Any], as_built: dict[str, Any] | None = None) -> list[str]:
-    """Set the limits and log what is new. Return the conflicts that must fail the deploy."""
+    """Set the limits and log what is new. Return the faults that must fail the deploy."""
     already_said = {
         each for verdict in _plan(as_built or {})[1].values() for each in verdict.remarks
     }
@@ -59,6 +66,7 @@ def apply(configs: dict[str, Any], as_built: dict[str, Any] | None = None) -> li
         if config.max_ongoing_requests != verdict.limit:
             config.max_ongoing_requests = verdict.limit
         marker.write_note(config, {**marker.read_note(config), "follows": verdict.follows})
+        refusals += misnamed(each)
         for remark in verdict.remarks:
             if remark.kind == "conflict" and each.options.on_conflict == "error":
                 refusals.append(f"serve_ext: {remark.message}")

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -21,12 +21,13 @@ from serve_ext._batching.function import BatchedFunction, Host
 from serve_ext._batching.queue import Batcher, BatchQueue
 from serve_ext._batching.tuner import LOOKAHEAD, Allowance, Tuner
 from serve_ext._batching.wrappers import Extras
+from serve_ext._core.settings import FunctionSettings
 from serve_ext._core.stats import STATS, admission_report
 from serve_ext._deploy import discovery, limits
 from serve_ext._deploy.discovery import shape_of
 from serve_ext._ray.profile import settings_of
 from serve_ext._ray.this_replica import here
-from serve_ext._ray.timeouts import backpressure
+from serve_ext._ray.timeouts import SHED, backpressure
 from serve_ext._replica.meter import Work
 
 # Where our queue is kept on Ray's holder of a function's settings. It bears the name of the
@@ -142,7 +143,7 @@ class ServeHost(Host):
             )
 
     def refusal(self, waiting: int) -> Exception:
-        return backpressure(here.profile.config, waiting)
+        return backpressure(here.profile.config, waiting, SHED)
 
     def leave_request(self) -> None:
         context._unset_request_context()
@@ -210,6 +211,8 @@ def start_locally(wrapped: Any, callee: Any, args: Any, kwargs: Any) -> None:
         if kwargs.get("local_testing_mode"):
             settings = settings_of("local", kwargs["deployment_config"])
             _adaptive_on[callee._user_code_event_loop] = settings.batching.adaptive
+            own = discovery.batch_holders(callee._deployment_def)
+            set_functions(settings.batching.functions, own)
 
 
 def let_go() -> None:
@@ -246,7 +249,10 @@ def while_settings_change(is_first: bool = False) -> Iterator[None]:
             holders.update([*own, *in_use])
     _changes.append(None)
     try:
+        # Before the user's code, for `warm_up`, and after it, as options override the code.
+        set_functions(here.profile.settings.batching.functions)
         yield
+        set_functions(here.profile.settings.batching.functions)
     finally:
         _changes.pop()
     with _log.contained("checking a replica's limit"):
@@ -254,10 +260,20 @@ def while_settings_change(is_first: bool = False) -> Iterator[None]:
             _check(holder)
 
 
+def set_functions(
+    functions: Mapping[str, FunctionSettings], among: Iterable[Any] = holders
+) -> None:
+    with _log.contained("applying batching.functions"):
+        for holder in list(among) if functions else ():
+            if settings := functions.get(shape_of(holder).name):
+                for name, value in settings.model_dump(exclude_none=True).items():
+                    setattr(holder, name, value)
+
+
 def _check(holder: Any) -> None:
     """Warn, once for each change, if the limit keeps this function's batches short."""
     holders.add(holder)
-    if not _changes and (config := here.profile.config):
+    if not (_changes or here.profile.note.get("maps")) and (config := here.profile.config):
         demand = limits.demand_of([shape_of(holder)])
         message = limits.conflict(here.name, config.max_ongoing_requests, demand)
         if message and message != _said.get(holder):
@@ -265,7 +281,7 @@ def _check(holder: Any) -> None:
         _said[holder] = message
 
 
-# What warming up, lists, the autoscaler and the doctor ask.
+# What warming up, lists, the autoscaler and the commands ask.
 
 
 def queue_here(holder: Any) -> BatchQueue | None:
@@ -285,6 +301,10 @@ def calls_to_keep_busy(holder: Any) -> int:
     if not shape.counts_requests and tuner.last_run_s is not None:
         calls = math.ceil(shape.size / max(tuner.size_of_a_call(), shape.size / limits.MOST_SIZED))
     return calls * (shape.concurrent + (LOOKAHEAD if tuner.knows_lengths else 1))
+
+
+def in_use() -> list[BatchedFunction]:
+    return [ours.batcher.function for each in list(holders) if (ours := vars(each).get(_QUEUE))]
 
 
 def work(most_calls: float) -> Iterator[Work]:

@@ -21,7 +21,7 @@ def deployments_of(app: Any) -> list[Any]:
 
 def build(wrapped: Any, app: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
-    deployments, refusals = [], []
+    deployments, refusals, misnamed = [], [], []
     with contained("marking an app"):
         deployments = deployments_of(app)
         for deployment in deployments if _activation.is_asked_for() else ():
@@ -34,8 +34,12 @@ def build(wrapped: Any, app: Any, args: Any, kwargs: Any) -> None:
     with contained("sizing an app's limits"):
         sized = _having("batching", configs)
         for deployment in (each for each in deployments if each.name in sized):
-            marker.write_note(sized[deployment.name], app_limits.survey(app, deployment))
+            config, note = sized[deployment.name], app_limits.survey(app, deployment)
+            marker.write_note(config, note)
+            misnamed += app_limits.misnamed(app_limits.node(deployment.name, config, note))
         refusals = app_limits.apply(sized)
+    if misnamed:
+        raise OptionsError(" ".join(misnamed))
     if refusals:
         raise RayServeException(" ".join(refusals))
     with contained("looking for ignored keys"):

@@ -70,6 +70,10 @@ _RECORD = _on(
     replica.record,
 )
 _UNPACK = _on(REPLICA, "Replica._unpack_proxy_args", "request_metadata", replica.unpack)
+_RESPONSES = (
+    _on(HANDLE, "DeploymentResponse.__await__", "", handlers.await_response),
+    _on(HANDLE, "DeploymentResponseGenerator.__anext__", "", handlers.read_response),
+)
 
 PROPAGATION = Extension(
     hooks=(
@@ -127,8 +131,7 @@ BATCHING_EXTENSION = Extension(
         ),
         _on(REPLICA, f"{_USER}._call_func_or_gen", "", handlers.keep_result),
         _on(HANDLE, "DeploymentHandle.remote", "", handlers.call_handle),
-        _on(HANDLE, "DeploymentResponse.__await__", "", handlers.await_response),
-        _on(HANDLE, "DeploymentResponseGenerator.__anext__", "", handlers.read_response),
+        *_RESPONSES,
         _on(BATCHING, "_LazyBatchQueueWrapper.queue", "", batching.queue),
         # Not the setters themselves: wrapping those makes the user's class unpicklable.
         _on(BATCHING, "_LazyBatchQueueWrapper.__setattr__", "", batching.change_setting),
@@ -199,6 +202,13 @@ ADMISSION = Extension(
         *_IN_REPLICAS,
         _on(REPLICA, "Replica._parse_request_timeout", "headers", replica.read_headers),
         _on(REPLICA, f"{_USER}.call_user_method", "", handlers.enforce_timeout),
+        _on(REPLICA, f"{_USER}.handle_exception", "exc", handlers.answer_error),
+        _on(
+            targets.HTTP,
+            "ASGIAppReplicaWrapper._run_asgi_lifespan_startup",
+            "",
+            handlers.start_asgi_app,
+        ),
     ),
     needs=targets.ADMISSION,
     requires=("propagation",),
@@ -217,6 +227,10 @@ AUTOSCALING = Extension(
         _on(SCALING, "_apply_autoscaling_config", "", controller.choose_policy),
         _OFFER,
         *_IN_REPLICAS,
+        _RECORD,
+        *_RESPONSES,
+        _on(HANDLE, "DeploymentResponse.result", "", handlers.block_on_response),
+        _on(HANDLE, "DeploymentResponseGenerator.__next__", "", handlers.block_on_response),
         _on(
             REPLICA,
             "ReplicaMetricsManager._add_autoscaling_metrics_point_async",

@@ -7,21 +7,27 @@ one, on another thread, so with a large batch the last of them would be read too
 import asyncio
 import copy
 import math
-from collections.abc import AsyncIterator, Callable, Generator
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from contextlib import aclosing, contextmanager, nullcontext
 from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 import wrapt
+from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.routing import Mount
 
-from serve_ext._core.request import Request, current
+from serve_ext._core.request import OUT_OF_TIME, Request, current
+from serve_ext._core.timeline import DOWNSTREAM
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
 from serve_ext._ray.bundles import codec
 from serve_ext._ray.this_replica import here
-from serve_ext._ray.timeouts import within
+from serve_ext._ray.timeouts import is_out_of_time, within
 from serve_ext._replica import permits
 from serve_ext._replica.gate import Gate
+from serve_ext._replica.traffic import spending
 
 Keeper = Callable[[Any], Any]
 # On a deployment's response.
@@ -44,6 +50,31 @@ def enforce_timeout(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if here.profile.features and (request := current.get()) and request.terms.cutoff < math.inf:
         work = partial(wrapped, *args, **kwargs)
         return asyncio.ensure_future(within(request.terms.cutoff, work))
+    return wrapped(*args, **kwargs)
+
+
+def answer_error(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Ray's HTTP response to a handler's exception."""
+    if "admission" in here.profile.features and is_out_of_time(argument(args, kwargs, 0, "exc")):
+        return PlainTextResponse(OUT_OF_TIME, HTTPStatus.REQUEST_TIMEOUT)
+    return wrapped(*args, **kwargs)
+
+
+def start_asgi_app(wrapped: Any, served: Any, args: Any, kwargs: Any) -> Any:
+    """Such an app answers for its own exceptions, unless it has a handler for them."""
+
+    async def answer(_: object, error: Exception) -> PlainTextResponse:
+        if not is_out_of_time(error):
+            raise error
+        return PlainTextResponse(OUT_OF_TIME, HTTPStatus.REQUEST_TIMEOUT)
+
+    with contained("adding a handler for budgets"):
+        apps = [served.app] if "admission" in here.profile.features else []
+        while apps:
+            if isinstance(app := apps.pop(), Starlette):
+                apps += [route.app for route in app.routes if isinstance(route, Mount)]
+                if app.exception_handlers.keys().isdisjoint((TimeoutError, OSError)):
+                    app.add_exception_handler(TimeoutError, answer)
     return wrapped(*args, **kwargs)
 
 
@@ -132,7 +163,7 @@ class _WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
         return message
 
 
-# A request gives its permit back while it waits for a deployment that this one was sized for.
+# A request waits for another deployment. If this one was sized for that, it gives its permit back.
 
 
 def call_handle(wrapped: Any, handle: Any, args: Any, kwargs: Any) -> Any:
@@ -143,21 +174,33 @@ def call_handle(wrapped: Any, handle: Any, args: Any, kwargs: Any) -> Any:
     return response
 
 
-def parked_for(response: Any) -> AbstractContextManager[None]:
-    return permits.downstream() if _IS_SIZED_FOR in vars(response) else nullcontext()
+def _is_noted(response: Any) -> bool:
+    return _IS_SIZED_FOR in vars(response) or bool((request := current.get()) and request.timeline)
+
+
+@contextmanager
+def waiting_for(response: Any) -> Iterator[None]:
+    parked = permits.downstream() if _IS_SIZED_FOR in vars(response) else nullcontext()
+    with parked, spending(DOWNSTREAM):
+        yield
 
 
 def await_response(wrapped: Any, response: Any, args: Any, kwargs: Any) -> Any:
-    def parked() -> Generator[Any, Any, Any]:
-        with permits.downstream():
+    def noted() -> Generator[Any, Any, Any]:
+        with waiting_for(response):
             return (yield from wrapped(*args, **kwargs))
 
-    return parked() if _IS_SIZED_FOR in vars(response) else wrapped(*args, **kwargs)
+    return noted() if _is_noted(response) else wrapped(*args, **kwargs)
 
 
 def read_response(wrapped: Any, response: Any, args: Any, kwargs: Any) -> Any:
-    async def parked() -> Any:
-        with permits.downstream():
+    async def noted() -> Any:
+        with waiting_for(response):
             return await wrapped(*args, **kwargs)
 
-    return parked() if _IS_SIZED_FOR in vars(response) else wrapped(*args, **kwargs)
+    return noted() if _is_noted(response) else wrapped(*args, **kwargs)
+
+
+def block_on_response(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    with spending(DOWNSTREAM):
+        return wrapped(*args, **kwargs)

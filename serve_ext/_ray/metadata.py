@@ -17,7 +17,7 @@ def request_of(metadata: Any) -> Request:
         return carried
     request = vars(metadata)[_ATTRIBUTE] = Request()
     if carried and carried[0] == protocol.TOKEN:
-        _, request.router, request.attempt, request.offered, terms = carried
+        _, request.router, request.attempt, request.offered, request.sent, terms = carried
         if terms:
             time_left_s, priority, shed, is_repeat = terms
             request.terms = Terms(_clock.now() + time_left_s, priority, shed, is_repeat=is_repeat)
@@ -33,7 +33,8 @@ def _as_sent(request: Request) -> tuple[Any, ...]:
     now, (deadline, priority, shed, _, is_repeat) = _clock.now(), request.terms
     terms = None if request.terms is NO_TERMS else (deadline - now, priority, shed, is_repeat)
     offered = request.tally.take(now) if request.tally else None
-    return tuple, ((protocol.TOKEN, request.router, request.attempt, offered, terms),)
+    sent = (now - request.since, now) if request.since else None
+    return tuple, ((protocol.TOKEN, request.router, request.attempt, offered, sent, terms),)
 
 
 copyreg.pickle(Request, _as_sent)

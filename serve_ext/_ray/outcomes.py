@@ -16,10 +16,10 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, 
 from starlette.requests import ClientDisconnect
 
 from serve_ext import _clock
-from serve_ext._core.request import OUT_OF_TIME
 from serve_ext._log import contained
 from serve_ext._ray.bundles.result import BundledResult, value_of
 from serve_ext._ray.metadata import request_of
+from serve_ext._ray.timeouts import REFUSAL, is_out_of_time
 from serve_ext._routing.ejection import CANCELLED, EXCUSED, SERVED, Outcome
 from serve_ext._transport import wire
 
@@ -31,7 +31,6 @@ _SERVER_CODES = (
     StatusCode.DATA_LOSS,
 )
 _EXCUSES = (BackPressureError, DeploymentUnavailableError, ClientDisconnect)
-_REFUSAL = b"Request dropped"
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
 # On a result that `_observed` has given another class.
@@ -50,12 +49,17 @@ def of_error(error: BaseException, meta: Any, actor_id: Any) -> Outcome:
         if cause.grpc_code not in _SERVER_CODES:
             return EXCUSED
         cause = cause.original_exception
-    is_late = isinstance(cause, TimeoutError) and cause.args == (OUT_OF_TIME,)
+    is_late = is_out_of_time(cause)
     status = getattr(cause, "status_code", None)
     if isinstance(cause, _EXCUSES) or is_late or (type(status) is int and 400 <= status < 500):
         return EXCUSED
+    return _failure(meta, brief(cause))
+
+
+def brief(error: BaseException) -> str:
+    cause = error.cause if isinstance(error, RayTaskError) else error
     text = cause.args[0] if len(cause.args) == 1 else cause.args
-    return _failure(meta, f"{type(cause).__name__}: {_brief.repr(text)}")
+    return f"{type(cause).__name__}: {_brief.repr(text)}"
 
 
 def of_value(value: Any, meta: Any) -> Outcome:
@@ -68,7 +72,7 @@ def of_value(value: Any, meta: Any) -> Outcome:
         messages = pickle.loads(value)
         if (status := messages[0].get("status", 0)) >= 400:
             body = b"".join(each.get("body", b"") for each in messages)
-            if status < 500 or _REFUSAL in body:
+            if status < 500 or REFUSAL.encode() in body:
                 return EXCUSED
             return _failure(meta, f"HTTP {status}: {_brief.repr(body.decode(errors='replace'))}")
     return SERVED

@@ -13,10 +13,11 @@ from typing import Any
 
 from serve_ext import _clock
 from serve_ext._core import protocol
-from serve_ext._core.request import NO_TERMS, Request, current, enter, with_terms
+from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, Request, current, enter, with_terms
+from serve_ext._core.timeline import CODE, REPLICA
 from serve_ext._hooks import argument
 from serve_ext._log import contained
-from serve_ext._ray import batching, controller, handlers, proxy, stand_ins
+from serve_ext._ray import batching, controller, handlers, outcomes, proxy, stand_ins
 from serve_ext._ray.bundles import receiving
 from serve_ext._ray.metadata import request_of
 from serve_ext._ray.stand_ins import logs
@@ -93,20 +94,26 @@ def start_request(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
 async def _serve(rays: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
     """The steps in a replica, in order."""
     request, was_cancelled, gate, gauge = request_of(meta), False, None, None
+    traffic, timed = here.gauge and here.gauge.traffic, None
     with contained("beginning a request"):
         # Its terms come into force, for the queues ahead and for the calls that it makes.
         _apply_terms(rays, meta, request)
         enter(request)
         request.keep = handlers.keeper(rays, meta, request) if batching.holders else None
+        if timed := traffic and traffic.begin(request, now := _clock.now()):
+            timed.timeline.move(CODE, REPLICA, now)
     try:
         # It takes a slot. Only under HAProxy does it have to wait for one.
         async with slot:
             with contained("counting a request"):
-                request.since = request.since or _clock.now()
+                now = _clock.now()
+                request.since = request.since or now
+                if timed:
+                    timed.timeline.move(REPLICA, CODE, now)
                 # It counts as load, and against the window.
                 if gauge := here.gauge:
                     gauge.hear(request)
-                    gauge.meter.begin(_clock.now())
+                    gauge.meter.begin(now)
                 if gate := here.gate:
                     gate.enter(request, meta.multiplexed_model_id)
             try:
@@ -125,6 +132,13 @@ async def _serve(rays: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                     if here.slots:
                         here.slots.ended(request, was_cancelled)
     finally:
+        if traffic:
+            with contained("timing a request"):
+                traffic.ended += 1
+                if was_cancelled and _clock.now() >= request.terms.deadline:
+                    traffic.failed, traffic.latest_error = traffic.failed + 1, OUT_OF_TIME
+                if timed:
+                    traffic.end(timed, _clock.now())
         request.terms = NO_TERMS
 
 
@@ -182,13 +196,16 @@ def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 def record(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if stand_ins.APPLY and "transport" in here.profile.features:
         logs.gather_while(lambda: True)
-    if gate := here.gate:
+    if here.profile.features:
         with contained("counting a request's failure"):
             error = argument(args, kwargs, 0, "user_exception")
             status = argument(args, kwargs, 1, "status_code")
-            request = request_of(argument(args, kwargs, 3, "request_metadata"))
-            if error is None or isinstance(error, Exception):
-                gate.ended(request, error is not None or str(status).startswith("5"))
+            has_failed = isinstance(error, Exception) or str(status).startswith("5")
+            if (gate := here.gate) and (has_failed or error is None):
+                gate.ended(request_of(argument(args, kwargs, 3, "request_metadata")), has_failed)
+            if (gauge := here.gauge) and (has_failed or (status == "408" and error is None)):
+                gauge.traffic.failed += 1
+                gauge.traffic.latest_error = outcomes.brief(error) if error else f"HTTP {status}"
     return wrapped(*args, **kwargs)
 
 

@@ -32,7 +32,7 @@ from serve_ext._ray.profile import Profile
 from serve_ext._ray.proxy import mark_session
 from serve_ext._ray.retries import Retries
 from serve_ext._ray.this_replica import here
-from serve_ext._ray.timeouts import backpressure
+from serve_ext._ray.timeouts import DISPLACED, SHED, backpressure
 from serve_ext._routing.ejection import Ejector
 from serve_ext._routing.pool import NoWaitlist, Replica, ReplicaPool
 from serve_ext._routing.prober import Prober, RoutingReport
@@ -328,8 +328,9 @@ class RequestRouterHooks:
     def keep_headroom(self, is_needed: bool) -> None:
         self._pool.keep_headroom(is_needed)
 
-    def refusal(self) -> Exception:
-        return backpressure(self._manager._deployment_config, self._manager.num_queued_requests)
+    def refusal(self, is_displaced: bool) -> Exception:
+        config, waiting = self._manager._deployment_config, self._manager.num_queued_requests
+        return backpressure(config, waiting, DISPLACED if is_displaced else SHED)
 
     def searches_changed(self, count: int) -> None:
         if self._is_ours:

@@ -102,10 +102,12 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     with contained("admitting a request to a router"):
         request = request_of(meta := argument(args, kwargs, 0, "request_meta"))
         router.count_in(request, meta)
-        if "admission" in features and (hooks := router.hooks):
-            is_full = 0 <= profile.config.max_queued_requests <= manager.num_queued_requests
-            if is_full and hooks.queue.displace_one_below(request.terms.priority):
+        if 0 <= profile.config.max_queued_requests <= manager.num_queued_requests:
+            hooks = router.hooks if "admission" in features else None
+            if hooks and hooks.queue.displace_one_below(request.terms.priority):
                 return _passing(check, manager)
+            if request.tally:
+                request.tally.dropped += 1
     return check
 
 
@@ -164,7 +166,13 @@ async def _route(
     if hooks and hooks.retries.apply_to(request):
         work = partial(hooks.retries.until_served, request, pending, attempt)
     # The budget ends all of that, and the wait for the answer too.
-    result = await _in_time(request, work)
+    try:
+        result = await _in_time(request, work)
+    except BaseException as error:
+        has_failed = isinstance(error, Exception) or _clock.now() >= request.terms.deadline
+        if request.tally and has_failed and not request.runs:
+            request.tally.dropped += 1
+        raise
     with contained("timing a request"):
         return _timed(request, result)
     return result

@@ -234,6 +234,8 @@ ADMISSION = (
     *_REQUESTS,
     *_REQUEST_ROUTERS,
     Target("ray.serve.exceptions", "BackPressureError.__init__", ("status_code", "retry_after_s")),
+    having("ray.serve.exceptions", "BackPressureError", "_message"),
+    having(HTTP, "ASGIAppReplicaWrapper", "app"),
     having(_PRIVATE, "constants", "SERVE_HTTP_REQUEST_TIMEOUT_S_HEADER"),
     Target(f"{_PRIVATE}.http_util", "parse_request_timeout_header", ("headers",)),
     having(f"{_PRIVATE}.proxy_request_response", "ASGIProxyRequest", "headers"),
@@ -298,6 +300,7 @@ AUTOSCALING = (
     ),
     having(REPLICA, "ReplicaMetricsManager", "_metrics_store start_metrics_pusher"),
     having(REPLICA, "Replica", "_metrics_manager"),
+    having(REPLICA, "UserCallableWrapper", "event_loop"),
     having(f"{_PRIVATE}.metrics_utils", "InMemoryMetricsStore", "add_metrics_point"),
 )
 
@@ -328,9 +331,17 @@ DOCTOR = (
     Target("ray._private.services", "get_ray_address_from_environment"),
     having(COMMON, "RunningReplicaInfo", "get_actor_handle is_cross_language replica_id"),
     having(COMMON, "ReplicaID", "unique_id"),
-    having(f"{_PRIVATE}.deployment_info", "DeploymentInfo", "ingress"),
     having(REPLICA, "ReplicaActor", "_replica_impl"),
     having(REPLICA, "Replica", "_metrics_manager list_outbound_deployments"),
     having(REPLICA, "ReplicaMetricsManager", "get_num_ongoing_requests"),
     having(REPLICA, "UserCallableWrapper", "user_callable"),
+)
+TUNER = (
+    Target(f"{_PRIVATE}.utils", "override_runtime_envs_except_env_vars"),
+    having("ray.serve", "context", "_get_global_client"),
+    having(
+        f"{_PRIVATE}.client",
+        "ServeControllerClient",
+        "_controller deploy_applications root_url wait_for_proxies_serving",
+    ),
 )

@@ -81,7 +81,9 @@ class ThisReplica:
             slots.on_free = self.waitlist.slot_freed
         if "autoscaling" in features and not self.gauge:
             self.gauge = LoadGauge(
-                slots.limit, lambda calls: work(calls * rays.max_ongoing_requests)
+                slots.limit,
+                lambda calls: work(calls * rays.max_ongoing_requests),
+                rays._user_callable_wrapper.event_loop,
             )
         self._configure_the_gate(slots, config)
 

@@ -5,25 +5,40 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
-from typing import Any
+from typing import Any, cast
 
 import wrapt
 from async_timeout import timeout
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, RequestCancelledError
 
 from serve_ext import _clock
 from serve_ext._core.request import OUT_OF_TIME
 
+# Ray's own refusal begins with these words too.
+REFUSAL = "Request dropped"
+SHED = (
+    "as it would not be answered in time, with {} waiting, and admission.shed is on. "
+    "Try again later, or allow it more time."
+)
+DISPLACED = "for one of a higher priority, with {} waiting and max_queued_requests reached."
 
-def backpressure(config: Any, waiting: int) -> Exception:
-    """Ray's own error, with the status that the deployment has chosen for it."""
-    error: Exception = BackPressureError(waiting, waiting)
+
+def backpressure(config: Any, waiting: int, why: str) -> Exception:
+    """Ray's own error, with the true reason and the status that the deployment has chosen."""
+    error: Any = BackPressureError(waiting, waiting)
     if config is not None:
         most, answer = config.max_queued_requests, config.backpressure_config
         most = waiting if most == -1 else min(most, waiting)
         error = BackPressureError(waiting, most, answer.status_code, answer.retry_after_s)
-    return error
+    error._message = f"{REFUSAL} {why.format(waiting)}"
+    return cast(Exception, error)
+
+
+def is_out_of_time(error: BaseException) -> bool:
+    """Whether a budget raised it, here or downstream. An app's own timeouts are its own."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return isinstance(cause, TimeoutError) and cause.args == (OUT_OF_TIME,)
 
 
 async def within(cutoff: float, work: Callable[[], Awaitable[Any]]) -> Any:

@@ -11,9 +11,11 @@ from serve_ext._core.request import Request
 from serve_ext._core.stats import STATS
 from serve_ext._log import contained
 from serve_ext._replica.load import METRIC, SPAN, Sample, load_of, total
+from serve_ext._replica.traffic import Heartbeat, Traffic
 
 _TICK_S = 1.0
 _TICKS_FOR_THE_DOCTOR = 10
+_NO_NEWS = 0, 0.0, 0, 0
 
 
 class Work(NamedTuple):
@@ -101,9 +103,15 @@ class Meter:
 class LoadGauge:
     """Samples a meter every second."""
 
-    def __init__(self, limit: Callable[[], int], work: Callable[[float], Iterable[Work]]) -> None:
+    def __init__(
+        self,
+        limit: Callable[[], int],
+        work: Callable[[float], Iterable[Work]],
+        users_loop: asyncio.AbstractEventLoop,
+    ) -> None:
         """`work` is told how many calls of batched functions a request makes."""
         self.meter = Meter(limit(), _clock.now())
+        self.traffic = Traffic(Heartbeat(users_loop, self._is_busy))
         self.is_reported = False
         self._limit, self._work = limit, work
         self._recent: deque[tuple[float, Sample]] = deque(maxlen=_TICKS_FOR_THE_DOCTOR)
@@ -116,12 +124,14 @@ class LoadGauge:
 
     def close(self) -> None:
         self._timer.cancel()
-        self._watch.read = None
+        self._watch.read = self.traffic.watch.read = None
 
     def hear(self, request: Request) -> None:
         """Count what its router has told of, once. One without the plugin tells nothing."""
-        self.meter.offer(*request.offered or (1, 0.0))
-        request.offered = 0, 0.0, 0
+        if (told := request.offered or (1, 0.0, 0, 0)) is not _NO_NEWS:
+            self.meter.offer(*told[:3])
+            self.traffic.dropped += told[3]
+            request.offered = _NO_NEWS
 
     def report(self) -> dict[str, float]:
         """All that has been measured since the last report."""
@@ -134,7 +144,12 @@ class LoadGauge:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(_TICK_S, self._tick)
         with contained("measuring a replica's load"):
+            self.traffic.tick()
             self._sample()
+
+    def _is_busy(self) -> bool:
+        meter = self.meter
+        return bool(meter.ongoing) or _clock.now() - (meter.last_busy_at or 0) < _TICK_S
 
     def _sample(self) -> None:
         meter, now = self.meter, _clock.now()

@@ -14,6 +14,8 @@ from contextvars import Context
 from typing import Any, Literal, Protocol
 
 from serve_ext._core.request import Request, current
+from serve_ext._core.timeline import REPLICA
+from serve_ext._replica.traffic import spending
 
 _State = Literal["working", "parked", "waiting for its tasks"]
 
@@ -258,7 +260,8 @@ class Permits:
                 self._watchdog = self._loop.call_later(_DEADLOCK_S, self._watch, context=Context())
         # A future of its own, as the cancellation of one task must not reach the request's others.
         place.sleepers.append(woken := self._loop.create_future())
-        await woken
+        with spending(REPLICA):
+            await woken
 
     def _take(self, place: Place) -> None:
         self._note_move()

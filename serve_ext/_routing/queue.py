@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, Protocol
 
 from serve_ext import _clock
@@ -38,7 +39,7 @@ class Finder(Protocol):
 
     def keep_headroom(self, is_needed: bool) -> None: ...
 
-    def refusal(self) -> Exception: ...
+    def refusal(self, is_displaced: bool) -> Exception: ...
 
     def searches_changed(self, count: int) -> None: ...
 
@@ -85,7 +86,7 @@ class RouterQueue:
         last = self.waiting.least_urgent()
         if last is None or last.terms.priority <= priority:
             return False
-        self.waiting.refuse(last)
+        self.waiting.refuse(last, partial(self._refuse, is_displaced=True))
         return True
 
     def evict(self, request: Request, error: BaseException) -> None:
@@ -196,8 +197,8 @@ class RouterQueue:
         self._stop_searching_for(request)
         self._changed(request.group)
 
-    def _refuse(self, request: Request) -> None:
-        self._end(request, self._finder.refusal())
+    def _refuse(self, request: Request, is_displaced: bool = False) -> None:
+        self._end(request, self._finder.refusal(is_displaced))
 
     def _end(self, request: Request, error: BaseException) -> None:
         if not request.future.done():

@@ -407,3 +407,34 @@ def test_dispatch_and_broadcast_keep_the_budget_and_count_once(cluster, gates, w
     with serve_ext.request(timeout_s=1), pytest.raises(TimeoutError):
         asyncio.run(call("__call__", "slow"))
     gates.wait_for("cancelled-slow")
+
+
+def test_a_budget_that_runs_out_in_a_route_gives_408_and_the_apps_own_timeout_500(cluster):
+    api = FastAPI()
+
+    class Waits:
+        @serve.batch(max_batch_size=1)
+        async def predict(self, _):
+            await asyncio.sleep(5)
+
+        async def wait(self, is_own):
+            if is_own:
+                raise TimeoutError("the database")
+            with serve_ext.request(timeout_s=0.1):
+                await self.predict(0)
+
+    @serve.ingress(api)
+    class Routed(Waits):
+        @api.post("/")
+        async def route(self, request: Request):
+            await self.wait(await request.json())
+
+    class Plain(Waits):
+        async def __call__(self, request):
+            await self.wait(await request.json())
+
+    for kind in Routed, Plain:
+        serve.run(serve.deployment(kind, **QUICK_EXIT).bind())
+        late, own = (requests.post(cluster.url, json=each, timeout=60) for each in (False, True))
+        assert (late.status_code, own.status_code) == (408, 500)
+        assert "budget ran out" in late.text

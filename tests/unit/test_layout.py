@@ -25,6 +25,7 @@ TARGETS = {
     *targets.LISTS,
     *targets.BUILDER,
     *targets.DOCTOR,
+    *targets.TUNER,
 }
 # Python's own, and arguments of Ray's models that the checker only offers.
 NOT_RAYS = {

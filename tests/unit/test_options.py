@@ -7,7 +7,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import RequestRouter
 
 import serve_ext
-from serve_ext._core.settings import DeadlineSettings, Settings
+from serve_ext._core.settings import DeadlineSettings, Settings, salvage
 from serve_ext._ray.profile import settings_of
 
 
@@ -141,3 +141,64 @@ def test_stacked_options_are_judged_together(order):
     alone = serve_ext.options(deadline={"max_s": 0.05})(deployment())
     with pytest.raises(ValueError, match="Raise max_s or lower initial_s"):
         build_app(alone.bind(), name="a")
+
+
+def with_functions(**functions):
+    class Model:
+        @serve.batch(max_batch_size=8)
+        async def __call__(self, items):
+            return [len(items)] * len(items)
+
+    return serve_ext.options(batching={"functions": functions})(serve.deployment(Model))
+
+
+def test_a_functions_size_is_set_by_name_and_the_limit_follows():
+    model = with_functions(__call__={"max_batch_size": 20})
+    model = serve_ext.options(batching={"functions": {"__call__": {"batch_wait_timeout_s": 9}}})(
+        model
+    )
+    (built,) = build_app(model.bind(), name="a").deployments
+    assert built.max_ongoing_requests == 40
+    handle = serve.run(model.bind(), _local_testing_mode=True)
+    assert {each.result() for each in [handle.remote(n) for n in range(20)]} == {20}
+
+
+@pytest.mark.parametrize(
+    ("functions", "says"),
+    [
+        ({"embed": {}}, "'embed', which is no batched function .* Use one of: __call__"),
+        ({"f": 4}, r"functions\.f is 4\. Use a mapping with: max_batch_size"),
+        ({"f": {"max_batch_size": 0}}, r"f\.max_batch_size is 0\. Use a whole number"),
+        ({"f": {"batch_wait_timeout_s": "1"}}, "Use a number of seconds"),
+        ({"f": {"max_batchsize": 1}}, "Did you mean 'max_batch_size'"),
+    ],
+)
+def test_bad_functions_are_named(functions, says):
+    with pytest.raises(serve_ext.OptionsError, match=says):
+        build_app(with_functions(**functions).bind(), name="a")
+
+
+def test_one_bad_setting_of_a_function_leaves_the_others_in_force():
+    functions = {
+        "f": {"max_batch_size": 4, "later": 1},
+        "g": {"max_batch_size": "x"},
+        3: {},
+        "h": 1,
+    }
+    options, problems = salvage({"batching": {"functions": functions}})
+    kept = options.model_dump(exclude_unset=True)["batching"]["functions"]
+    assert (kept, len(problems)) == ({"f": {"max_batch_size": 4}, "g": {}}, 4)
+
+
+def test_a_low_limit_is_no_conflict_for_a_deployment_that_maps_lists(said):
+    @serve_ext.options(batching={"on_conflict": "error"})
+    @serve.deployment(max_ongoing_requests=2)
+    class Model:
+        @serve.batch(max_batch_size=32)
+        async def embed(self, items): ...
+
+        async def __call__(self, items):
+            return await serve_ext.map(self.embed, items)
+
+    (built,) = build_app(Model.bind(), name="a").deployments
+    assert (built.max_ongoing_requests, said) == (2, [])

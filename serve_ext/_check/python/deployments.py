@@ -4,27 +4,19 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from serve_ext._check.python.keys import Keys, known_as, offset_of, schema_with, section_of
+from serve_ext._check.python.batches import BatchFinder
+from serve_ext._check.python.keys import Keys, known_as, offset_of, section_of
 from serve_ext._check.python.model import App, Deployment, Made, Module, Spot
 from serve_ext._check.python.names import UNKNOWN, Definition, Names
 from serve_ext._check.source import Source
 from serve_ext._core.settings import KEY
-from serve_ext._deploy.limits import BatchShape
-
-_BATCH_SETTINGS = (
-    "max_batch_size",
-    "batch_wait_timeout_s",
-    "max_concurrent_batches",
-    "batch_size_fn",
-)
-_SETTERS = ("set_max_batch_size", "set_max_concurrent_batches")
 
 
 def understand(
     source: Source, names: Names, imported: Callable[[str], Made], module: Module
 ) -> None:
     """Fill in what the module makes, and what is wrong with each of its calls by itself."""
-    maker, keys = Maker(source, names, imported), Keys(source, names)
+    maker, keys = Maker(source, names, imported, not module.imports), Keys(source, names)
     outermost: dict[Spot, Deployment] = {}
     varied = set()
     for node in names.nodes:
@@ -47,12 +39,14 @@ def understand(
 class Maker:
     """Works out what the expressions of one module make."""
 
-    def __init__(self, source: Source, names: Names, imported: Callable[[str], Made]) -> None:
+    def __init__(
+        self, source: Source, names: Names, imported: Callable[[str], Made], stands_alone: bool
+    ) -> None:
         self._source = source
         self._names = names
         self._imported = imported
         self._made: dict[ast.AST, Made] = {}
-        self._sizes_change = any(getattr(node, "attr", None) in _SETTERS for node in names.nodes)
+        self._batches = BatchFinder(names, self._spot, stands_alone)
 
     def made_by(self, node: ast.AST) -> Made:
         node = self._names.follow(node)
@@ -104,7 +98,7 @@ class Maker:
         name = known_as(self._names, call.func if call else decorator)
         if name == "serve.deployment":
             own_name = inner.name if isinstance(inner, Definition) else UNKNOWN
-            plain = Deployment(self._spot(inner), {"name": own_name}, {}, self._batches(inner))
+            plain = Deployment(self._spot(inner), {"name": own_name}, {}, self._batches.of(inner))
             return self._set(plain, call) if call else plain
         if name == "serve_ext.options" and call and isinstance(made, Deployment):
             ours, given = made.our_options(), self._names.keywords(call)
@@ -143,40 +137,6 @@ class Maker:
             else:
                 is_whole &= not self._names.is_dict(node)
         return App(deployment, tuple(callees), is_whole)
-
-    def _batches(self, definition: ast.AST) -> tuple[tuple[BatchShape, Spot], ...]:
-        if self._sizes_change or not isinstance(definition, Definition):
-            return ()
-        members = definition.body if isinstance(definition, ast.ClassDef) else [definition]
-        shapes = (
-            self._shape(member.name, self._names.follow(decorator))
-            for member in members
-            if isinstance(member, Definition)
-            for decorator in member.decorator_list
-        )
-        return tuple(filter(None, shapes))
-
-    def _shape(self, function: str, decorator: ast.AST) -> tuple[BatchShape, Spot] | None:
-        call = decorator if isinstance(decorator, ast.Call) else None
-        name = known_as(self._names, call.func if call else decorator)
-        if name not in ("serve.batch", "serve_ext.batch"):
-            return None
-        values = dict(schema_with(name).sections["batch"].defaults)
-        values |= self._names.keywords(call) if call else {}
-        size, _, concurrent, size_fn = map(values.get, _BATCH_SETTINGS)
-        if (sizes := values.get("sizes")) is not None:
-            is_known = isinstance(sizes, list | tuple) and {*map(type, sizes)} == {int}
-            size = max(sizes) if is_known else UNKNOWN
-        elif size is None:
-            size = schema_with("serve.batch").sections["batch"].defaults["max_batch_size"]
-        if UNKNOWN in values or (call and call.args) or not type(size) is type(concurrent) is int:
-            return None
-        where = (
-            next((k for k in call.keywords if k.arg in ("sizes", "max_batch_size")), call)
-            if call
-            else decorator
-        )
-        return BatchShape(function, size, concurrent, size_fn is None), self._spot(where)
 
     def _spot(self, node: ast.AST) -> Spot:
         return Spot(self._source, offset_of(self._source, node))

@@ -5,18 +5,20 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from serve_ext._check.python.model import App, Deployment, Spot
+from serve_ext._check.python.model import App, Deployment, Shapes, Spot
 from serve_ext._check.python.names import UNKNOWN
 from serve_ext._check.source import Source
 from serve_ext._check.tree import Node
 from serve_ext._core.finding import Finding
-from serve_ext._core.settings import KEY, Settings, salvage
+from serve_ext._core.settings import KEY, Settings, salvage, unknown_functions
 from serve_ext._deploy import limits, scaling
 from serve_ext._ray import schema as ray_schema
 
 _LIMIT, _SCALING = "max_ongoing_requests", "autoscaling_config"
 # So many that nothing is found wanting.
 _PLENTY = 10**9
+# The settings that a finding of each code is about.
+_BLAMED = {"invalid-option": (KEY, _SCALING), "target-above-limit": (_SCALING, _LIMIT)}
 
 
 def judge(
@@ -35,26 +37,37 @@ def judge(
     nodes = [_node(labels[a], deployments[a], [labels[b] for b in a.callees]) for a in apps]
     verdicts = limits.plan(nodes, may_resize=has_plugin)
     for deployment, node in zip(deployments.values(), nodes, strict=True):
-        batch = max(deployment.batches, key=lambda each: each[0].size, default=None)
-        at_limit = deployment.spots.get(_LIMIT) or (batch[1] if batch else deployment.origin)
-        at_scaling = deployment.spots.get(_SCALING, deployment.spots.get("num_replicas", at_limit))
         for remark in verdicts[node.name].remarks:
-            if remark.kind == "conflict" and has_plugin and node.options.on_conflict == "error":
-                yield (
-                    at_limit,
-                    Finding("invalid-value", f"{remark.message} Until then the deploy fails."),
-                )
+            is_strict = has_plugin and node.options.on_conflict == "error"
+            if remark.kind == "conflict" and is_strict and not deployment.batches.is_resized:
+                message = f"{remark.message} Until then the deploy fails."
+                yield _where(deployment, _LIMIT, KEY), Finding("invalid-value", message)
             elif remark.kind in ("conflict", "capped"):
-                yield at_limit, Finding("batch-above-limit", remark.message)
+                keys = (_LIMIT, KEY) if node.options.functions else (_LIMIT,)
+                yield _where(deployment, *keys), Finding("batch-above-limit", remark.message)
             elif remark.kind == "autoscaling":
-                yield at_scaling, Finding("default-target", remark.message)
-        for finding in _of_scaling(deployment, is_final=config is not None):
-            yield (
-                deployment.spots.get(KEY, at_scaling)
-                if finding.code == "invalid-option"
-                else at_scaling,
-                finding,
-            )
+                finding = Finding("default-target", remark.message)
+                yield _where(deployment, _SCALING, "num_replicas"), finding
+        findings = list(_of_scaling(deployment, is_final=config is not None))
+        if (names := deployment.batches.names) is not None:
+            findings += unknown_functions(node.options, names)
+        for finding in findings:
+            keys = _BLAMED.get(finding.code, (_SCALING, "num_replicas"))
+            yield _where(deployment, *keys), finding
+
+
+def _where(deployment: Deployment, *keys: str) -> Spot:
+    """The first of these settings that YAML has written, as it has the last word, or else any."""
+    spots = [deployment.spots[key] for key in keys if key in deployment.spots]
+    spots.sort(key=lambda spot: spot.source.name.lower().endswith(".py"))
+    largest = max(_shapes(deployment), key=lambda each: each[0].size, default=None)
+    usual = deployment.spots.get(_LIMIT) or (largest[1] if largest else deployment.origin)
+    return spots[0] if spots else usual
+
+
+def _shapes(deployment: Deployment) -> Shapes:
+    is_reconfigured = _setting(deployment, "user_config") is not None
+    return deployment.batches.reconfigured if is_reconfigured else deployment.batches.shapes
 
 
 def _callees_first(app: App) -> Iterable[App]:
@@ -77,6 +90,9 @@ def _lay_over(
         entries = (entry.entries or {}).items()
         settings = {key: _known(value) for key, (_, value) in entries if key != "name"}
         spots = {key: Spot(source, key_node.offset) for key, (key_node, _) in entries}
+        kwargs = entry.get("request_router_config", "request_router_kwargs")
+        if ours := kwargs and (kwargs.entries or {}).get(KEY):
+            spots[KEY] = Spot(source, ours[0].offset)
         # Ray numbers the deployments that share a name.
         stem = re.sub(r"_\d+$", "", name.text)
         is_numbered = names.count(stem) > 1
@@ -85,6 +101,9 @@ def _lay_over(
             if own_name is UNKNOWN or (is_numbered and own_name == stem):
                 deployments[app] = deployment.with_settings(dict.fromkeys(settings, UNKNOWN), spots)
             elif own_name == name.text:
+                count = settings.get("num_replicas")
+                if type(count) is int and _SCALING not in settings and _autoscales(deployment):
+                    yield spots["num_replicas"], scaling.ignored_replicas(count)
                 deployments[app] = deployment.with_settings(settings, spots)
         if is_whole and name.text not in names and not is_numbered:
             message = (
@@ -104,6 +123,11 @@ def _setting(deployment: Deployment, key: str, default: Any = None) -> Any:
     return deployment.settings.get(key, deployment.settings.get(UNKNOWN, default))
 
 
+def _autoscales(deployment: Deployment) -> bool:
+    is_auto = _setting(deployment, "num_replicas") == "auto"
+    return is_auto or isinstance(_setting(deployment, _SCALING), dict)
+
+
 def _options_of(deployment: Deployment) -> Settings:
     return salvage(deployment.our_options())[0]
 
@@ -120,11 +144,12 @@ def _node(name: str, deployment: Deployment, calls: list[str]) -> limits.Node:
         name,
         limit=default if limit is None else limit if type(limit) is int else _PLENTY,
         limit_set_by_user=limit is not None,
-        batches=tuple(shape for shape, _ in deployment.batches),
+        batches=tuple(shape for shape, _ in _shapes(deployment)),
         calls=tuple(calls),
         max_replicas=count if type(count) is int and count > 0 and not autoscaling else _PLENTY,
         on_default_target=is_untouched and isinstance(ours, dict) and "autoscaling" not in ours,
         options=_options_of(deployment).batching,
+        maps_lists=deployment.batches.maps_lists,
     )
 
 

@@ -17,6 +17,21 @@ class Spot(NamedTuple):
     offset: int
 
 
+Shapes = tuple[tuple[BatchShape, Spot], ...]
+
+
+class Batches(NamedTuple):
+    """What is known of a deployment's batched functions."""
+
+    shapes: Shapes = ()
+    # As they are once `reconfigure` has run, which it does only if there is a `user_config`.
+    reconfigured: Shapes = ()
+    is_resized: bool = False
+    maps_lists: bool = False
+    # None if it may have one that the file does not show.
+    names: frozenset[str] | None = None
+
+
 @dataclass(frozen=True)
 class Deployment:
     """One deployment. Its settings have the key UNKNOWN if any other may be set as well."""
@@ -25,7 +40,7 @@ class Deployment:
     origin: Spot
     settings: dict[Any, Any]
     spots: dict[str, Spot] = field(default_factory=dict)
-    batches: tuple[tuple[BatchShape, Spot], ...] = ()
+    batches: Batches = field(default_factory=Batches)
 
     def _replaced(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
         earlier = (

@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import decode_source
 from pathlib import Path
 
-from serve_ext._check.python.model import App, Made, Module
+from serve_ext._check.python.model import App, Deployment, Made, Module
 from serve_ext._check.python.names import Names
 from serve_ext._check.source import MAX_BYTES, Source, too_large, unreadable
 from serve_ext._check.tree import Node
@@ -54,6 +54,13 @@ class Project:
         module, name = self._find(dotted.replace(":", "."), roots)
         if not module:
             return [], []
+        if path and isinstance(module.made.get(name), Deployment):
+            message = (
+                f"{dotted:.80} is a deployment and not an application, so the deploy fails. "
+                f"Write app = {name:.80}.bind() in the code, and name that."
+            )
+            found = source.located(Finding("invalid-value", message, offset=path.offset))
+            return module.with_its_imports(), [found] if found else []
         if not isinstance(app := module.made.get(name), App):
             return module.with_its_imports(), []
         self._configured.add(app)

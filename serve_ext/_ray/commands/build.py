@@ -40,12 +40,7 @@ def main(app_dir: str, result_path: str) -> None:
     variables = (application.get("runtime_env") or {}).get("env_vars") or {}
     os.environ.update({name: str(value) for name, value in variables.items()})
 
-    # Our hooks stay, to see what Ray drops. The entry comes back only if the app imports us.
-    package = sys.modules.pop("serve_ext")
-    builder = import_attr(application["import_path"])
-    bound = call_user_app_builder_with_args_if_necessary(builder, application.get("args") or {})
-    has_plugin = "serve_ext" in sys.modules and "batching" in _activation.active
-    sys.modules["serve_ext"] = package
+    bound, has_plugin = load(application)
     _activation.deactivate()
 
     app = build_app(bound, name="check")
@@ -56,6 +51,18 @@ def main(app_dir: str, result_path: str) -> None:
         for name, finding in _judge(app, deployments, application, has_plugin)
     ]
     Path(result_path).write_text(json.dumps(results))
+
+
+def load(application: dict[str, Any]) -> tuple[Any, bool]:
+    """The bound app that a config's application names, and whether it imports the plugin."""
+    # Our hooks stay, to see what Ray drops. The entry comes back only if the app imports us.
+    package = sys.modules.pop("serve_ext")
+    try:
+        builder = import_attr(application["import_path"])
+        bound = call_user_app_builder_with_args_if_necessary(builder, application.get("args") or {})
+        return bound, "serve_ext" in sys.modules and "batching" in _activation.active
+    finally:
+        sys.modules["serve_ext"] = package
 
 
 def _judge(
@@ -89,6 +96,8 @@ def _judge(
                 )
             elif remark.kind in _CODES:
                 yield name, Finding(_CODES[remark.kind], remark.message)
+        for message in app_limits.misnamed(by_name[name]):
+            yield name, Finding("invalid-option", message)
         if autoscaling := configs[name].autoscaling_config:
             for finding in scaling.doubts(dict(autoscaling), verdict.limit):
                 yield name, finding
@@ -105,6 +114,9 @@ def _judge(
 def _merge(name: str, config: Any, overrides: dict[str, Any]) -> Iterator[tuple[str, Finding]]:
     """Each setting in YAML replaces the code's whole."""
     values = {key: overrides[key] for key in _MERGED if key in overrides}
+    count = values.get("num_replicas")
+    if type(count) is int and config.autoscaling_config and "autoscaling_config" not in values:
+        yield name, scaling.ignored_replicas(count)
     # Values that Ray refuses have been reported from the text, and leave the code's in place.
     with suppress(ValueError, TypeError):
         if values.get("num_replicas") == "auto":

@@ -1,4 +1,4 @@
-"""Finds the cluster that the doctor is to look at, and joins it within a bounded time."""
+"""Finds the cluster that a command is to work on, and joins it within a bounded time."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ import ray
 from ray._private.services import get_ray_address_from_environment
 from ray.job_config import JobConfig
 
-from serve_ext._doctor.facts import Unreachable
+from serve_ext._terminal import CannotRun
 
 T = TypeVar("T")
 
@@ -33,12 +33,12 @@ def find(given: str | None, timeout_s: float) -> str:
     os.environ.pop("RAY_API_SERVER_ADDRESS", None)
     address = given or from_environment or "auto"
     if address == "local":
-        raise Unreachable(f"The address 'local' would start a new cluster. {_HINT}")
+        raise CannotRun(f"The address 'local' would start a new cluster. {_HINT}")
     try:
         # As `ray status` does.
         address = str(get_ray_address_from_environment(address, None))
     except ConnectionError:
-        raise Unreachable(f"No Ray cluster is running on this machine. {_HINT}") from None
+        raise CannotRun(f"No Ray cluster is running on this machine. {_HINT}") from None
     try:
         parts = urlsplit(address if is_url(address) else f"//{address}")
         if parts.scheme not in ("", "ray", *_DEFAULT_PORTS):
@@ -50,7 +50,7 @@ def find(given: str | None, timeout_s: float) -> str:
         if parts.scheme not in _DEFAULT_PORTS:
             socket.create_connection((parts.hostname, port), timeout_s).close()
     except (OSError, ValueError) as error:
-        raise Unreachable(f"No Ray cluster answers at {address}: {error}. {_HINT}") from None
+        raise CannotRun(f"No Ray cluster answers at {address}: {error}. {_HINT}") from None
     return address
 
 
@@ -73,22 +73,22 @@ def reach(address: str, action: Callable[[], T], within_s: float) -> T:
         with redirect_stdout(None):
             return outcome.result(within_s)
     except TimeoutError:
-        raise Unreachable(
+        raise CannotRun(
             f"{address} did not answer as a Ray cluster within {within_s:g} s. {_HINT}"
         ) from None
     except Exception as error:
         why = textwrap.shorten(str(error), _LONGEST_CAUSE).rstrip(".")
-        raise Unreachable(
+        raise CannotRun(
             f"Could not reach the cluster at {address}: {why}. Check the address. {_TOKEN_HINT}"
         ) from None
 
 
 @contextmanager
-def joined(address: str, timeout_s: float) -> Iterator[None]:
+def joined(address: str, timeout_s: float, has_java_path: bool = True) -> Iterator[None]:
     def join() -> None:
         # A job that uses Java leaves no actor classes in the cluster. Only a job with a search
         # path looks for them in its own installation too.
-        job = JobConfig(code_search_path=[os.path.dirname(__file__)])
+        job = JobConfig(code_search_path=[os.path.dirname(__file__)] * has_java_path)
         ray.init(address=address, job_config=job, logging_level=logging.ERROR, log_to_driver=False)
 
     reach(address, join, JOIN_S + timeout_s)

@@ -8,12 +8,14 @@ from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.generated import serve_pb2
 
 from serve_ext._core.protocol import TOKEN
-from serve_ext._doctor.facts import Application, Cluster, Deployment, Process, Unreachable
+from serve_ext._core.settings import DEFAULTS, salvage
+from serve_ext._doctor.facts import Application, Cluster, Deployment, Process
 from serve_ext._hooks import Mismatch
-from serve_ext._ray import app_limits, marker, targets
+from serve_ext._ray import app_limits, marker, profile, targets
 from serve_ext._ray.commands import inside
 from serve_ext._ray.commands.connection import joined
 from serve_ext._ray.controller import target_of
+from serve_ext._terminal import CannotRun
 
 
 def gather(address: str, timeout_s: float) -> Cluster:
@@ -21,57 +23,62 @@ def gather(address: str, timeout_s: float) -> Cluster:
         for target in targets.DOCTOR:
             target.resolve()
     except Mismatch as error:
-        raise Unreachable(
+        raise CannotRun(
             f"The doctor cannot read Ray {ray.__version__}: it {error}. Upgrade serve_ext."
         ) from None
     with joined(address, timeout_s):
-        try:
-            controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
-        except ValueError:
-            raise Unreachable("Ray is up, but Serve is not. Deploy an app first.") from None
-        questions = [
-            controller.list_deployments_internal.remote(),
-            controller._all_running_replicas.remote(),
-            controller.get_proxies.remote(),
-            controller.get_app_configs.remote(),
-            controller.list_serve_statuses.remote(),
-        ]
-        try:
-            infos, replicas, proxies, app_configs, statuses = ray.get(questions, timeout=timeout_s)
-        except ray.exceptions.RayError as error:
-            raise Unreachable(
-                f"Serve's controller gave no answer within {timeout_s:g} s "
-                f"({type(error).__name__}). Read its log, or try again with a longer --timeout."
-            ) from None
+        return look(timeout_s)
 
-        actors = {"controller": controller}
-        actors |= {f"proxy on node {node[:8]}": proxy for node, proxy in proxies.items()}
-        names = {
-            key: [f"replica {r.replica_id.unique_id}" for r in replicas.get(key, ())]
-            for key in infos
-        }
-        in_java = []
-        for key in infos:
-            for name, running in zip(names[key], replicas.get(key, ()), strict=True):
-                if running.is_cross_language:
-                    in_java.append(name)
-                    continue
-                actors[name] = None
-                with suppress(ValueError):  # It has died since.
-                    actors[name] = running.get_actor_handle()
-        processes = _look_inside(actors, timeout_s)
-        processes |= {name: Process(name) for name in in_java}
-        return Cluster(
-            controller=processes["controller"],
-            proxies=[process for name, process in processes.items() if name.startswith("proxy")],
-            deployments=[
-                _deployment(
-                    key, info, app_configs.get(key.app_name), [processes[n] for n in names[key]]
-                )
-                for key, (info, _) in infos.items()
-            ],
-            applications=list(map(_application, statuses)),
-        )
+
+def look(timeout_s: float, only: str | None = None) -> Cluster:
+    """At the cluster that this process has joined, or at `only` one of its apps."""
+    try:
+        controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+    except ValueError:
+        raise CannotRun("Ray is up, but Serve is not. Deploy an app first.") from None
+    questions = [
+        controller.list_deployments_internal.remote(),
+        controller._all_running_replicas.remote(),
+        controller.get_proxies.remote(),
+        controller.get_app_configs.remote(),
+        controller.list_serve_statuses.remote(),
+    ]
+    try:
+        infos, replicas, proxies, app_configs, statuses = ray.get(questions, timeout=timeout_s)
+    except ray.exceptions.RayError as error:
+        raise CannotRun(
+            f"Serve's controller gave no answer within {timeout_s:g} s "
+            f"({type(error).__name__}). Read its log, or try again with a longer --timeout."
+        ) from None
+
+    infos = {key: each for key, each in infos.items() if only in (None, key.app_name)}
+    actors = {"controller": controller}
+    actors |= {f"proxy on node {node[:8]}": proxy for node, proxy in proxies.items()}
+    names = {
+        key: [f"replica {r.replica_id.unique_id}" for r in replicas.get(key, ())] for key in infos
+    }
+    in_java = []
+    for key in infos:
+        for name, running in zip(names[key], replicas.get(key, ()), strict=True):
+            if running.is_cross_language:
+                in_java.append(name)
+                continue
+            actors[name] = None
+            with suppress(ValueError):  # It has died since.
+                actors[name] = running.get_actor_handle()
+    processes = _look_inside(actors, timeout_s)
+    processes |= {name: Process(name) for name in in_java}
+    return Cluster(
+        controller=processes["controller"],
+        proxies=[process for name, process in processes.items() if name.startswith("proxy")],
+        deployments=[
+            _deployment(
+                key, info, route, app_configs.get(key.app_name), [processes[n] for n in names[key]]
+            )
+            for key, (info, route) in infos.items()
+        ],
+        applications=[app for app in map(_application, statuses) if only in (None, app.name)],
+    )
 
 
 def _application(serialized: bytes) -> Application:
@@ -84,10 +91,13 @@ def _application(serialized: bytes) -> Application:
     return Application(overview.name, status.removeprefix("APPLICATION_STATUS_"), " ".join(ends))
 
 
-def _deployment(key: Any, info: Any, app_config: Any, replicas: list[Process]) -> Deployment:
+def _deployment(
+    key: Any, info: Any, route: str | None, app_config: Any, replicas: list[Process]
+) -> Deployment:
     config = info.deployment_config
     limit = config.max_ongoing_requests
-    differs_from_code = marker.read_note(config).get("limit", limit) != limit
+    note = marker.read_note(config)
+    differs_from_code = note.get("limit", limit) != limit
     if marker.has_users_limit(config):
         # The latest Serve config may have failed to deploy, so it counts only if it agrees.
         is_in_config = any(
@@ -101,13 +111,16 @@ def _deployment(key: Any, info: Any, app_config: Any, replicas: list[Process]) -
         application=key.app_name,
         name=key.name,
         imported=marker.is_marked(config),
-        is_ingress=info.ingress,
+        has_route=route is not None,
         limit=limit,
         limit_set_by=set_by,
         on_default_target=app_limits.on_default_target(config),
         replicas=replicas,
         is_python=config.needs_pickle(),
         target_utilization=target_of(key.name, config),
+        limit_in_code=note.get("limit"),
+        maps_lists=note.get("maps", False),
+        settings=salvage(profile.raw(config))[0] if config.needs_pickle() else DEFAULTS,
     )
 
 

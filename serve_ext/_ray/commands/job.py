@@ -8,9 +8,8 @@ from typing import Any
 from ray.job_submission import JobSubmissionClient
 
 from serve_ext._core.protocol import TOKEN
-from serve_ext._doctor.facts import Unreachable
 from serve_ext._ray.commands.connection import JOIN_S, reach
-from serve_ext._terminal import INCOMPLETE
+from serve_ext._terminal import INCOMPLETE, CannotRun
 
 _START_S = 30.0
 _POLL_S = 0.25
@@ -25,15 +24,15 @@ def report(address: str, timeout_s: float) -> dict[str, Any]:
     within_s = _START_S + JOIN_S + _WAITS * timeout_s
     exit_code, output = reach(address, lambda: _run(client, timeout_s), within_s)
     if not (start := _REPORT.search(output)):
-        raise Unreachable(
+        raise CannotRun(
             f"The doctor could not run on the head of {address}: {_cause(output):.300}. "
             "Install serve_ext there, with serve-ext on its PATH."
         )
     result: dict[str, Any] = json.JSONDecoder().raw_decode(output, start.start())[0]
     if exit_code == INCOMPLETE:
-        raise Unreachable(" ".join(result["problems"]))
+        raise CannotRun(" ".join(result["problems"]))
     if result.get("release") != TOKEN:
-        raise Unreachable(
+        raise CannotRun(
             f"The head of {address} has another release of serve_ext. Install the same one here, "
             "or run the doctor on the head."
         )

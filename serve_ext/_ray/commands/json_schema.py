@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from serve_ext._core.settings import KEY, SECTIONS
+from serve_ext._core.settings import KEY, SECTIONS, FunctionSettings
 from serve_ext._ray import schema as ray_schema
 
 Json = dict[str, Any]
@@ -49,11 +49,8 @@ def build() -> Json:
         "properties": {key: {} for key in sorted(own_keys)} | {"env_vars": _or_later(variables)},
         "propertyNames": {"not": {"enum": sorted(serves)}},
     }
-    ours = {
-        name: _closed({key: _option(each) for key, each in options.items()}, nullable=True)
-        for name, model in SECTIONS.items()
-        for options in [model.model_json_schema()["properties"]]
-    }
+    ours = {name: _options(model) for name, model in SECTIONS.items()}
+    definitions[FunctionSettings.__name__] = _options(FunctionSettings, nullable=False)
     kwargs = {"type": "object", "properties": {KEY: _closed(ours, nullable=True)}}
     definitions["request_router_config"]["properties"]["request_router_kwargs"] = _or_later(kwargs)
     # Ray's model takes any string, and checks it later.
@@ -84,6 +81,11 @@ def _property(key: str, given: Json, child: str | None, defaults: Any) -> Json:
     elif any(each.get("type") in ("integer", "number") for each in forms):
         forms = [*forms, _NUMBER_IN_QUOTES]
     return notes | (value if "anyOf" in given else {}) | _or_later(*forms)
+
+
+def _options(model: Any, nullable: bool = True) -> Json:
+    options = model.model_json_schema(ref_template=_REFERENCE)["properties"]
+    return _closed({key: _option(each) for key, each in options.items()}, nullable)
 
 
 def _option(given: Json) -> Json:

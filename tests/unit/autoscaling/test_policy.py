@@ -155,5 +155,5 @@ def test_a_callers_unsent_items_are_a_backlog():
 def test_a_tally_tells_of_each_request_once():
     tally = Tally()
     tally.requests = 7
-    assert [tally.take(0) for _ in range(2)] == [(7, 0, 0), (0, 0, 0)]
+    assert [tally.take(0) for _ in range(2)] == [(7, 0, 0, 0), (0, 0, 0, 0)]
     assert load_of(total([]), 1) == (0, 0, 0, 0, 0, None, 0)

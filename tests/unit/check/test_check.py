@@ -114,6 +114,8 @@ def test_findings(check, text, code, says):
         deployment("num_replicas: ${N}, autoscaling_config: {max_replicas: '${M}'}"),
         deployment("autoscaling_config: {min_replicas: 9, max_replicas: ${M}}"),
         deployment("ray_actor_options: ${OPTIONS}"),
+        deployment("num_replicas: ${{ vars.N }}, max_ongoing_requests: ${{ f('a: b', 2) || 5 }}"),
+        deployment("num_replicas: '{{ replicas }}'"),
         deployment("autoscaling_config: {smoothing_factor: 2, target_ongoing_requests: 9}"),
         deployment("num_replicas: auto, autoscaling_config: {min_replicas: 3}"),
         deployment("autoscaling_config: null, user_config: {template: '{{ messages }}'}"),
@@ -330,6 +332,20 @@ def test_import_checks_the_merged_settings(check):
     assert check(config) == (0, [])
     found = codes(check(config, "--import"))
     assert found == (1, ["batch-above-limit", "target-above-limit", "invalid-value"])
+
+
+def test_import_sees_a_count_that_is_not_in_force(check):
+    Path("module.py").write_text(MODULE.replace('"max_ongoing_requests": 6, ', ""))
+    config = deployment("num_replicas: 2, max_ongoing_requests: 64")
+    assert codes(check(config, "--import")) == (1, ["ignored-replicas"])
+
+
+def test_kuberay_needs_the_key_applications(check):
+    bare = "- {name: a, import_path: 'a:app'}\n"
+    assert check(bare) == (0, [])
+    code, (finding,) = check(SERVICE + "  serveConfigV2: |\n" + indented(bare, 4))
+    assert (code, finding["line"]) == (1, 4)
+    assert "under the key applications" in finding["message"]
 
 
 def test_an_app_that_cannot_be_built(check):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.unit.check.samples import APP, codes, deployment
+from tests.unit.check.samples import APP, ON_CAPACITY, codes, deployment
 
 HEAD = "from ray import serve\nraise SystemExit('never run')\n"
 BODY = (
@@ -174,3 +174,83 @@ def test_a_config_and_its_code_are_checked_together(check, ending):
 
     Path("src/module.py").write_text(model(more="app = Model.bind(make_another())"))
     assert together(misnamed) == (0, [])
+
+
+def with_setter(method, value, settings="max_ongoing_requests=8"):
+    setter = f"    def {method}(self, n):\n        self.__call__.set_max_batch_size({value})\n"
+    return model(settings, f"{setter}app = Model.bind()\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        (with_setter("resize", "n"), 32),
+        (with_setter("resize", 4), 32),
+        (with_setter("resize", "n") + "handle.resize.remote(4)", None),
+        (with_setter("reconfigure", "n"), 32),
+        (with_setter("reconfigure", "n", "max_ongoing_requests=8, user_config=4"), None),
+        (with_setter("__init__", "n"), None),
+        (with_setter("__init__", 4), None),
+        (with_setter("__init__", 16), 16),
+        (with_setter("resize", 4) + "handle.resize.remote(4)", 32),
+    ],
+    ids=range(9),
+)
+def test_a_setter_counts_only_if_it_runs(check, text, size):
+    sizes = [
+        each["message"].split("below the ")[1].split()[0] for each in check(text, path="a.py")[1]
+    ]
+    assert sizes == ([str(size)] if size else [])
+
+
+@pytest.mark.parametrize(
+    "call", ["serve_ext.map(self.__call__, items)", "gather(*[self.__call__(x) for x in items])"]
+)
+def test_a_low_limit_fills_the_batches_of_lists(check, call):
+    more = f"    async def many(self, items):\n        return await {call}\nimport serve_ext\n"
+    assert check(model("max_ongoing_requests=2", more), "--strict", path="a.py") == (0, [])
+
+
+def test_the_advised_target_goes_with_the_advised_limit(check):
+    said = " ".join(each["message"] for each in check(model("num_replicas='auto'"), path="a.py")[1])
+    assert "max_ongoing_requests=64" in said
+    assert "target_ongoing_requests to about 32" in said
+
+
+FUNCTIONS = (
+    "request_router_config: {request_router_kwargs: {serve_ext: {batching: {functions: %s}}}}"
+)
+SCALED = "autoscaling_config={'target_ongoing_requests': 3}"
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "code", "at"),
+    [
+        (SCALED, deployment("num_replicas: 2"), "ignored-replicas", "num_replicas"),
+        (SCALED, deployment("num_replicas: 2, autoscaling_config: null"), None, None),
+        ("", APP.replace(":app", ":Model"), "invalid-value", "module:Model"),
+        ("num_replicas=2", deployment(ON_CAPACITY), "invalid-option", "serve_ext"),
+        ("", deployment(FUNCTIONS % "{embed: {max_batch_size: 4}}"), "invalid-option", "serve_ext"),
+        (
+            "max_ongoing_requests=8",
+            deployment(FUNCTIONS % "{__call__: {max_batch_size: 4}}"),
+            None,
+            None,
+        ),
+        (
+            "max_ongoing_requests=64",
+            deployment(FUNCTIONS % "{__call__: {max_batch_size: 99}}"),
+            "batch-above-limit",
+            "serve_ext",
+        ),
+    ],
+    ids=range(7),
+)
+def test_what_yaml_causes_is_shown_in_the_yaml(check, settings, config, code, at):
+    Path("module.py").write_text(model(settings) + "import serve_ext")
+    findings = check(config, "--app-dir", ".")[1]
+    assert [(each["file"], each["code"]) for each in findings] == [("serve.yaml", code)] * bool(
+        code
+    )
+    for each in findings:
+        assert config.split("\n")[each["line"] - 1][each["column"] - 1 :].startswith(at)

@@ -4,9 +4,9 @@ import subprocess
 import pytest
 
 from serve_ext._cli import main
-from serve_ext._doctor import table
+from serve_ext._doctor import table, times
 from serve_ext._doctor.diagnosis import diagnose
-from serve_ext._doctor.facts import Cluster, Deployment, Process
+from serve_ext._doctor.facts import Application, Cluster, Deployment, Process
 from testkit.cluster import free_port, program
 
 ACTIVE = {"extensions": ["router"]}
@@ -22,6 +22,7 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
     rows = [
         {"name": "router", **router, "age_s": 0, "queued": 0, "ejected": more.pop("ejected", [])},
         *filter(None, [more.pop("load", None)]),
+        *more.pop("traffic", [traffic(router=router_s, batch_queue=queue_s, model=0.2)]),
     ]
     if imported:
         rows.append({"name": "batches", "functions": [{**batch, "measured": measured}]})
@@ -29,6 +30,14 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
     fields = {"on_default_target": False, "replicas": [replica], **more}
     model = Deployment("app", "Model", imported, True, limit, "default", **fields)
     return diagnose(Cluster(Process("controller", ACTIVE), [Process("proxy on b", proxy)], [model]))
+
+
+def traffic(failed=0, dropped=0, stalled_s=0, blocking_s=0, unseen_share=0, **parts):
+    parts = dict.fromkeys(times.PARTS, 0) | parts
+    row = {"name": "traffic", "seconds": 10, "age_s": 0, "requests": 100, "parts_s": parts}
+    row |= {"failed": failed, "dropped": dropped, "latest_error": "KeyError: 'id'"}
+    row |= {"stalled_s": stalled_s, "blocking_s": blocking_s, "unseen_share": unseen_share}
+    return row | {"percentiles_s": [sum(parts.values())] * 100}
 
 
 def load(busy, idle_s=0):
@@ -65,10 +74,19 @@ def load(busy, idle_s=0):
         ),
         ({"router_s": 4, "load": load(1)}, "for it. This load needs 2."),
         ({"router_s": 4, "load": load(1), "target_utilization": 0.4}, "needs 3 replicas. If they"),
-        ({"load": load(3)}, "more is offered than they can serve. This load needs 5."),
+        ({"load": load(3)}, "This load needs 5."),
+        ({"traffic": [traffic(model=0.2, dropped=50)]}, "Add replicas"),
+        ({"traffic": [traffic(model=0.2, failed=100)]}, "100% of its requests fail. The latest"),
+        ({"traffic": [traffic(code=0.8, model=0.2)]}, "800 ms of each request, outside its"),
+        ({"traffic": [traffic(router=9, code=0.8, model=0.2)]}, "set max_ongoing_requests=128"),
+        ({"traffic": [traffic(code=1.6, stalled_s=1.6, blocking_s=0.2)]}, "loop for 200 ms"),
+        ({"traffic": [traffic(model=0.2, unseen_share=1)], "load": load(1)}, "that is unseen"),
+        ({"proxy": {}, "router_s": 4}, "wait 4000 ms for it. Install serve_ext"),
+        ({"limit": 4, "maps_lists": True}, "None"),
+        ({"limit": 4, "measured": {"mean_size": 28}}, "None"),
         ({"router_s": 4, "load": load(0.3)}, "None: the replicas are at 30%"),
         ({"router_s": 4, "load": load(0, idle_s=25)}, "idle for 25 s"),
-        ({"load": load(0, idle_s=None)}, "no request yet"),
+        ({"load": load(0, idle_s=None), "traffic": []}, "no request yet"),
         ({"replicas": []}, "No replica is running"),
         ({"replicas": [Process("replica c", problem="gave no answer")]}, "Look at replica c"),
     ],
@@ -77,6 +95,44 @@ def test_advice(facts, advice):
     result = report(**facts)
     assert advice in result["deployments"][0]["advice"]
     assert advice in " ".join(table.render(result).split())
+
+
+def test_a_blocked_loop_counts_as_waiting_but_for_the_requests_own_share():
+    row = traffic(code=0.6, batch_queue=0.5, model=0.5, stalled_s=1.52, blocking_s=0.2)
+    parts = report(traffic=[row])["deployments"][0]["time_ms"]
+    assert (parts["replica"], parts["code"], sum(parts.values())) == (1320, 230, 1600)
+
+
+def test_an_app_that_fails_needs_an_unknown_number_of_replicas():
+    result = report(traffic=[traffic(failed=100, code=0.001)], load=load(0))
+    assert result["deployments"][0]["load"]["replicas_needed"] is None
+    assert "replica(s) needed" not in table.render(result)
+
+
+@pytest.mark.parametrize(
+    ("front", "middle", "back", "bottleneck"),
+    [
+        (
+            {"router": 5, "downstream": 1},
+            {"downstream": 1},
+            {"router": 0.9, "code": 0.1},
+            "back code",
+        ),
+        ({"router": 5, "downstream": 1}, {"downstream": 1}, {"code": 1}, "front limit"),
+        ({"downstream": 1}, {"code": 0.9, "downstream": 0.1}, {"code": 0.1}, "middle code"),
+        ({"failed": 50, "code": 1}, {"failed": 50}, {"code": 0.1}, "middle errors"),
+        (None, None, None, "None None"),
+    ],
+)
+def test_one_bottleneck_is_named_for_a_graph(front, middle, back, bottleneck):
+    def stage(name, figures, *calls):
+        seen = {**ACTIVE, "calls": calls, "stats": [traffic(**figures)] if figures else []}
+        return Deployment("app", name, True, False, 8, "code", False, [Process("replica a", seen)])
+
+    stages = [stage("front", front, "middle"), stage("middle", middle, "back"), stage("back", back)]
+    result = diagnose(Cluster(Process("c", ACTIVE), [], stages, [Application("app", "RUNNING")]))
+    assert "{deployment} {cause}".format(**result["applications"][0]["bottleneck"]) == bottleneck
+    assert ("the doctor cannot tell" in table.render(result)) == (front is None)
 
 
 @pytest.mark.parametrize(

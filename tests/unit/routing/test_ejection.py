@@ -216,7 +216,7 @@ def test_the_autoscaler_keeps_another_replica_in_the_place_of_an_ejected_one():
     def desired(ejected):
         meter, tally = Meter(1, 0), Tally()
         tally.requests, tally.ejected = 1000, ejected
-        meter.offer(*tally.take(0))
+        meter.offer(*tally.take(0)[:3])
         for number in range(1000):
             meter.begin(number), meter.end(number + 0.6)
         return capacity.desired(load_of(meter.sample([], 1000).times(4), 1000), 0.7, 4)

@@ -1,0 +1,1 @@
+"""`serve-ext tune`: the settings and the replicas that meet a target for latency and rate."""

@@ -1,0 +1,155 @@
+"""Measures what each deployment's work costs, by loading one replica of each in a closed loop."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from serve_ext._core.settings import FunctionSettings
+from serve_ext._deploy.limits import MOST_SIZED
+from serve_ext._terminal import CannotRun
+from serve_ext._tune.bench import Bench, Choice, Run
+from serve_ext._tune.model import Station
+
+_SECONDS, _LARGEST = 2.0, 256
+# The size is doubled until that has gained less than this, twice in a row.
+_GAIN = 1.05
+# Less of its own work than this may be Serve's, and says nothing of how much can run at once.
+_NOTICEABLE_S = 0.005
+_MOST_FAILURES = 0.01
+
+
+class Stage(NamedTuple):
+    """One replica of one deployment."""
+
+    # Its requests for each of the app's.
+    visits: float
+    own: Station
+    functions: Mapping[str, Station]
+    calls_others: bool
+
+    @property
+    def least_s(self) -> float:
+        """What a request takes with no other about."""
+        stations = [self.own, *self.functions.values()]
+        return sum(min(each.calls, 1) * each.seconds(1) for each in stations)
+
+
+class Costs:
+    """The runs so far, by the batch size that each asked for."""
+
+    def __init__(self, bench: Bench, within_s: float, say: Callable[[str], None]) -> None:
+        self._bench, self._within_s, self._say = bench, within_s, say
+        self._runs: dict[int, Run] = {}
+        # With more requests in a replica than this, some failed.
+        self.most_ongoing = MOST_SIZED
+        self.alone = self._run(clients=1, size=1, wait_s=0)
+        if self.alone.answers.failed_share > _MOST_FAILURES:
+            raise CannotRun(
+                f"The app fails even with one request at a time. {self.alone.answers.latest_error} "
+                "Mend the app, or that line."
+            )
+        say(f"One request at a time takes {1000 * self.alone.answers.percentile_s(50):.0f} ms.")
+
+    def climb(self) -> None:
+        size, misses = 1, 0
+        while size <= _LARGEST and misses < 2:
+            before = self._best_rates()
+            if not self.measure(size):
+                return
+            gains = (rate > _GAIN * before.get(key, 0) for key, rate in self._best_rates().items())
+            size, misses = 2 * size, 0 if any(gains) else misses + 1
+
+    def measure(self, size: int) -> bool:
+        """False if it is no use to try a larger size."""
+        if size not in self._runs:
+            # With two batches' worth of clients and a long wait, every batch is full.
+            run = self._run(2 * size, size, self._within_s)
+            if run.answers.failed_share > _MOST_FAILURES:
+                self._say(f"With {2 * size} clients, requests fail. {run.answers.latest_error}")
+                self.most_ongoing = 2 * max((n for n in self._runs if n < size), default=0) or 1
+                return False
+            self._runs[size] = run
+            self._say(f"Batches of up to {size}: {run.rate:.0f} requests a second.")
+        figures = self._runs[size].figures.values()
+        return all(f.run_s < self._within_s for each in figures for f in each.functions.values())
+
+    @property
+    def largest(self) -> int:
+        return max(self._runs, default=1)
+
+    def stages(self) -> dict[str, Stage]:
+        """Those that the sample reaches."""
+        reached = (name for name in self.alone.figures if self._for_a_request(name))
+        return {name: self._stage(name) for name in reached}
+
+    def outside_s(self) -> float:
+        """What a lone request takes between its stages, and on its way to them."""
+        answered = (each for each in self.alone.answers.latencies_s if each < math.inf)
+        return max(0.0, statistics.fmean(answered) - sum(s.least_s for s in self.stages().values()))
+
+    def _run(self, clients: int, size: int, wait_s: float) -> Run:
+        plan = {
+            name: Choice(
+                1,
+                MOST_SIZED,
+                {
+                    # A size in tokens or the like is a budget, and stays as its author set it.
+                    each.name: FunctionSettings(
+                        max_batch_size=size if each.counts_requests else None,
+                        batch_wait_timeout_s=wait_s,
+                    )
+                    for each in deployment.batches
+                },
+            )
+            for name, deployment in self._bench.rig.deployments.items()
+        }
+        return self._bench.saturate(plan, clients, _SECONDS, size)
+
+    def _best_rates(self) -> dict[object, float]:
+        """The app's, and each function's if it had nothing to wait for."""
+        rates: dict[object, float] = {None: max((r.rate for r in self._runs.values()), default=0)}
+        for name, stage in self.stages().items():
+            for function, station in stage.functions.items():
+                rates[name, function] = max(n / s for n, s in station.costs_s.items())
+        return rates
+
+    def _every_run(self) -> list[Run]:
+        return [self.alone, *self._runs.values()]
+
+    def _for_a_request(self, name: str, function: str | None = None) -> float:
+        """The deployment's requests, or the function's calls."""
+        figures = [run.figures[name] for run in self._every_run()]
+        if function is None:
+            count = sum(each.requests for each in figures)
+        else:
+            count = sum(f.calls for each in figures if (f := each.functions.get(function)))
+        return count / sum(len(run.answers.latencies_s) for run in self._every_run())
+
+    def _stage(self, name: str) -> Stage:
+        functions = {}
+        for shape in self._bench.rig.deployments[name].batches:
+            ran = [f for r in self._every_run() if (f := r.figures[name].functions.get(shape.name))]
+            if ran:
+                costs_s = {round(each.calls / each.batches): each.run_s for each in ran}
+                calls = self._for_a_request(name, shape.name)
+                functions[shape.name] = Station(costs_s, ran[0].concurrent, calls)
+        runs = [run for run in self._every_run() if run.reports[name]["time_ms"]]
+        calls_others = any(run.reports[name]["time_ms"]["downstream"] for run in runs)
+        return Stage(self._for_a_request(name), self._own(name, runs), functions, calls_others)
+
+    def _own(self, name: str, runs: list[Run]) -> Station:
+        """Its work outside batches, as servers that together reach the rate that it allows."""
+        visits, best = self._for_a_request(name), max(runs, key=lambda run: run.rate)
+        alone_s, *later_s = (run.reports[name]["time_ms"]["code"] / 1000 for run in runs)
+        figures, reached = best.figures[name], best.rate * visits
+        cpu_s = figures.cpu_s - sum(f.batches * f.run_s for f in figures.functions.values())
+        each_s = max(cpu_s / max(1, figures.requests), 1e-5)
+        if alone_s > _NOTICEABLE_S:
+            each_s = max(each_s, (best.reports[name]["blocks_loop_ms"] or 0) / 1000)
+            if max(later_s, default=0) > 2 * alone_s:
+                # Requests have queued for something of the app's, such as a pool.
+                each_s = math.inf
+        most = max(reached, 1 / each_s)
+        servers = max(1, round(alone_s * most))
+        return Station({1: servers / most}, servers, visits)

@@ -1,0 +1,128 @@
+"""Sends the sample to the app: at random moments, or as fast as it answers."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+import aiohttp
+
+from serve_ext._core.stats import percentiles
+from serve_ext._terminal import CannotRun
+from serve_ext._tune.inputs import Body
+
+# A trial ends early once this share of all its requests has been late.
+_HOPELESS = 0.05
+_TIMEOUT_S = 120
+_OF_OVERLOAD = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+@dataclass
+class Answers:
+    """What came of some requests."""
+
+    # Infinite for one that failed.
+    latencies_s: list[float] = field(default_factory=list)
+    ended_at: list[float] = field(default_factory=list)
+    latest_error: str = ""
+
+    def percentile_s(self, rank: int) -> float:
+        return percentiles((each, 1) for each in self.latencies_s)[rank - 1]
+
+    def share_over(self, seconds: float) -> float:
+        return sum(each > seconds for each in self.latencies_s) / len(self.latencies_s)
+
+    @property
+    def failed_share(self) -> float:
+        return self.latencies_s.count(math.inf) / len(self.latencies_s)
+
+
+class Sender:
+    """Every run begins at the sample's first line, so that runs differ only in what is tried."""
+
+    def __init__(self, url: str, bodies: Sequence[Body]) -> None:
+        self._url, self._bodies = url, bodies
+
+    async def at_random(self, rate: float, seconds: float, late_s: float) -> Answers:
+        """An open loop. Latency counts from when a request was due, even if it left later."""
+        count, chance = max(1, round(rate * seconds)), random.Random(0)
+        moments, late = sorted(chance.uniform(0, seconds) for _ in range(count)), 0
+
+        async def send(number: int, due: float) -> None:
+            nonlocal late
+            is_late = await self._send(session, number, due, answers) > late_s
+            late += is_late
+
+        async with self._session() as (session, answers, tasks):
+            begin = time.monotonic()
+            for number, moment in enumerate(moments):
+                await asyncio.sleep(begin + moment - time.monotonic())
+                # Or so many wait that most of them must be late, by Little's law.
+                if (
+                    late > _HOPELESS * count
+                    or number - len(answers.ended_at) > 3 * rate * late_s + 10
+                ):
+                    break
+                tasks.append(asyncio.create_task(send(number, begin + moment)))
+        return answers
+
+    async def in_turn(self, clients: int, seconds: float, group: int = 1) -> tuple[Answers, float]:
+        """A closed loop, and its rate. It sends whole groups, and at least 3 for each client."""
+        sent, begin = 0, time.monotonic()
+        stopped_at = math.inf
+
+        async def client() -> None:
+            nonlocal sent, stopped_at
+            while sent % group or sent < 3 * clients or time.monotonic() < begin + seconds:
+                sent += 1
+                await self._send(session, sent - 1, time.monotonic(), answers)
+            stopped_at = min(stopped_at, time.monotonic())
+
+        async with self._session() as (session, answers, tasks):
+            tasks += [asyncio.create_task(client()) for _ in range(clients)]
+        # From the end of the first round, and between answers of the same place in a group.
+        ends = answers.ended_at[clients - 1 :]
+        count = max(1, sum(at <= stopped_at for at in ends) // group) * group
+        count = min(count, len(ends) - 1)
+        return answers, count / (ends[count] - ends[0])
+
+    @asynccontextmanager
+    async def _session(
+        self,
+    ) -> AsyncIterator[tuple[aiohttp.ClientSession, Answers, list[asyncio.Task[None]]]]:
+        tasks: list[asyncio.Task[None]] = []
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"content-type": "application/json"},
+            timeout=aiohttp.ClientTimeout(_TIMEOUT_S),
+        ) as session:
+            try:
+                yield session, Answers(), tasks
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _send(
+        self, session: aiohttp.ClientSession, number: int, due: float, answers: Answers
+    ) -> float:
+        body, status = self._bodies[number % len(self._bodies)], 0
+        try:
+            async with session.post(self._url, data=body.data) as response:
+                status, content = response.status, await response.read()
+            said = f"status {status}: {content[:200].decode(errors='replace')}"
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            status, said = 0, f"no answer: {type(error).__name__}"
+        now, has_failed = time.monotonic(), not 0 < status < HTTPStatus.BAD_REQUEST
+        if has_failed:
+            answers.latest_error = f"The body on line {body.line} got {said.strip().rstrip('.')}."
+            if 400 <= status < 500 and status not in _OF_OVERLOAD:
+                raise CannotRun(f"{answers.latest_error} Mend that line, or check --route.")
+        answers.latencies_s.append(math.inf if has_failed else now - due)
+        answers.ended_at.append(now)
+        return answers.latencies_s[-1]

@@ -1,0 +1,223 @@
+"""Chooses the settings by the model, and finds the rate and the replicas by a few real trials."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from serve_ext._core.settings import FunctionSettings
+from serve_ext._tune import model
+from serve_ext._tune.bench import FULL_MACHINE, Bench, Choice, Plan, Run
+from serve_ext._tune.costs import Costs, Stage
+
+# The search for a rate ends once it is known to within this factor, or after this many trials.
+_CLOSE, _MOST_TRIALS = 1.06, 5
+# A trial should hold this many requests, within these times.
+_REQUESTS, _SHORTEST_S, _LONGEST_S = 600, 8.0, 15.0
+# The last trial must have only half the late requests that a p99 allows, as another will differ.
+_LATE, _LATE_WHEN_CONFIRMING = 0.01, 0.005
+_LEAST_LIMIT = 5
+
+
+@dataclass
+class Outcome:
+    """The best that was reached."""
+
+    plan: Plan = field(default_factory=dict)
+    # What one replica of each serves in time, in its own requests a second.
+    per_replica: dict[str, float] = field(default_factory=dict)
+    # The app's rate with one replica of each, and the trials that found it.
+    rate: float = 0.0
+    trials: list[Run] = field(default_factory=list)
+    stock_rate: float = 0.0
+    stock_trials: list[Run] = field(default_factory=list)
+    # The run that the answer rests on.
+    proof: Run | None = None
+    problem: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Search:
+    """For `rate` requests a second, 99% of them within `within_s`."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        rate: float,
+        within_s: float,
+        say: Callable[[str], None],
+        draws_curves: bool = False,
+    ) -> None:
+        self._bench, self._rate, self._within_s, self._say = bench, rate, within_s, say
+        # The search stays near the highest rate, so a chart needs some lower ones too.
+        self._lower_shares = (0.3, 0.6) if draws_curves else ()
+        self._outcome = Outcome()
+
+    def run(self) -> Outcome:
+        outcome, costs = self._outcome, Costs(self._bench, self._within_s, self._say)
+        costs.climb()
+        plan, _, _ = self._choose(costs)
+        # The best size may lie between the one that was chosen and its double.
+        sizes = {f.max_batch_size or 0 for each in plan.values() for f in each.functions.values()}
+        for size in sorted(size for size in sizes if 2 <= size < costs.largest):
+            costs.measure(size * 3 // 2)
+        outcome.plan, predicted, capacity = self._choose(costs)
+
+        self._say("Finding what one replica of each serves in time.")
+        top = self._saturate(outcome.plan)
+        guess = min(predicted.values()) * min(1, top.rate / capacity)
+        outcome.rate = self._highest_rate(outcome.plan, guess, top.rate, outcome.trials)
+        passed = [run for run in outcome.trials if run.rate == outcome.rate]
+        outcome.proof = (passed or [min(outcome.trials, key=lambda run: run.p99_s)])[0]
+        self._share_out(costs.stages(), predicted, top)
+        if not outcome.rate:
+            outcome.problem = (
+                f"The target cannot be met. Even at {self._result(outcome.proof)}, and more "
+                "replicas would not help. Allow a longer p99, or make the app quicker."
+            )
+        elif top.is_limited_outside and self._rate > outcome.rate:
+            outcome.problem = (
+                f"The load generator is the limit. With the proxy, it ran out of CPU at "
+                f"{top.rate:.0f} requests a second, before any replica was busy. Tune on a larger "
+                "machine, or for a lower rate."
+            )
+        else:
+            if top.is_limited_outside:
+                outcome.notes += ["A replica may serve more than this machine was able to send."]
+            self._confirm(costs.stages(), top)
+
+        self._say("Measuring stock Ray, for comparison.")
+        top = self._saturate(None)
+        outcome.stock_rate = self._highest_rate(
+            None, 0.6 * top.rate, top.rate, outcome.stock_trials
+        )
+        return outcome
+
+    # By the model.
+
+    def _choose(self, costs: Costs) -> tuple[Plan, dict[str, float], float]:
+        """Also the app's rate that each stage allows in time, and the most that all can do."""
+        stages, chosen, rates, capacities = costs.stages(), {}, {}, []
+        # Each may take longer than a lone request does by the same factor.
+        factor = (self._within_s - costs.outside_s()) / sum(s.least_s for s in stages.values())
+        for name, stage in stages.items():
+            within_s = max(0.0, factor) * stage.least_s
+            chosen[name], rates[name] = model.best_settings(stage.own, stage.functions, within_s)
+            capacities += [each.capacity for each in (stage.own, *chosen[name].values())]
+        plan, app_rate = {}, max(self._rate, min(capacities))
+        for name, stage in stages.items():
+            shapes = self._bench.rig.deployments[name].batches
+            budgets = {shape.name for shape in shapes if not shape.counts_requests}
+            functions = {
+                function: FunctionSettings(
+                    max_batch_size=None if function in budgets else each.size,
+                    batch_wait_timeout_s=each.wait_s,
+                )
+                for function, each in chosen[name].items()
+            }
+            # Room for the next batch to fill, and by Little's law for those that are elsewhere.
+            room = sum((each.servers + 1) * each.size for each in chosen[name].values())
+            most = min(app_rate, *(each.capacity for each in (stage.own, *chosen[name].values())))
+            held_s = self._within_s if stage.calls_others else 2 * stage.own.seconds(1)
+            limit = max(_LEAST_LIMIT, room + round(most * stage.visits * held_s))
+            plan[name] = Choice(1, min(limit, costs.most_ongoing), functions)
+        return plan, rates, min(capacities)
+
+    def _share_out(self, stages: dict[str, Stage], predicted: dict[str, float], top: Run) -> None:
+        """The trials have measured only the bottleneck. The others go by the model."""
+        rate = self._outcome.rate
+        slowest = min(predicted, key=predicted.__getitem__)
+        if top.bottleneck in predicted and not top.is_limited_outside:
+            slowest = top.bottleneck or slowest
+        for name, stage in stages.items():
+            allowed = rate if name == slowest else max(rate, predicted[name])
+            self._outcome.per_replica[name] = allowed * stage.visits
+
+    # By trials.
+
+    def _saturate(self, plan: Plan | None) -> Run:
+        limits = (plan or self._bench.rig.deployments).values()
+        return self._bench.saturate(plan, max(each.limit for each in limits) + 2, _SHORTEST_S / 2)
+
+    def _trial(self, plan: Plan | None, rate: float, longer: float = 1) -> Run:
+        seconds = longer * max(_SHORTEST_S, min(_REQUESTS / rate, _LONGEST_S))
+        run = self._bench.offer(plan, rate, seconds, self._within_s)
+        counts = ", ".join(f"{each.replicas} x {name}" for name, each in (plan or {}).items())
+        self._say(f"  {counts or 'Stock'}, at {self._result(run)}.")
+        return run
+
+    def _result(self, run: Run) -> str:
+        failed = run.answers.failed_share
+        result = f"{failed:.0%} fail" if failed > _LATE else f"p99 is {1000 * run.p99_s:.0f} ms"
+        return f"{run.rate:.{1 if run.rate < 10 else 0}f} requests a second, {result}"
+
+    def _highest_rate(
+        self, plan: Plan | None, guess: float, top: float, trials: list[Run]
+    ) -> float:
+        """Bisection. No rate above `top` can last, however well a short trial of it goes."""
+        low, high, rate = 0.0, top, min(max(guess, top / 20), top / _CLOSE**0.5)
+        for failures in range(1, 1 + (_MOST_TRIALS if plan else _MOST_TRIALS - 1)):
+            trials.append(run := self._trial(plan, rate))
+            if run.answers.share_over(self._within_s) <= _LATE:
+                low = rate
+            else:
+                high = rate
+            is_hopeless = (
+                not low and rate < top / 10 and run.answers.share_over(self._within_s) > 0.5
+            )
+            if high < low * _CLOSE or is_hopeless:
+                break
+            # Until one has passed, each step down is longer than the last.
+            rate = math.sqrt(low * high) if low else rate / 1.15 ** (failures**2)
+        trials += [self._trial(plan, share * low, 0.5) for share in self._lower_shares if low]
+        return low
+
+    def _confirm(self, stages: dict[str, Stage], top: Run) -> None:
+        """Runs the whole fleet, and adds or takes away replicas until it is just enough."""
+        outcome, rig = self._outcome, self._bench.rig
+        loads = {
+            name: self._rate * s.visits / outcome.per_replica[name] for name, s in stages.items()
+        }
+        counts = {name: math.ceil(load) for name, load in loads.items()}
+        # What cannot all run here is tried in part, at the same load for each replica.
+        by_cpu = FULL_MACHINE * top.rate / max(top.machine_share * self._rate, 1e-9)
+        room = by_cpu if rig.is_local else math.inf
+        proven, has_grown = None, False
+        self._say("Confirming the answer.")
+        for _ in range(_MOST_TRIALS - 1):
+            share = min(1.0, room, rig.room_for(counts))
+            running = {name: max(1, math.floor(share * count)) for name, count in counts.items()}
+            share = min(running[name] / counts[name] for name in counts)
+            run = self._trial(self._with(running), share * self._rate, longer=1.5)
+            busiest = max(counts, key=lambda name: (counts[name] > 1, loads[name] / counts[name]))
+            step = math.ceil(counts[busiest] / 8)
+            if run.answers.share_over(self._within_s) <= _LATE_WHEN_CONFIRMING:
+                outcome.plan, outcome.proof, proven = self._with(counts), run, share
+                fewer = counts[busiest] - step
+                # Replicas that share a queue each serve more in time, but never above capacity.
+                if has_grown or fewer * top.rate <= loads[busiest] * outcome.rate:
+                    break
+                counts = {**counts, busiest: fewer}
+            elif proven:
+                break
+            elif rig.is_local and run.machine_share > FULL_MACHINE and max(running.values()) > 1:
+                room = share / 2
+            else:
+                name = run.bottleneck if run.bottleneck in counts else busiest
+                counts, has_grown = (
+                    {**counts, name: counts[name] + math.ceil(counts[name] / 8)},
+                    True,
+                )
+        if proven is None:
+            outcome.problem = (
+                f"The target was not met. With more replicas too, at {self._result(run)}. The "
+                f"settings below serve {outcome.rate:.0f} a second in time. Look for something "
+                "that the replicas share, such as a database."
+            )
+        elif proven < 1:
+            outcome.notes += [
+                f"There is no room here for all the replicas, so {proven:.0%} of the load was "
+                "confirmed on that share of them."
+            ]
+
+    def _with(self, counts: dict[str, int]) -> Plan:
+        return {name: replace(c, replicas=counts[name]) for name, c in self._outcome.plan.items()}

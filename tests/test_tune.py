@@ -1,4 +1,4 @@
-"""`serve-ext tune` from end to end. It starts a cluster of its own, so it is not with the others."""
+"""`serve-ext tune` from end to end. It starts its own cluster, so it is not with the others."""
 
 import json
 import os

@@ -87,13 +87,6 @@ def fail(call: Call, error: BaseException) -> None:
     call.future.exception()
 
 
-def move(calls: list[Call], part: int, now: float) -> None:
-    for call in calls:
-        if timeline := call.timeline:
-            timeline.move(call.part, part, now)
-            call.part = part
-
-
 def abort(calls: list[Call]) -> None:
     for call in calls:
         fail(call, RuntimeError(_STOPPED))

@@ -11,11 +11,11 @@ from typing import Any
 
 from serve_ext import _log
 from serve_ext._batching import deadlock
-from serve_ext._batching.call import Batch, Call, abort, current_batch, fail, has_given_up, move
+from serve_ext._batching.call import Batch, Call, abort, current_batch, fail, has_given_up
 from serve_ext._batching.function import BatchedFunction, BatchSettings
 from serve_ext._batching.planner import Planner
 from serve_ext._batching.prefetch import Prefetch
-from serve_ext._batching.runner import Runner
+from serve_ext._batching.runner import Runner, move
 from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, asked, current, terms_in_force
 from serve_ext._core.timeline import BATCH_QUEUE, CODE, MODEL
 from serve_ext._core.wait_queue import WaitQueue

@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from serve_ext import _log
-from serve_ext._batching.call import Batch, Call, abort, has_given_up, move
+from serve_ext._batching.call import Batch, Call, abort, has_given_up
 from serve_ext._batching.executor import Executor
 from serve_ext._batching.mixing import by_model
 from serve_ext._batching.threads import READING_TURNS, Job
@@ -28,6 +28,14 @@ if TYPE_CHECKING:
 _TURNS_BEFORE_RELEASE = READING_TURNS - 2
 _LOOK_AGAIN_S = 0.005
 _LEARNING = "learning from a batch"
+
+
+def move(calls: list[Call], part: int, now: float) -> None:
+    """Those whose requests are being timed go on to another part of their timelines."""
+    for call in calls:
+        if timeline := call.timeline:
+            timeline.move(call.part, part, now)
+            call.part = part
 
 
 class Runner:

@@ -184,11 +184,12 @@ class Adviser:
                 return _little_waiting("code", report)
             return Advice("code", f"Its {spent}, and little else does. Make that quicker.")
         at_once = deployment.limit_in_code if report["window"] else deployment.limit
+        needed = self._limit_needed(name)
         return Advice(
             "code",
             f"Its {spent}, and only {at_once} at a time may run that in a replica. If it waits, as "
-            f"on a database, and more are safe, set max_ongoing_requests={self._limit_needed(name)}."
-            f" Otherwise make it quicker, or add replicas.{_needs(report)}{_unseen(report)}",
+            f"on a database, and more are safe, set max_ongoing_requests={needed}. "
+            f"Otherwise make it quicker, or add replicas.{_needs(report)}{_unseen(report)}",
         )
 
     def _for_the_model(self, name: str) -> Advice:

@@ -89,5 +89,5 @@ def _keep_to_this_machine() -> None:
     # Despite its name, the first makes Ray bind 127.0.0.1 on Linux too.
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     os.environ.setdefault("RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S", "0.1")
-    for use in ("STATS", "METRICS"):
-        os.environ[f"RAY_SERVE_HAPROXY_{use}_PORT"] = str(free_port())
+    for name in ("RAY_SERVE_HAPROXY_STATS_PORT", "RAY_SERVE_HAPROXY_METRICS_PORT"):
+        os.environ[name] = str(free_port())

@@ -136,8 +136,8 @@ def plot(report: Report, within_s: float, path: str) -> None:
     axes = figure.subplots()
     for key, label, colour in ("stock", "stock Ray", "#757575"), ("tuned", "tuned", "#1565c0"):
         trials = [each for each in report[key]["trials"] if each["p99_ms"]]
-        for rank, style in ("p99", "o-"), ("p50", ".:"):
-            points = [each["rps"] for each in trials], [each[f"{rank}_ms"] for each in trials]
+        for rank, figure_key, style in ("p99", "p99_ms", "o-"), ("p50", "p50_ms", ".:"):
+            points = [each["rps"] for each in trials], [each[figure_key] for each in trials]
             axes.plot(*points, style, color=colour, label=f"{label}, {rank}")
     axes.axhline(1000 * within_s, color="#c62828", linewidth=1, label="target for p99")
     axes.set(xlabel="requests a second, on one replica of each deployment", ylabel="latency, ms")

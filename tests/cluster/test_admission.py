@@ -10,7 +10,7 @@ import grpc
 import pytest
 import ray
 import requests
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError

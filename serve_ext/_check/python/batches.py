@@ -65,8 +65,8 @@ class BatchFinder:
         """A function is left out if one of its sizes is known only when the code runs."""
         if not self._has_setters:
             return written
-        at_start = self._running({"__init__", *called}, with_routes=False)
-        ever = self._running({"__init__", "__call__", "check_health", *called}, with_routes=True)
+        at_start = self._running({"__init__", *called}, with_callers=False)
+        ever = self._running({"__init__", "__call__", "check_health", *called}, with_callers=True)
         own_names, shapes = {shape.name for shape, _ in written}, []
         arguments = {n.func: n.args for n in ever if isinstance(n, ast.Call) and len(n.args) == 1}
         for shape, spot in written:
@@ -91,15 +91,19 @@ class BatchFinder:
                 shapes.append((replace(shape, **sizes), spot))
         return tuple(shapes)
 
-    def _running(self, entries: set[str], with_routes: bool) -> set[ast.AST]:
+    def _running(self, entries: set[str], with_callers: bool) -> set[ast.AST]:
         """The module's own code, the functions of these names, and all that those mention."""
         functions = [node for node in self._names.nodes if isinstance(node, _Function)]
-        pending = [self._names.nodes[0]]
-        pending += [f for f in functions if f.name in entries or (with_routes and f.decorator_list)]
+        pending = [module := self._names.nodes[0]]
+        pending += [
+            f for f in functions if f.name in entries or (with_callers and f.decorator_list)
+        ]
         running, mentioned = set[ast.AST](), set(entries)
         while pending:
-            nodes = set(_own_nodes(pending.pop()))
-            running |= nodes
+            running |= (nodes := set(_own_nodes(outer := pending.pop())))
+            if outer is module and not with_callers:
+                # It reaches a method only through a handle, once the replica has started.
+                nodes = {node for node in nodes if isinstance(node, ast.Name)}
             new = {*map(_name_of, nodes)} - mentioned
             mentioned |= new
             pending += [each for each in functions if each.name in new]

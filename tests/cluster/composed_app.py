@@ -26,7 +26,7 @@ class Model:
         embed.set_max_batch_size(config["size"])
 
     async def __call__(self, texts):
-        return len(await serve_ext.map(embed, texts, return_exceptions=True))
+        return len(await asyncio.gather(*map(embed, texts), return_exceptions=True))
 
 
 @serve.deployment(**QUICK_EXIT)

@@ -348,6 +348,9 @@ def test_a_request_that_is_shed_gets_rays_backpressure_and_is_counted(cluster, b
     with serve_ext.request(timeout_s=2), pytest.raises(BackPressureError) as caught:
         got(handle.run.remote(1))
     assert caught.value.status_code == 429
+    for said in answer.text, caught.value.message:
+        assert "admission.shed is on" in said
+        assert "max_queued_requests" not in said
     for response in held:
         response.cancel()
 

@@ -1,5 +1,6 @@
 """The cluster that an app is tuned on, and the app's copy there, which has a name of its own."""
 
+import io
 import logging
 import math
 import os
@@ -9,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 import psutil
@@ -81,9 +82,11 @@ def _own_cluster() -> Iterator[None]:
             serve.start(http_options={"host": "127.0.0.1", "port": free_port()})
             yield
         finally:
-            with suppress(RayError):
-                serve.shutdown()
-            ray.shutdown()
+            # Ray reports the end of its own controller as a failure.
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                with suppress(RayError):
+                    serve.shutdown()
+                ray.shutdown()
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Measures what each deployment's work costs, by loading one replica of each in a closed loop."""
 
 import math
-import statistics
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -70,7 +69,7 @@ class Costs:
                 self.most_ongoing = 2 * max((n for n in self._runs if n < size), default=0) or 1
                 return False
             self._runs[size] = run
-            self._say(f"Batches of up to {size}: {run.rate:.0f} requests a second.")
+            self._say(f"With {2 * size} clients, it serves {run.rate:.0f} requests a second.")
         figures = self._runs[size].figures.values()
         return all(f.run_s < self._within_s for each in figures for f in each.functions.values())
 
@@ -85,8 +84,14 @@ class Costs:
 
     def outside_s(self) -> float:
         """What a lone request takes between its stages, and on its way to them."""
-        answered = (each for each in self.alone.answers.latencies_s if each < math.inf)
-        return max(0.0, statistics.fmean(answered) - sum(s.least_s for s in self.stages().values()))
+        return max(0.0, self.alone.answers.mean_s - sum(s.least_s for s in self.stages().values()))
+
+    def in_transit(self) -> float:
+        """How many requests were in Serve's hands, not the app's, at the best rate: Little's law."""
+        run = max(self._every_run(), key=lambda run: run.rate)
+        times = (each["time_ms"] for each in run.reports.values() if each["time_ms"])
+        inside_ms = max((sum(t.values()) - t["router"] - t["replica"] for t in times), default=0)
+        return run.rate * max(0.0, run.answers.mean_s - inside_ms / 1000)
 
     def _run(self, clients: int, size: int, wait_s: float) -> Run:
         plan = {

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import statistics
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -35,6 +36,11 @@ class Answers:
 
     def share_over(self, seconds: float) -> float:
         return sum(each > seconds for each in self.latencies_s) / len(self.latencies_s)
+
+    @property
+    def mean_s(self) -> float:
+        """Of those that did not fail."""
+        return statistics.fmean(each for each in self.latencies_s if each < math.inf)
 
     @property
     def failed_share(self) -> float:

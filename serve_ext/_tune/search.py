@@ -118,7 +118,8 @@ class Search:
             room = sum((each.servers + 1) * each.size for each in chosen[name].values())
             most = min(app_rate, *(each.capacity for each in (stage.own, *chosen[name].values())))
             held_s = self._within_s if stage.calls_others else 2 * stage.own.seconds(1)
-            limit = max(_LEAST_LIMIT, room + round(most * stage.visits * held_s))
+            elsewhere = stage.visits * (most * held_s + costs.in_transit())
+            limit = max(_LEAST_LIMIT, room + round(elsewhere))
             plan[name] = Choice(1, min(limit, costs.most_ongoing), functions)
         return plan, rates, min(capacities)
 

@@ -48,7 +48,7 @@ def _best_rate(app: str, sample: Path, rate: float, within_s: float) -> float:
         ((name, written),) = rig.deployments.items()
         for size, wait_s in product(_SIZES, _WAITS_S):
             settings = FunctionSettings(max_batch_size=size, batch_wait_timeout_s=wait_s)
-            plan = {name: Choice(1, 2 * max(_SIZES), {written.batches[0].name: settings})}
+            plan = {name: Choice(1, 2 * max(_SIZES), dict.fromkeys(written.functions, settings))}
             seconds = max(8, min(600 / rate, 15))
             while bench.offer(plan, _STEP * rate, seconds, within_s).p99_s <= within_s:
                 rate *= _STEP

@@ -51,10 +51,12 @@ class Encoder:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(files[0], options)
-        self._tokenizer = tokenizers.Tokenizer.from_file(files[1]).compile()
+        self._tokenizer = tokenizers.Tokenizer.from_file(files[1])
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(_MOST_TOKENS)
 
     def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, padding=None, truncation=None).ids[:_MOST_TOKENS]
+        return self._tokenizer.encode(text).ids
 
     def count_tokens(self, text: str) -> int:
         return len(self._ids(text))

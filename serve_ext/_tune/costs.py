@@ -87,28 +87,21 @@ class Costs:
         return max(0.0, self.alone.answers.mean_s - sum(s.least_s for s in self.stages().values()))
 
     def in_transit(self) -> float:
-        """How many requests were in Serve's hands, not the app's, at the best rate: Little's law."""
+        """How many requests were in Serve's hands at the best rate, by Little's law."""
         run = max(self._every_run(), key=lambda run: run.rate)
         times = (each["time_ms"] for each in run.reports.values() if each["time_ms"])
         inside_ms = max((sum(t.values()) - t["router"] - t["replica"] for t in times), default=0)
         return run.rate * max(0.0, run.answers.mean_s - inside_ms / 1000)
 
     def _run(self, clients: int, size: int, wait_s: float) -> Run:
-        plan = {
-            name: Choice(
-                1,
-                MOST_SIZED,
-                {
-                    # A size in tokens or the like is a budget, and stays as its author set it.
-                    each.name: FunctionSettings(
-                        max_batch_size=size if each.counts_requests else None,
-                        batch_wait_timeout_s=wait_s,
-                    )
-                    for each in deployment.batches
-                },
-            )
-            for name, deployment in self._bench.rig.deployments.items()
-        }
+        asked = FunctionSettings(max_batch_size=size, batch_wait_timeout_s=wait_s)
+        # One that keeps its size may never be full, so the number of clients sizes its batches.
+        kept, plan = FunctionSettings(batch_wait_timeout_s=0), {}
+        for name, written in self._bench.rig.deployments.items():
+            functions = {
+                key: kept if f.keeps_size else asked for key, f in written.functions.items()
+            }
+            plan[name] = Choice(1, MOST_SIZED, functions)
         return self._bench.saturate(plan, clients, _SECONDS, size)
 
     def _best_rates(self) -> dict[object, float]:
@@ -133,12 +126,12 @@ class Costs:
 
     def _stage(self, name: str) -> Stage:
         functions = {}
-        for shape in self._bench.rig.deployments[name].batches:
-            ran = [f for r in self._every_run() if (f := r.figures[name].functions.get(shape.name))]
+        for function in self._bench.rig.deployments[name].functions:
+            ran = [f for r in self._every_run() if (f := r.figures[name].functions.get(function))]
             if ran:
                 costs_s = {round(each.calls / each.batches): each.run_s for each in ran}
-                calls = self._for_a_request(name, shape.name)
-                functions[shape.name] = Station(costs_s, ran[0].concurrent, calls)
+                calls = self._for_a_request(name, function)
+                functions[function] = Station(costs_s, ran[0].concurrent, calls)
         runs = [run for run in self._every_run() if run.reports[name]["time_ms"]]
         calls_others = any(run.reports[name]["time_ms"]["downstream"] for run in runs)
         return Stage(self._for_a_request(name), self._own(name, runs), functions, calls_others)

@@ -30,11 +30,8 @@ def describe(outcome: Outcome, target: Target, written: Mapping[str, Written]) -
             key: each.model_dump(exclude_none=True) for key, each in choice.functions.items()
         }
         stock = {
-            shape.name: {
-                "max_batch_size": shape.size,
-                "batch_wait_timeout_s": own.waits_s[shape.name],
-            }
-            for shape in own.batches
+            key: {"max_batch_size": each.size, "batch_wait_timeout_s": each.wait_s}
+            for key, each in own.functions.items()
         }
         notes += [
             f"{key} gets larger batches than its code allows. Check that your largest inputs fit."

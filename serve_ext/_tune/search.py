@@ -105,11 +105,11 @@ class Search:
             capacities += [each.capacity for each in (stage.own, *chosen[name].values())]
         plan, app_rate = {}, max(self._rate, min(capacities))
         for name, stage in stages.items():
-            shapes = self._bench.rig.deployments[name].batches
-            budgets = {shape.name for shape in shapes if not shape.counts_requests}
+            written = self._bench.rig.deployments[name].functions
+            kept = {function for function in chosen[name] if written[function].keeps_size}
             functions = {
                 function: FunctionSettings(
-                    max_batch_size=None if function in budgets else each.size,
+                    max_batch_size=None if function in kept else each.size,
                     batch_wait_timeout_s=each.wait_s,
                 )
                 for function, each in chosen[name].items()
@@ -117,7 +117,8 @@ class Search:
             # Room for the next batch to fill, and by Little's law for those that are elsewhere.
             room = sum((each.servers + 1) * each.size for each in chosen[name].values())
             most = min(app_rate, *(each.capacity for each in (stage.own, *chosen[name].values())))
-            held_s = self._within_s if stage.calls_others else 2 * stage.own.seconds(1)
+            # A queue that chooses its batches does better the more calls it has to choose from.
+            held_s = self._within_s if stage.calls_others or kept else 2 * stage.own.seconds(1)
             elsewhere = stage.visits * (most * held_s + costs.in_transit())
             limit = max(_LEAST_LIMIT, room + round(elsewhere))
             plan[name] = Choice(1, min(limit, costs.most_ongoing), functions)

@@ -11,10 +11,19 @@ from ray.serve._private.build_app import build_app
 from ray.serve._private.utils import override_runtime_envs_except_env_vars
 
 from serve_ext import _activation
+from serve_ext._batching.wrappers import stored
 from serve_ext._deploy import discovery
-from serve_ext._deploy.limits import BatchShape
 from serve_ext._ray.commands.build import load
 from serve_ext._ray.deploy import deployments_of
+
+
+class Batched(NamedTuple):
+    """One batched function, as its code set it."""
+
+    size: int
+    wait_s: float
+    # Its size is only a ceiling, below which the queue goes by tokens, lengths or fixed sizes.
+    keeps_size: bool
 
 
 class Written(NamedTuple):
@@ -22,8 +31,7 @@ class Written(NamedTuple):
 
     is_ingress: bool
     limit: int
-    batches: tuple[BatchShape, ...]
-    waits_s: dict[str, float]
+    functions: dict[str, Batched]
     # What each replica asks of the cluster.
     resources: dict[str, float]
     autoscaling: dict[str, Any] | None
@@ -91,9 +99,14 @@ def _written(deployment: Any, ingress: str) -> Written:
     return Written(
         is_ingress=deployment.name == ingress,
         limit=config.max_ongoing_requests,
-        batches=tuple(map(discovery.shape_of, holders)),
-        waits_s={discovery.shape_of(each).name: each.batch_wait_timeout_s for each in holders},
+        functions=dict(map(_batched, holders)),
         resources={name: amount for name, amount in resources.items() if amount},
         autoscaling=scaling and scaling.model_dump(mode="json", exclude_defaults=True),
         router_config=config.request_router_config.model_dump(mode="json", exclude_defaults=True),
     )
+
+
+def _batched(holder: Any) -> tuple[str, Batched]:
+    shape, extras = discovery.shape_of(holder), stored(holder) or {}
+    keeps_size = bool(holder.batch_size_fn or extras.get("length_fn") or extras.get("sizes"))
+    return shape.name, Batched(shape.size, holder.batch_wait_timeout_s, keeps_size)

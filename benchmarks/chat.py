@@ -3,6 +3,9 @@
 Four answers in five have 8 tokens, and the others 80. Every server has the same model code, works
 on no finished sequence, and holds at most 16 sequences. The load is a share of what the bare model
 does when all 16 places are always taken.
+
+The example gives prompts a pass of their own. LitServe's continuous loop reads them in the running
+sequences' pass, so a variant of the example does that too.
 """
 
 import asyncio
@@ -21,7 +24,8 @@ from testkit import load
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import Cluster
 
-_SHARES, _WARM_UP_S, _SECONDS = (0.4, 0.9), 10, 30
+_SHARES, _WARM_UP_S, _SECONDS = (0.4, 0.7), 10, 30
+_STOCK = "a batched generator"
 
 
 def model():
@@ -61,12 +65,11 @@ def _capacity() -> float:
     loaded, numbers, live, tokens = model(), count(), [], 0
     start = time.monotonic()
     while (seconds := time.monotonic() - start) < 8:
-        if new := [
+        live += [
             sequence_of(loaded, _body(next(numbers))) for _ in range(len(live), MOST_SEQUENCES)
-        ]:
-            tokens += len(loaded.advance(new))
-        tokens += len(loaded.advance(live + new))
-        live = [each for each in live + new if not each.finish_reason]
+        ]
+        tokens += len(loaded.advance(live))
+        live = [each for each in live if not each.finish_reason]
     return tokens / seconds / statistics.mean(_body(n)["max_tokens"] for n in range(5))
 
 
@@ -74,6 +77,17 @@ def _ours():
     from examples.chat import Chat
 
     return Chat.options(**QUICK_EXIT).bind(model)
+
+
+def _ours_in_one_pass():
+    from examples.chat import MOST_SEQUENCES, Chat
+
+    @serve.deployment(max_ongoing_requests=MOST_SEQUENCES, **QUICK_EXIT)
+    class OnePass(Chat.func_or_class):
+        async def prefill(self, sequence):
+            return await self.decode(sequence)
+
+    return OnePass.bind(model)
 
 
 def _generator():
@@ -129,18 +143,23 @@ def chat(cluster: Cluster) -> Iterator[Row]:
     def measure(url: str) -> list[tuple[float, float]]:
         return [asyncio.run(_offer(url, share * capacity)) for share in _SHARES]
 
-    for name, app in ("ours", _ours), ("a batched generator", _generator):
-        with cluster.serving(app, plugin=name == "ours"):
+    for name, app in ("the example", _ours), ("one pass", _ours_in_one_pass), (_STOCK, _generator):
+        with cluster.serving(app, plugin=name != _STOCK):
             figures[name] = measure(f"{cluster.url}/v1/chat/completions")
     for kind in "batched", "continuous":
         with running("benchmarks.chat_peer", kind, [], _body(0)) as url:
             figures[f"LitServe, {kind}"] = measure(url)
-    ours = figures.pop("ours")
-    for name, theirs in figures.items():
-        for share, (rate, wait_ms), (our_rate, our_ms) in zip(_SHARES, theirs, ours, strict=True):
-            case = f"{share * capacity:.1f} req/s against {name}"
-            has_targets = share == _SHARES[-1] and "generator" in name
+    for ours, theirs in (
+        ("the example", _STOCK),
+        ("the example", "LitServe, batched"),
+        ("one pass", _STOCK),
+        ("one pass", "LitServe, continuous"),
+    ):
+        for share, (rate, ms), (our_rate, our_ms) in zip(
+            _SHARES, figures[theirs], figures[ours], strict=True
+        ):
+            case = f"{share * capacity:.1f} req/s, {ours} against {theirs}"
+            # At the lower load, the generator serves more than half of what is offered.
+            has_targets = share == _SHARES[-1] and theirs == _STOCK
             yield Row(case, "tokens/s", rate, our_rate, at_least=2 if has_targets else None)
-            yield Row(
-                case, "first token, ms", wait_ms, our_ms, at_most=0.1 if has_targets else None
-            )
+            yield Row(case, "first token, ms", ms, our_ms, at_most=0.1 if has_targets else None)

@@ -40,8 +40,7 @@ class Costs:
     def __init__(self, bench: Bench, within_s: float, say: Callable[[str], None]) -> None:
         self._bench, self._within_s, self._say = bench, within_s, say
         self._runs: dict[int, Run] = {}
-        # With more requests in a replica than this, some failed.
-        self.most_ongoing = MOST_SIZED
+        self._failed_at = math.inf
         self.alone = self._run(clients=1, size=1, wait_s=0)
         if self.alone.answers.failed_share > _MOST_FAILURES:
             raise CannotRun(
@@ -54,19 +53,24 @@ class Costs:
         size, misses = 1, 0
         while size <= _LARGEST and misses < 2:
             before = self._best_rates()
-            if not self.measure(size):
+            if not self._measure(size):
                 return
             gains = (rate > _GAIN * before.get(key, 0) for key, rate in self._best_rates().items())
             size, misses = 2 * size, 0 if any(gains) else misses + 1
 
-    def measure(self, size: int) -> bool:
+    def look_above(self, size: int) -> None:
+        """The best size may lie between this one and its double."""
+        if 2 <= size < _LARGEST:
+            self._measure(size * 3 // 2)
+
+    def _measure(self, size: int) -> bool:
         """False if it is no use to try a larger size."""
         if size not in self._runs:
             # With two batches' worth of clients and a long wait, every batch is full.
             run = self._run(2 * size, size, self._within_s)
             if run.answers.failed_share > _MOST_FAILURES:
                 self._say(f"With {2 * size} clients, requests fail. {run.answers.latest_error}")
-                self.most_ongoing = 2 * max((n for n in self._runs if n < size), default=0) or 1
+                self._failed_at = min(self._failed_at, size)
                 return False
             self._runs[size] = run
             self._say(f"With {2 * size} clients, it serves {run.rate:.0f} requests a second.")
@@ -74,8 +78,11 @@ class Costs:
         return all(f.run_s < self._within_s for each in figures for f in each.functions.values())
 
     @property
-    def largest(self) -> int:
-        return max(self._runs, default=1)
+    def most_ongoing(self) -> int:
+        """With more requests in a replica than this, some have failed."""
+        if self._failed_at == math.inf:
+            return MOST_SIZED
+        return max((2 * size for size in self._runs if size < self._failed_at), default=1)
 
     def stages(self) -> dict[str, Stage]:
         """Those that the sample reaches."""

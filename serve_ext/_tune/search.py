@@ -56,10 +56,9 @@ class Search:
         outcome, costs = self._outcome, Costs(self._bench, self._within_s, self._say)
         costs.climb()
         plan, _, _ = self._choose(costs)
-        # The best size may lie between the one that was chosen and its double.
         sizes = {f.max_batch_size or 0 for each in plan.values() for f in each.functions.values()}
-        for size in sorted(size for size in sizes if 2 <= size < costs.largest):
-            costs.measure(size * 3 // 2)
+        for size in sorted(sizes):
+            costs.look_above(size)
         outcome.plan, predicted, capacity = self._choose(costs)
 
         self._say("Finding what one replica of each serves in time.")

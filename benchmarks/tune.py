@@ -72,10 +72,10 @@ def tuned_rate(cluster: Cluster) -> Iterator[Row]:
 
 
 def tuned_fleet(cluster: Cluster) -> Iterator[Row]:
-    rate, p99_ms = 180, 400
+    rate, p99_ms = 90, 800
     cluster.start_serve()
     with tempfile.TemporaryDirectory() as folder:
-        answer, took = _tune(cluster, "slow", Path(folder, "bodies.jsonl"), rate, p99_ms)
+        answer, took = _tune(cluster, "slower", Path(folder, "bodies.jsonl"), rate, p99_ms)
     yield took
     config = yaml.safe_load(answer["yaml"])
     (entry,) = config["applications"][0]["deployments"]

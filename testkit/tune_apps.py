@@ -21,6 +21,11 @@ def slow(_):
     return apps.batched(lambda items: 0.04 + 0.02 * len(items))
 
 
+def slower(_):
+    """Several replicas of it need less load than 2 cores can send."""
+    return apps.batched(lambda items: 0.08 + 0.04 * len(items))
+
+
 def two_stages(_):
     return apps.behind_ingress(slow(_))
 

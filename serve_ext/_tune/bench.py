@@ -14,7 +14,7 @@ from serve_ext._ray.commands.rig import Rig
 from serve_ext._tune.load import Answers, Sender
 
 # A process or a model that is at work for this share of the time may be the limit.
-_BUSY = 0.75
+_BUSY, _HALF = 0.75, 0.5
 # A machine that is this busy has no more to give.
 FULL_MACHINE = 0.85
 
@@ -48,6 +48,14 @@ class Run(NamedTuple):
     @property
     def p99_s(self) -> float:
         return self.answers.percentile_s(99)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether this machine, or the one proxy that gets the load, may have made requests late.
+
+        A queue's tail grows long before its server is full.
+        """
+        return self.machine_share > _BUSY or self.outside_share > _HALF
 
     @property
     def is_limited_outside(self) -> bool:

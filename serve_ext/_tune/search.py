@@ -184,7 +184,7 @@ class Search:
         room = by_cpu if rig.is_local else math.inf
         proven, has_grown = None, False
         self._say("Confirming the answer.")
-        for _ in range(_MOST_TRIALS - 1):
+        for _ in range(_MOST_TRIALS):
             share = min(1.0, room, rig.room_for(counts))
             running = {name: max(1, math.floor(share * count)) for name, count in counts.items()}
             share = min(running[name] / counts[name] for name in counts)
@@ -200,14 +200,12 @@ class Search:
                 counts = {**counts, busiest: fewer}
             elif proven:
                 break
-            elif rig.is_local and run.machine_share > FULL_MACHINE and max(running.values()) > 1:
+            elif run.is_crowded and max(running.values()) > 1:
                 room = share / 2
             else:
                 name = run.bottleneck if run.bottleneck in counts else busiest
-                counts, has_grown = (
-                    {**counts, name: counts[name] + math.ceil(counts[name] / 8)},
-                    True,
-                )
+                counts = {**counts, name: counts[name] + math.ceil(counts[name] / 8)}
+                has_grown = True
         if proven is None:
             outcome.problem = (
                 f"The target was not met. With more replicas too, at {self._result(run)}. The "
@@ -216,8 +214,8 @@ class Search:
             )
         elif proven < 1:
             outcome.notes += [
-                f"There is no room here for all the replicas, so {proven:.0%} of the load was "
-                "confirmed on that share of them."
+                f"This machine cannot carry the whole load, so {proven:.0%} of it was confirmed on "
+                "that share of the replicas. The proxies need CPU for it too."
             ]
 
     def _with(self, counts: dict[str, int]) -> Plan:

@@ -47,7 +47,8 @@ class Simulated:
         size, replicas = self._size(plan), plan["Model"].replicas if plan else 1
         servers = min(replicas, self._most_replicas)
         station = Station({1: cost(1), size: cost(size)}, servers, size=size)
-        return self._run(rate, size, station.latencies_s(rate, 2000))
+        slowed_s = math.inf if rate > self._sends else 0
+        return self._run(rate, size, [each + slowed_s for each in station.latencies_s(rate, 2000)])
 
     def _run(self, rate, size, latencies_s):
         count = len(latencies_s)
@@ -93,6 +94,17 @@ def test_a_miss_is_explained_and_comes_with_the_best_reached(bench, within_s, pr
     assert answer["problem"].startswith(problem)
     assert answer["problem"] in report.render(answer, within_s)
     assert (model["per_replica_rps"] > 0) == (within_s > cost(1))
+
+
+def test_a_fleet_that_this_machine_cannot_load_is_confirmed_in_part():
+    (answer, model, _), (_, with_room, _) = (
+        tuned(Simulated(sends=600), 1000),
+        tuned(Simulated(), 1000),
+    )
+    assert answer["met"]
+    assert answer["confirmed"]["rps"] < 600
+    assert "cannot carry the whole load" in answer["notes"][0]
+    assert model["replicas"] - with_room["replicas"] in (0, 1)
 
 
 def test_a_size_that_has_failed_is_not_advised():

@@ -15,6 +15,8 @@ _CLOSE, _MOST_TRIALS = 1.06, 5
 _REQUESTS, _SHORTEST_S, _LONGEST_S = 600, 8.0, 15.0
 # The last trial must have only half the late requests that a p99 allows, as another will differ.
 _LATE, _LATE_WHEN_CONFIRMING = 0.01, 0.005
+# Replicas are taken away only if the rest stay within this share of the time allowed.
+_TO_SHRINK = 0.9
 _LEAST_LIMIT = 5
 
 
@@ -191,7 +193,8 @@ class Search:
             run = self._trial(self._with(running), share * self._rate, longer=1.5)
             busiest = max(counts, key=lambda name: (counts[name] > 1, loads[name] / counts[name]))
             step = math.ceil(counts[busiest] / 8)
-            if run.answers.share_over(self._within_s) <= _LATE_WHEN_CONFIRMING:
+            within_s = self._within_s * (_TO_SHRINK if proven else 1)
+            if run.answers.share_over(within_s) <= _LATE_WHEN_CONFIRMING:
                 outcome.plan, outcome.proof, proven = self._with(counts), run, share
                 fewer = counts[busiest] - step
                 # Replicas that share a queue each serve more in time, but never above capacity.

@@ -11,6 +11,7 @@ from serve_ext._tune.costs import Costs, Stage
 
 # The search for a rate ends once it is known to within this factor, or after this many trials.
 _CLOSE, _MOST_TRIALS = 1.06, 5
+_LONGEST_STEP = 1.3
 # A trial should hold this many requests, within these times.
 _REQUESTS, _SHORTEST_S, _LONGEST_S = 600, 8.0, 15.0
 # The last trial must have only half the late requests that a p99 allows, as another will differ.
@@ -156,21 +157,30 @@ class Search:
     def _highest_rate(
         self, plan: Plan | None, guess: float, top: float, trials: list[Run]
     ) -> float:
-        """Bisection. No rate above `top` can last, however well a short trial of it goes."""
-        low, high, rate = 0.0, top, min(max(guess, top / 20), top / _CLOSE**0.5)
+        """Steps until one trial has passed and one has failed, and then bisects.
+
+        `top` is a brief measure of the capacity. A rate above it counts only if so little backlog
+        has built up that it could last.
+        """
+        low, high, rate = 0.0, math.inf, min(max(guess, top / 20), top)
         for failures in range(1, 1 + (_MOST_TRIALS if plan else _MOST_TRIALS - 1)):
             trials.append(run := self._trial(plan, rate))
-            if run.answers.share_over(self._within_s) <= _LATE:
+            allowed_s = min(self._within_s, (_CLOSE - 1) * run.seconds if rate > top else math.inf)
+            if run.answers.share_over(allowed_s) <= _LATE:
                 low = rate
             else:
                 high = rate
             is_hopeless = (
                 not low and rate < top / 10 and run.answers.share_over(self._within_s) > 0.5
             )
-            if high < low * _CLOSE or is_hopeless:
+            if high <= low * _CLOSE or is_hopeless:
                 break
-            # Until one has passed, each step down is longer than the last.
-            rate = math.sqrt(low * high) if low else rate / 1.15 ** (failures**2)
+            if high == math.inf:
+                # The more time there is to spare, the longer the step.
+                rate *= min(max(_CLOSE, math.sqrt(allowed_s / run.p99_s)), _LONGEST_STEP)
+            else:
+                # Until one has passed, each step down is longer than the last.
+                rate = math.sqrt(low * high) if low else rate / 1.15 ** (failures**2)
         trials += [self._trial(plan, share * low, 0.5) for share in self._lower_shares if low]
         return low
 

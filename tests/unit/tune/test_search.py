@@ -48,7 +48,9 @@ class Simulated:
         servers = min(replicas, self._most_replicas)
         station = Station({1: cost(1), size: cost(size)}, servers, size=size)
         slowed_s = math.inf if rate > self._sends else 0
-        return self._run(rate, size, [each + slowed_s for each in station.latencies_s(rate, 2000)])
+        latencies_s = station.latencies_s(rate, round(rate * (seconds or 60)))
+        run = self._run(rate, size, [each + slowed_s for each in latencies_s])
+        return run._replace(seconds=seconds)
 
     def _run(self, rate, size, latencies_s):
         count = len(latencies_s)
@@ -105,6 +107,21 @@ def test_a_fleet_that_this_machine_cannot_load_is_confirmed_in_part():
     assert answer["confirmed"]["rps"] < 600
     assert "cannot carry the whole load" in answer["notes"][0]
     assert model["replicas"] - with_room["replicas"] in (0, 1)
+
+
+def test_a_capacity_that_was_measured_too_low_does_not_cap_the_answer():
+    class Unlucky(Simulated):
+        def saturate(self, *args, **kwargs):
+            run = super().saturate(*args, **kwargs)
+            return run._replace(rate=0.6 * run.rate)
+
+    assert tuned(Unlucky())[0]["tuned"]["rps"] > 0.9 * tuned(Simulated())[0]["tuned"]["rps"]
+
+
+def test_a_long_p99_does_not_pass_a_rate_that_cannot_last():
+    _, model, _ = tuned(Simulated(), within_s=20)
+    size = model["functions"]["predict"]["max_batch_size"]
+    assert 0.9 < model["per_replica_rps"] / (size / cost(size)) <= 1.001
 
 
 def test_a_size_that_has_failed_is_not_advised():

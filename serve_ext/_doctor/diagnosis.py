@@ -50,7 +50,8 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
 
 def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
     routers = _about(deployment, cluster, "router")
-    proxies = cluster.proxies if deployment.has_route else []
+    # HAProxy has no router, so the plugin has nothing to do there.
+    proxies = [p for p in cluster.proxies if deployment.has_route and not p.seen.get("is_haproxy")]
     places: dict[str, list[str]] = {"active": [], "inactive": [], "unknown": []}
     callers = _callers(cluster, deployment)
     for process in (cluster.controller, *proxies, *callers, *deployment.replicas):

@@ -15,6 +15,7 @@ def look(actor: Any, token: str) -> dict[str, Any]:
     if getattr(sys.modules.get("serve_ext._core.protocol"), "TOKEN", None) == token:
         seen["extensions"] = sorted(sys.modules["serve_ext._activation"].active)
         seen["stats"] = sys.modules["serve_ext._core.stats"].STATS.snapshot()
+    seen["is_haproxy"] = type(actor).__name__ == "HAProxyManager"
     if replica := getattr(actor, "_replica_impl", None):
         seen["ongoing"] = replica._metrics_manager.get_num_ongoing_requests()
         seen["functions"] = _settings(replica._user_callable_wrapper.user_callable)

@@ -56,8 +56,12 @@ def enforce_timeout(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 def answer_error(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """Ray's HTTP response to a handler's exception."""
     if "admission" in here.profile.features and is_out_of_time(argument(args, kwargs, 0, "exc")):
-        return PlainTextResponse(OUT_OF_TIME, HTTPStatus.REQUEST_TIMEOUT)
+        return _too_late()
     return wrapped(*args, **kwargs)
+
+
+def _too_late() -> PlainTextResponse:
+    return PlainTextResponse(OUT_OF_TIME, HTTPStatus.REQUEST_TIMEOUT)
 
 
 def start_asgi_app(wrapped: Any, served: Any, args: Any, kwargs: Any) -> Any:
@@ -66,7 +70,7 @@ def start_asgi_app(wrapped: Any, served: Any, args: Any, kwargs: Any) -> Any:
     async def answer(_: object, error: Exception) -> PlainTextResponse:
         if not is_out_of_time(error):
             raise error
-        return PlainTextResponse(OUT_OF_TIME, HTTPStatus.REQUEST_TIMEOUT)
+        return _too_late()
 
     with contained("adding a handler for budgets"):
         apps = [served.app] if "admission" in here.profile.features else []

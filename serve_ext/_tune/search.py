@@ -98,14 +98,14 @@ class Search:
 
     def _choose(self, costs: Costs) -> tuple[Plan, dict[str, float], float]:
         """Also the app's rate that each stage allows in time, and the most that all can do."""
-        stages, chosen, rates, capacities = costs.stages(), {}, {}, []
+        stages, chosen, rates, capacities = costs.stages(), {}, {}, {}
         # Each may take longer than a lone request does by the same factor.
         factor = (self._within_s - costs.outside_s()) / sum(s.least_s for s in stages.values())
         for name, stage in stages.items():
             within_s = max(0.0, factor) * stage.least_s
             chosen[name], rates[name] = model.best_settings(stage.own, stage.functions, within_s)
-            capacities += [each.capacity for each in (stage.own, *chosen[name].values())]
-        plan, app_rate = {}, max(self._rate, min(capacities))
+            capacities[name] = min(each.capacity for each in (stage.own, *chosen[name].values()))
+        plan, capacity, in_transit = {}, min(capacities.values()), costs.in_transit()
         for name, stage in stages.items():
             written = self._bench.rig.deployments[name].functions
             kept = {function for function in chosen[name] if written[function].keeps_size}
@@ -118,13 +118,13 @@ class Search:
             }
             # Room for the next batch to fill, and by Little's law for those that are elsewhere.
             room = sum((each.servers + 1) * each.size for each in chosen[name].values())
-            most = min(app_rate, *(each.capacity for each in (stage.own, *chosen[name].values())))
+            most = min(max(self._rate, capacity), capacities[name])
             # A queue that chooses its batches does better the more calls it has to choose from.
             held_s = self._within_s if stage.calls_others or kept else 2 * stage.own.seconds(1)
-            elsewhere = stage.visits * (most * held_s + costs.in_transit())
+            elsewhere = stage.visits * (most * held_s + in_transit)
             limit = max(_LEAST_LIMIT, room + round(elsewhere))
             plan[name] = Choice(1, min(limit, costs.most_ongoing), functions)
-        return plan, rates, min(capacities)
+        return plan, rates, capacity
 
     def _share_out(self, stages: dict[str, Stage], predicted: dict[str, float], top: Run) -> None:
         """The trials have measured only the bottleneck. The others go by the model."""
@@ -163,7 +163,7 @@ class Search:
         has built up that it could last.
         """
         low, high, rate = 0.0, math.inf, min(max(guess, top / 20), top)
-        for failures in range(1, 1 + (_MOST_TRIALS if plan else _MOST_TRIALS - 1)):
+        for tries in range(1, 1 + (_MOST_TRIALS if plan else _MOST_TRIALS - 1)):
             trials.append(run := self._trial(plan, rate))
             allowed_s = min(self._within_s, (_CLOSE - 1) * run.seconds if rate > top else math.inf)
             if run.answers.share_over(allowed_s) <= _LATE:
@@ -180,7 +180,7 @@ class Search:
                 rate *= min(max(_CLOSE, math.sqrt(allowed_s / run.p99_s)), _LONGEST_STEP)
             else:
                 # Until one has passed, each step down is longer than the last.
-                rate = math.sqrt(low * high) if low else rate / 1.15 ** (failures**2)
+                rate = math.sqrt(low * high) if low else rate / 1.15 ** (tries**2)
         trials += [self._trial(plan, share * low, 0.5) for share in self._lower_shares if low]
         return low
 

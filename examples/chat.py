@@ -74,7 +74,7 @@ class Chat:
             while not sequence.finish_reason:
                 tokens.put_nowait(await self.decode(sequence))
         finally:
-            sequence.cache.clear()
+            sequence.free()
             tokens.put_nowait(None)
 
     async def _pieces(self, sequence: Sequence) -> AsyncIterator[str]:

@@ -24,22 +24,28 @@ class Sequence:
     most_tokens: int
     temperature: float = 0
     output: list[int] = field(default_factory=list)
-    # By layer: the keys and values of the tokens that the model has read.
-    cache: dict[int, torch.Tensor] = field(default_factory=dict)
+    # By layer: the keys and values of the tokens that the model has read. None once it is freed.
+    cache: dict[int, torch.Tensor] | None = field(default_factory=dict)
     finish_reason: str | None = None
 
     @property
     def unread(self) -> list[int]:
         return self.output[-1:] or self.prompt
 
+    def free(self) -> None:
+        """Its step may still be running on the model's thread, and would refill an empty cache."""
+        self.cache = None
+
 
 def _attention(layer, queries, keys, values, _mask, *, sequences, scaling, **_):
     counts, outputs = [len(each.unread) for each in sequences], []
     parts = queries.split(counts, dim=2), torch.stack([keys, values]).split(counts, dim=3)
     for sequence, query, new in zip(sequences, *parts, strict=True):
-        earlier = sequence.cache.get(layer.layer_idx)
+        if (cache := sequence.cache) is None:
+            cache = {}
+        earlier = cache.get(layer.layer_idx)
         known = torch.cat([new] if earlier is None else [earlier, new], dim=3)
-        sequence.cache[layer.layer_idx] = known
+        cache[layer.layer_idx] = known
         outputs.append(
             torch.nn.functional.scaled_dot_product_attention(
                 query, *known, is_causal=earlier is None, scale=scaling, enable_gqa=True

@@ -41,6 +41,21 @@ def test_a_compiled_model_compiles_nothing_once_it_is_ready(cluster):
     assert inside(replica, graphs) == len(compiled.SIZES)
 
 
+def test_a_sequence_that_leaves_during_a_step_keeps_no_cache_and_harms_no_other():
+    from examples.language_model import LanguageModel, Sequence
+
+    model = LanguageModel(GPT)
+    leaving, staying, alone = (Sequence(prompt, 5) for prompt in ([1, 2], [3, 4, 5], [3, 4, 5]))
+    model.advance([leaving, staying])
+    model._model.transformer.h[2].register_forward_hook(lambda *_: leaving.free())
+    model.advance([leaving, staying])
+    assert not leaving.cache
+    # A batch that was formed before it left may begin after.
+    model.advance([leaving, staying])
+    assert not leaving.cache
+    assert staying.output == [model.advance([alone])[0] for _ in range(3)]
+
+
 def test_the_chat_example_with_openais_client(cluster):
     from examples import chat
     from examples.language_model import LanguageModel, Sequence

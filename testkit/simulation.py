@@ -227,13 +227,14 @@ class Router:
         model: str = "",
         way: Way = ACTOR_CALL,
         terms: Terms | None = None,
+        args: tuple = (),
     ) -> Replica:
         inner, number = self.inner, str(next(_numbers))
         metadata = RequestMetadata(name, number, multiplexed_model_id=model)
         metadata.is_streaming, metadata._by_reference = way.is_grpc_stream, not way.is_grpc_stream
         if terms:
             request_of(metadata).terms = terms
-        pending, is_retry = PendingRequest([], {}, metadata), False
+        pending, is_retry = PendingRequest([*args], {}, metadata), False
         while True:
             replica = (await inner._choose_replica_for_request(pending, is_retry=is_retry)).replica
             if way.announced:

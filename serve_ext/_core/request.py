@@ -102,6 +102,8 @@ class Request:
     # An earlier attempt's replica may have taken part of the HTTP body.
     may_be_fetched = False
     watched: "Watched | None" = None
+    # The router's class allows it one replica, for a reason that we cannot see.
+    is_pinned = False
     # The attempts that may have run, whether the latest was acknowledged, and where they failed.
     runs = 0
     is_acknowledged = False

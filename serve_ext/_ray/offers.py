@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+from serve_ext._ray.affinity import Affinity
 from serve_ext._ray.metadata import request_of
 from serve_ext._routing.ejection import Ejector
 from serve_ext._routing.pool import ReplicaPool
@@ -23,17 +24,21 @@ class Offers:
 
     def __init__(self, router: Any, pool: ReplicaPool, ejector: Ejector, is_default: bool) -> None:
         self._router, self._pool, self._ejector = router, pool, ejector
-        self._is_default = is_default
+        self._is_default, self._affinity = is_default, Affinity(type(router))
 
     async def next(self, pending: Any) -> Offer:
         if self._is_default:
             return self.by_default(pending)
+        # All of them, so that an ejection does not move the traffic of sound replicas.
+        request, every = request_of(pending.metadata), self._router._replicas_list
         try:
-            # All of them, so that an ejection does not move the traffic of sound replicas.
-            ranks = await self._ask(pending, self._router._replicas_list)
+            with self._affinity.watching(pending):
+                ranks = await self._ask(pending, every)
         except Exception as error:
             logging.getLogger("ray.serve").exception(f"{type(self._router).__name__} failed.")
             raise Unroutable from error
+        self._affinity.chose(named := [key for rank in ranks for key in rank], every)
+        request.is_pinned = len(named) == 1 and self._affinity.is_possible
         if avoided := self._avoided(pending.metadata):
             ranks = await self._avoiding(avoided, ranks, pending)
         return Offer(ranks, backs_off=pending.routing_context.should_backoff)
@@ -100,6 +105,9 @@ class Offers:
             kept = [[key for key in rank if key not in avoided] for rank in ranks]
             if any(kept) or not (ranks or self._pool.free.keys() - avoided):
                 return kept
+            # Only a deployment that asks for retries has said that any replica will do.
+            if self._affinity.is_possible and not request_of(pending.metadata).avoids:
+                break
             try:
                 ranks = await self._ask(pending, others)
             except Exception:

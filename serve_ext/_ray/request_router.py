@@ -350,7 +350,8 @@ class RequestRouterHooks:
         if replica := self._pool.replicas.get(key):
             request_id, now = meta.internal_request_id, self._loop.time()
             request.stamp, request.runs = replica.assigned(request_id, now), request.runs + 1
-            tie = meta.multiplexed_model_id or meta.session_id
+            # For all that we know, the pinned requests are one session.
+            tie = request.is_pinned or meta.multiplexed_model_id or meta.session_id
             request.watched = self._ejector.watch(replica, request_id, request.cost, tie, now)
             self._pool.reindex(replica)
         request.replica, request.is_acknowledged = replica, False

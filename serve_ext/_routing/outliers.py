@@ -309,14 +309,14 @@ class OutlierDetector:
             self._eject(health, why, now, news_since=-math.inf)
 
     def _is_silent(self, health: Health, now: float) -> bool:
-        """One request may be slow by its own fault, so it takes two."""
+        """One request, model id or session may be slow by its own fault, so it takes two."""
         overdue = [
             each
             for each in health.unanswered
             if each.waited_s(now) > _OVERDUE * self._slowest(each.kind).seconds
         ]
         return (
-            len(overdue) > 1
+            len({each.tie or each for each in overdue}) > 1
             and now - overdue[0].sent_at >= _SILENT_S
             and self._answers - overdue[0].answers_before >= _FEWEST_ANSWERS
             and any(each.ended_at == math.inf for each in health.unanswered)

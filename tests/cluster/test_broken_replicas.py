@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ import requests
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.generated import serve_pb2, serve_pb2_grpc
+from ray.serve.request_router import RequestRouter
 
 import serve_ext
 from testkit import apps
@@ -111,6 +113,37 @@ def test_a_hung_replica_is_ejected_behind_an_ingress_and_the_doctor_names_it(clu
     assert f"ejected  replica {line.split('replica ')[1].split()[0]}: it holds" in printed
     break_replica(victim, "")
     wait_until(lambda: pids().count(pid) > 10)
+
+
+class BySession(RequestRouter):
+    async def choose_replicas(self, candidate_replicas, pending_request=None):
+        ordered = sorted(candidate_replicas, key=lambda each: each.replica_id.unique_id)
+        return [[ordered[pending_request.args[0] % len(ordered)]]]
+
+
+@pytest.mark.slow
+def test_sessions_that_a_users_router_pins_stay_with_their_state_beside_a_broken_one(cluster):
+    pinning = RequestRouterConfig(request_router_class=BySession)
+
+    @serve.deployment(num_replicas=2, request_router_config=pinning, **apps.QUICK_EXIT)
+    class Turns:
+        def __init__(self):
+            self.turns = Counter()
+
+        async def __call__(self, session):
+            if not session:
+                raise KeyError("This session's state is corrupt.")
+            self.turns[session] += 1
+            return self.turns[session]
+
+    handle = serve.run(apps.behind_ingress(Turns.bind()))
+    for turn in range(1, 4):
+        for _ in range(60):
+            handle.remote(1).result(timeout_s=60)
+            with pytest.raises(KeyError):
+                handle.remote(0).result(timeout_s=60)
+        assert handle.remote(2).result(timeout_s=60) == turn
+    assert not cluster.said("is ejected")
 
 
 @pytest.mark.smoke

@@ -21,7 +21,7 @@ from ray.serve.generated import serve_pb2, serve_pb2_grpc
 from starlette.responses import StreamingResponse
 
 import serve_ext
-from serve_ext._ray.bundles import result
+from serve_ext._ray.bundles import sending
 from testkit.actors import inside, replicas, stats
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
@@ -433,7 +433,7 @@ def test_a_fault_of_ours_while_sending_never_runs_a_request_twice(cluster, mocke
     handle = serve.run(deployment(True)(Worker).bind())
     got(handle.open.remote("once"))
     warm(lambda: got(handle.echo.remote()), True, "Worker")
-    mocker.patch.object(result.BundledResult, "__init__", side_effect=KeyError)
+    mocker.patch.object(sending, "BundledResult", side_effect=KeyError)
     assert got(handle.wait.remote("once")) == "once"
     mocker.stopall()
     assert got(handle.seen.remote()) == ["began once"]

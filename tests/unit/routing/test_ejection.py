@@ -1,6 +1,10 @@
 """Telling a broken replica from bad requests, and keeping requests away from it."""
 
 import asyncio
+import contextvars
+import copy
+import dataclasses
+import pickle
 import random
 import statistics
 
@@ -142,6 +146,80 @@ async def test_a_class_that_insists_on_an_ejected_replica_is_obeyed():
     start = now()
     assert (await shares(router, replicas))[0] == pytest.approx(0.25, abs=0.01)
     assert now() < start + 11
+
+
+SESSION_KEYS = {
+    "an argument": lambda pending: pending.args[0],
+    "the request id": lambda pending: pending.metadata.request_id,
+    "a copy": lambda pending: copy.copy(pending).args[0],
+    "a changed copy": lambda pending: dataclasses.replace(pending.metadata, route="").request_id,
+    "a pickle": lambda pending: pickle.loads(pickle.dumps(pending.metadata)).request_id,
+    "nothing": lambda pending: 0,
+}
+
+
+@pytest.mark.parametrize("fault", ["fails", "hangs"])
+@pytest.mark.parametrize("key_of", SESSION_KEYS.values(), ids=SESSION_KEYS)
+@virtual
+async def test_one_broken_session_moves_no_other_whatever_a_class_pins_them_by(key_of, fault, said):
+    class Sticky(RequestRouter):
+        async def choose_replicas(self, candidate_replicas, pending_request=None):
+            return [[candidate_replicas[key_of(pending_request) % len(candidate_replicas)]]]
+
+    def ask(session, seconds=0.01):
+        return asyncio.ensure_future(router.request(seconds, session, args=(session,)))
+
+    replicas = fleet(error=lambda meta: KeyError() if meta.request_id == failing else None)
+    router, failing, slow = Router(replicas, kind=Sticky), None, []
+    homes = [await ask(number % 8) for number in range(400)]
+    failing = 0 if fault == "fails" else None
+    if fault == "hangs":
+        slow = [ask(0, 20) for _ in range(3)]
+    # Session 4 shares the broken one's replica, and is seldom heard from.
+    for session in ([0, 1, 2, 3][fault == "hangs" :] * 60 + [4]) * 4:
+        assert await ask(session) is homes[session]
+        await asyncio.sleep(0.01)
+    await asyncio.gather(*slow)
+    assert not said
+
+
+@virtual
+async def test_a_class_that_reads_the_request_gets_its_second_choice_if_the_first_is_broken():
+    class WithFallback(RequestRouter):
+        async def choose_replicas(self, candidate_replicas, pending_request=None):
+            assert len(candidate_replicas) == 4
+            first = pending_request.args[0]
+            return [[candidate_replicas[first]], [candidate_replicas[first - 1]]]
+
+    router = Router(replicas := fleet(), kind=WithFallback)
+    went_to = [await router.request(0.01, args=(number % 4,)) for number in range(600)]
+    assert went_to[-400::4].count(replicas[3]) > 95
+
+
+@virtual
+async def test_what_others_read_of_a_request_is_not_put_down_to_the_class():
+    class Slow(Emptiest):
+        async def choose_replicas(self, candidate_replicas, pending_request=None):
+            loop = asyncio.get_running_loop()
+            loop.call_soon(repr, pending_request, context=contextvars.Context())
+            await asyncio.sleep(0.001)
+            return await super().choose_replicas(candidate_replicas)
+
+    router = Router(replicas := fleet(), kind=Slow)
+    await shares(router, replicas, 4)
+    assert (await shares(router, replicas))[0] < 0.005
+
+
+@virtual
+async def test_one_model_that_hangs_ejects_nobody(said):
+    replicas = fleet()
+    for number, each in enumerate(replicas):
+        each.models, each.error = {str(number)}, lambda _: None
+    await shares(router := Router(replicas), replicas, 5, lambda: str(random.randrange(4)))
+    slow = [asyncio.ensure_future(router.request(20, model="0")) for _ in range(3)]
+    await shares(router, replicas, 10, lambda: str(random.randrange(1, 4)))
+    await asyncio.gather(*slow)
+    assert not said
 
 
 @virtual

@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from serve_ext import _log
@@ -122,20 +123,21 @@ class Runner:
             self.executor.answer(calls, results)
         return results is not None
 
-    def _once_read(self, callers: list[Place], then: Callable[[float], None], since: float) -> None:
-        was_held = False
-
-        def wait(_: object = None, turns: int = _TURNS_BEFORE_RELEASE) -> None:
-            nonlocal was_held
-            if turns:
-                self._loop.call_soon(wait, None, turns - 1)
-            elif callers and (held_up := late(callers)):
-                was_held = True
-                asyncio.ensure_future(held_up).add_done_callback(wait)
-            else:
-                then(self._function.clock() - since if was_held else 0.0)
-
-        wait()
+    def _once_read(
+        self,
+        callers: list[Place],
+        then: Callable[[float], None],
+        since: float,
+        turns: int = _TURNS_BEFORE_RELEASE,
+        was_held: bool = False,
+    ) -> None:
+        if turns:
+            self._loop.call_soon(self._once_read, callers, then, since, turns - 1, was_held)
+        elif callers and (held_up := late(callers)):
+            again = partial(self._once_read, callers, then, since, was_held=True)
+            asyncio.ensure_future(held_up).add_done_callback(lambda _: again())
+        else:
+            then(self._function.clock() - since if was_held else 0.0)
 
     def _ended_abruptly(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

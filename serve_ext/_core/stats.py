@@ -1,8 +1,11 @@
 """All that a process counts. The metrics are an export of it, and the doctor reads it whole."""
 
+import asyncio
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from contextvars import Context
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
@@ -70,6 +73,9 @@ METRICS = {
     ),
 }
 _EXPORTING = "recording a metric"
+# In case the loop with the timer is blocked.
+_MOST_WAITING = 10_000
+Record = Callable[[float], object]
 
 
 class Recent:
@@ -102,7 +108,7 @@ class Series(Recent):
         self.name, self.tags = name, tags
         self.total = 0.0
         self.last: float | None = None
-        self.export: Callable[[float], object] | None = None
+        self.export: Record | None = None
         # Gives what is known only when it is asked for, or None if there is nothing to show.
         self.read: Callable[[], dict[str, Any] | None] | None = None
 
@@ -120,6 +126,36 @@ class Series(Recent):
         """For a gauge, which keeps its reading."""
         if value != self.last:
             self.add(value)
+
+
+class Backlog:
+    """Values that wait to be recorded, as Serve's own do, so that no request waits for that."""
+
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+        self._waiting: deque[tuple[Record, float]] = deque()
+        # The loop whose timer will record them.
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def add(self, record: Record, value: float) -> None:
+        """Any thread may call this."""
+        self._waiting.append((record, value))
+        if loop := self._loop:
+            if not loop.is_running() or len(self._waiting) >= _MOST_WAITING:
+                self._record_all()
+        elif self._interval_s and (loop := asyncio._get_running_loop()):
+            self._loop = loop
+            loop.call_later(self._interval_s, self._record_all, context=Context())
+        else:
+            self._record_all()
+
+    def _record_all(self) -> None:
+        self._loop = None
+        with suppress(IndexError):
+            while True:
+                record, value = self._waiting.popleft()
+                with _log.contained(_EXPORTING):
+                    record(value)
 
 
 class Tally:
@@ -155,7 +191,7 @@ class Stats:
 
     def __init__(self) -> None:
         # Makes the function that sends one series to a metrics system.
-        self.exporter: Callable[[str, dict[str, str]], Callable[[float], object]] | None = None
+        self.exporter: Callable[[str, dict[str, str]], Record] | None = None
         # By a deployment's id, or by the id() of a batched function's settings.
         self.tallies: defaultdict[Hashable, Tally] = defaultdict(Tally)
         self._series: WeakSet[Series] = WeakSet()

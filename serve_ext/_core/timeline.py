@@ -24,7 +24,10 @@ class Timeline:
             self.counted_at = now
         self._open[before] -= 1
         self._open[after] += 1
-        self._part = max((at for at, count in enumerate(self._open) if count > 0), default=CODE)
+        part = max(self._part, after)
+        while part > CODE and self._open[part] <= 0:
+            part -= 1
+        self._part = part
 
     def end(self, now: float) -> None:
         self.move(CODE, CODE, now)

@@ -14,6 +14,7 @@ from starlette.responses import StreamingResponse
 
 import serve_ext
 from serve_ext._ray import stand_ins
+from serve_ext._ray.stand_ins import assignment
 from serve_ext._transport import sender, wire
 from testkit.actors import inside, proxies, replicas, stats
 from testkit.apps import QUICK_EXIT
@@ -168,6 +169,25 @@ def test_a_request_that_need_not_wait_gets_no_task_in_its_router(cluster, mocker
     with serve_ext.request(timeout_s=60):
         handle.seen.remote().result(timeout_s=60)
     assert assign.call_count == 1
+
+
+@with_stand_ins
+@pytest.mark.slow
+def test_a_lone_caller_goes_straight_to_rays_path_until_there_is_a_crowd(cluster, mocker):
+    handle = serve.run(serve_ext.options(transport={"bundle": "auto"})(Model).bind())
+    handle = handle.options(_by_reference=False)
+    for _ in range(20):
+        handle.seen.remote().result(timeout_s=60)
+    detour = mocker.spy(assignment.Inbox, "add")
+    handle.seen.remote().result(timeout_s=60)
+    assert not detour.call_count
+
+    def after_a_crowd():
+        responses = [handle.seen.remote() for _ in range(60)]
+        assert [each.result(timeout_s=60) for each in responses] == [[]] * 60
+        return detour.call_count
+
+    wait_until(after_a_crowd)
 
 
 @with_stand_ins

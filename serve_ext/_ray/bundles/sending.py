@@ -34,6 +34,8 @@ _WAYS = "_serve_ext_ways"
 _CLOSE_S, _CROWD = 0.002, 3
 # A call by gRPC costs so little that a bundle of a few costs more than their own calls would.
 _GRPC_CROWD = 7
+# After so many requests in a row have travelled alone, the next is expected to.
+_LONE_STREAK = 16
 Again = Callable[[], Awaitable[Any]]
 
 
@@ -42,7 +44,7 @@ class Bundler:
 
     def __init__(self) -> None:
         self.is_wanted = self._is_forced = False
-        self._asked_at = -math.inf
+        self._asked_at, self._went_alone = -math.inf, 0
         # The requests that no replica has accepted yet: the Ray task that made each, and the way
         # to route it again. Only one task's requests can share a bundle.
         self._expected: dict[Request, tuple[Hashable, Again]] = {}
@@ -61,6 +63,9 @@ class Bundler:
         for replica in replicas:
             if ways := vars(replica).pop(_WAYS, None):
                 ways.unwrap()
+
+    def is_likely_to_carry(self) -> bool:
+        return self._went_alone < _LONE_STREAK
 
     def expect(self, request: Request, metadata: Any, again: Again) -> None:
         if self.is_wanted:
@@ -96,6 +101,7 @@ class Bundler:
                     prepared = self.prepare(replica, pending, parent, again)
             request.may_be_fetched |= not prepared
         if not prepared:
+            self._went_alone += 1
             return wrapped(*args, **kwargs)
         # Outside the block: once it may have been sent, it must not take Ray's path too.
         result, _, send = prepared
@@ -124,7 +130,7 @@ class Bundler:
         self, replica: Any, pending: Any, parent: Hashable, again: Again
     ) -> Prepared | None:
         """None if its arguments need a call of their own."""
-        metadata, ways = pending.metadata, vars(replica)[_WAYS]
+        metadata, ways, self._went_alone = pending.metadata, vars(replica)[_WAYS], 0
         if not metadata._by_reference:
             return ways.by_grpc.prepare(pending)  # type: ignore[no-any-return]
         sender = ways.by_actor

@@ -43,6 +43,9 @@ def assign(wrapped: Any, outer: Any, args: Any, kwargs: Any) -> Any:
         is_ours.set(bool(hooks and "transport" in hooks.features))
     if not (hooks and hooks.may_send_at_once() and router.is_settled()) or is_tracing_enabled():
         return wrapped(*args, **kwargs)
+    # A request that turned out to travel alone would only have made a detour.
+    if not hooks.bundler.is_likely_to_carry():
+        return wrapped(*args, **kwargs)
     loop = owner._event_loop
     future = concurrent.futures.Future() if meta._on_separate_loop else loop.create_future()
     inbox = router.inbox = router.inbox or Inbox(loop)

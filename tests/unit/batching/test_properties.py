@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from ray import serve
 
 import serve_ext
+from serve_ext._batching.call import current_batch
 from tests.unit.helpers import in_request, virtual
 
 
@@ -192,6 +193,25 @@ class Queue(RuleBasedStateMachine):
 
 TestQueue = Queue.TestCase
 TestQueue.settings = settings(max_examples=150, stateful_step_count=25)
+
+
+@virtual
+async def test_a_batch_is_freed_without_the_collector():
+    @serve_ext.batch(max_batch_size=2)
+    async def echo(items):
+        alive.add(current_batch.get())
+        return items
+
+    alive = weakref.WeakSet()
+    gc.disable()
+    try:
+        for number in range(9):
+            assert await echo(number) == number
+        await asyncio.sleep(1)
+        # The queue may still know its latest.
+        assert len(alive) <= 1
+    finally:
+        gc.enable()
 
 
 @virtual

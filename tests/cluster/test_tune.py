@@ -14,6 +14,15 @@ from tests.cluster.helpers import config, deploy, post
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def children_hear_ctrl_c():
+    """A shell's background job ignores SIGINT, and would pass that on to what it starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("children_hear_ctrl_c")
 def test_ctrl_c_removes_its_app_and_leaves_the_others(cluster, tmp_path):
     serve.run(apps.batched(lambda items: 0))
     (sample := tmp_path / "bodies.jsonl").write_text("1\n")

@@ -6,8 +6,6 @@ BIN := $(VENV)/bin
 THROUGHPUT_MODE := RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1
 # Which tests the smoke targets run.
 SMOKE ?= smoke
-# These take minutes each, so only test-all runs them.
-LONGEST := tests/cluster/test_soak.py tests/test_tune.py
 # The first and the last seed.
 DIFFERENTIAL ?= 0 19
 MATRIX_RAYS ?= 2.58 2.59 2.60 2.61
@@ -38,7 +36,7 @@ test: lint $(VENV)/torch.installed
 	$(BIN)/pytest -q --ignore tests/unit -m 'not slow'
 
 test-slow: $(VENV)/models.installed
-	$(BIN)/pytest -q --ignore tests/unit $(LONGEST:%=--ignore %) -m slow
+	$(BIN)/pytest -q --ignore tests/unit -m 'slow and not release'
 
 test-all: lint $(VENV)/models.installed unit
 	$(BIN)/pytest -q --ignore tests/unit

@@ -21,6 +21,7 @@ applications:
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.timeout(600)
 def test_two_stages_get_their_replicas_a_config_and_a_chart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -99,6 +99,7 @@ def test_the_doctor_through_the_dashboard(cluster):
 
 @pytest.mark.parametrize("way", ["address", "dashboard"])
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_doctor_with_the_wrong_token(ray_cluster, way):
     process = doctor("--address", getattr(ray_cluster, way), RAY_AUTH_TOKEN="wrong")
     assert process.returncode == 2
@@ -132,6 +133,7 @@ ray.get(actors.controller().__ray_call__.remote(list_it))
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_doctor_beside_a_java_replica(ray_cluster, monkeypatch):
     def run(script):
         subprocess.run([sys.executable, "-c", JOIN + script], check=True, timeout=180)

@@ -38,6 +38,7 @@ for name in ("marked", "stock"):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_example_extension(cluster, tmp_path):
     source = shutil.copytree(ROOT / "examples" / "request_counter", tmp_path / "source")
     install = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"]

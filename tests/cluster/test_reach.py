@@ -131,6 +131,7 @@ def test_options_in_yaml_are_merged_into_those_from_the_code(cluster, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_serve_run_on_the_output_of_serve_build(fresh_cluster, tmp_path):
     path = tmp_path / "built.yaml"
     subprocess.run(

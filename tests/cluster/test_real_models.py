@@ -19,6 +19,7 @@ transformers = pytest.importorskip("transformers")
 GPT = "distilbert/distilgpt2"
 
 
+@pytest.mark.release
 def test_a_compiled_model_compiles_nothing_once_it_is_ready(cluster):
     from examples import compiled
 

@@ -77,6 +77,7 @@ def test_a_proxy_and_a_handle_take_turns(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_routers_on_two_nodes_take_turns(cluster):
     @ray.remote(resources={"second": 1}, num_cpus=0)
     class Caller:
@@ -195,6 +196,7 @@ def test_queue_limits_cancellation_and_the_message_for_full_replicas(cluster, sa
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_stalled_loop_is_named(cluster, said):
     with faults.watched_routers(probe_delay_s=2) as counts:
         handle = run(apps.worker(0, 0), "stall")

@@ -194,6 +194,7 @@ def test_a_router_that_hands_out_tokens_does_not_spin_against_the_window(cluster
 
 @pytest.mark.parametrize("by_the_user", [True, False])
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_fixed_limit_is_used_whole(cluster, by_the_user):
     if by_the_user:
         deployment = Model.options(max_ongoing_requests=64)
@@ -233,6 +234,7 @@ def test_a_redeploy_under_load_loses_nothing(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_replicas_that_autoscaling_adds_share_a_burst(cluster):
     scaling = {"max_replicas": 4, "upscale_delay_s": 0, "look_back_period_s": 1}
     model = Model.options(autoscaling_config={**scaling, "metrics_interval_s": 0.5})
@@ -244,6 +246,7 @@ def test_replicas_that_autoscaling_adds_share_a_burst(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_hot_model_spills_to_other_replicas(cluster):
     @serve.deployment(num_replicas=3, **QUICK_EXIT)
     class Hot(Model.func_or_class):
@@ -312,6 +315,7 @@ def test_no_more_models_are_in_use_than_fit(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_large_bodies_wait_outside(cluster):
     @serve.deployment(**QUICK_EXIT)
     class Uploads(Model.func_or_class):

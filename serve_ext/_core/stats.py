@@ -1,18 +1,20 @@
 """All that a process counts. The metrics are an export of it, and the doctor reads it whole."""
 
-import asyncio
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from contextvars import Context
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from weakref import WeakSet
 
 from serve_ext import _log
 from serve_ext._core.request import PRIORITIES
 from serve_ext._core.wait_queue import Outcome, Report
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 
 class Metric(NamedTuple):
@@ -131,11 +133,13 @@ class Series(Recent):
 class Backlog:
     """Values that wait to be recorded, as Serve's own do, so that no request waits for that."""
 
-    def __init__(self, interval_s: float) -> None:
-        self._interval_s = interval_s
+    def __init__(
+        self, interval_s: float, running_loop: Callable[[], "AbstractEventLoop | None"]
+    ) -> None:
+        self._interval_s, self._running_loop = interval_s, running_loop
         self._waiting: deque[tuple[Record, float]] = deque()
         # The loop whose timer will record them.
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop: AbstractEventLoop | None = None
 
     def add(self, record: Record, value: float) -> None:
         """Any thread may call this."""
@@ -143,7 +147,7 @@ class Backlog:
         if loop := self._loop:
             if not loop.is_running() or len(self._waiting) >= _MOST_WAITING:
                 self._record_all()
-        elif self._interval_s and (loop := asyncio._get_running_loop()):
+        elif self._interval_s and (loop := self._running_loop()):
             self._loop = loop
             loop.call_later(self._interval_s, self._record_all, context=Context())
         else:

@@ -1,5 +1,6 @@
 """Exports the series of `Stats` as Ray's metrics."""
 
+import asyncio
 from functools import partial
 
 from ray.serve import metrics as serve_metrics
@@ -9,7 +10,8 @@ from ray.util import metrics
 from serve_ext._core.stats import METRICS, Backlog, Record
 
 _RECORDED_BY = {"counter": "inc", "gauge": "set", "histogram": "observe"}
-_backlog = Backlog(getattr(constants, "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS", 0) / 1000)
+_INTERVAL_S = getattr(constants, "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS", 0) / 1000
+_backlog = Backlog(_INTERVAL_S, asyncio._get_running_loop)
 
 
 def exporter(name: str, tags: dict[str, str]) -> Record:

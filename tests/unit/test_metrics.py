@@ -8,7 +8,7 @@ from tests.unit.helpers import virtual
 
 @virtual
 async def test_values_wait_for_one_interval():
-    backlog, recorded = Backlog(0.1), []
+    backlog, recorded = Backlog(0.1, asyncio._get_running_loop), []
     for _ in range(2):
         for value in range(3):
             backlog.add(recorded.append, value)
@@ -21,7 +21,7 @@ async def test_values_wait_for_one_interval():
 
 @virtual
 async def test_nothing_waits_where_serve_is_told_to_cache_no_metrics():
-    Backlog(0).add((recorded := []).append, 1)
+    Backlog(0, asyncio._get_running_loop).add((recorded := []).append, 1)
     assert recorded == [1]
 
 
@@ -29,7 +29,7 @@ def test_the_values_of_a_loop_that_has_ended_go_with_the_next():
     async def add():
         backlog.add(recorded.append, 1)
 
-    backlog, recorded = Backlog(3600), []
+    backlog, recorded = Backlog(3600, asyncio._get_running_loop), []
     asyncio.run(add())
     backlog.add(recorded.append, 2)
     backlog.add(recorded.append, 3)
@@ -38,7 +38,7 @@ def test_the_values_of_a_loop_that_has_ended_go_with_the_next():
 
 @virtual
 async def test_a_blocked_loop_holds_only_so_many():
-    backlog, recorded = Backlog(0.1), []
+    backlog, recorded = Backlog(0.1, asyncio._get_running_loop), []
     for value in range(25_000):
         backlog.add(recorded.append, value)
     assert 15_000 <= len(recorded) < 25_000
@@ -48,7 +48,7 @@ async def test_a_blocked_loop_holds_only_so_many():
 
 @virtual
 async def test_a_value_that_is_refused_loses_no_other(faults):
-    backlog, recorded = Backlog(0.1), []
+    backlog, recorded = Backlog(0.1, asyncio._get_running_loop), []
     backlog.add([].pop, 0)
     backlog.add(recorded.append, 1)
     await asyncio.sleep(0.2)

@@ -337,11 +337,12 @@ DOCTOR = (
     having(REPLICA, "UserCallableWrapper", "user_callable"),
 )
 TUNER = (
+    Target("ray._private.node", "Node.start_api_server"),
     Target(f"{_PRIVATE}.utils", "override_runtime_envs_except_env_vars"),
     having("ray.serve", "context", "_get_global_client"),
     having(
         f"{_PRIVATE}.client",
         "ServeControllerClient",
-        "_controller deploy_applications root_url wait_for_proxies_serving",
+        "_controller deploy_applications root_url shutdown wait_for_proxies_serving",
     ),
 )

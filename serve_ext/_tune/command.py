@@ -12,10 +12,9 @@ from serve_ext._terminal import (
     INCOMPLETE,
     INTERRUPTED,
     CannotRun,
-    free_port,
     printable,
 )
-from serve_ext._tune import inputs
+from serve_ext._tune import environment, inputs
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,7 +36,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         _check_the_plot(arguments.plot)
     if not arguments.address:
-        _keep_to_this_machine()
+        environment.isolate()
     # Only now, as Ray reads those settings when it is imported.
     from serve_ext._ray.commands.rig import rig_for
     from serve_ext._tune import report
@@ -81,13 +80,3 @@ def _check_the_plot(path: str) -> None:
         raise CannotRun(f"Cannot draw {path}. End its name with .png, .svg or .pdf.")
     if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
         raise CannotRun(f"Cannot write {path}. Name a file in a folder that you may write to.")
-
-
-def _keep_to_this_machine() -> None:
-    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_DASHBOARD_ADDRESS"):
-        os.environ.pop(name, None)
-    # Despite its name, the first makes Ray bind 127.0.0.1 on Linux too.
-    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
-    os.environ.setdefault("RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S", "0.1")
-    for name in ("RAY_SERVE_HAPROXY_STATS_PORT", "RAY_SERVE_HAPROXY_METRICS_PORT"):
-        os.environ[name] = str(free_port())

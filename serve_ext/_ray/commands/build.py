@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from serve_ext import _activation
 from serve_ext._core.finding import Finding
 from serve_ext._core.settings import KEY, OptionsError
 from serve_ext._deploy import limits, scaling
+from serve_ext._hooks import wrap
 from serve_ext._ray import app_limits, ignored_keys, profile, schema
 from serve_ext._ray.controller import conflict
 from serve_ext._ray.deploy import deployments_of
@@ -40,7 +42,7 @@ def main(app_dir: str, result_path: str) -> None:
     variables = (application.get("runtime_env") or {}).get("env_vars") or {}
     os.environ.update({name: str(value) for name, value in variables.items()})
 
-    bound, has_plugin = load(application)
+    bound, has_plugin = _load_without_a_cluster(application)
     _activation.deactivate()
 
     app = build_app(bound, name="check")
@@ -63,6 +65,23 @@ def load(application: dict[str, Any]) -> tuple[Any, bool]:
         return bound, "serve_ext" in sys.modules and "batching" in _activation.active
     finally:
         sys.modules["serve_ext"] = package
+
+
+def _load_without_a_cluster(application: dict[str, Any]) -> tuple[Any, bool]:
+    """A module that calls `serve.run` as it is imported would deploy to any cluster in reach."""
+    attempts: list[object] = []
+    for module in "ray", "ray._private.worker":
+        wrap(module, "init", lambda *call: attempts.append(call))
+    try:
+        return load(application)
+    except Exception:
+        if not attempts:
+            raise
+        traceback.print_exc()
+        sys.exit(
+            "it failed after asking for a Ray cluster, and a check uses none. Put calls such as "
+            'serve.run under `if __name__ == "__main__":`'
+        )
 
 
 def _judge(

@@ -1,16 +1,14 @@
 """The cluster that an app is tuned on, and the app's copy there, which has a name of its own."""
 
-import io
 import logging
 import math
 import os
 import secrets
 import signal
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
@@ -27,10 +25,9 @@ from serve_ext._hooks import Mismatch
 from serve_ext._ray import targets
 from serve_ext._ray.commands import connection, gather, probe
 from serve_ext._ray.commands.deployer import Deployer, Written
-from serve_ext._terminal import CannotRun, free_port
+from serve_ext._ray.commands.own_cluster import own_cluster
+from serve_ext._terminal import CannotRun
 
-# On a cluster of our own, Ray's count of CPUs is only a number. What fits is measured.
-_CPUS = 256
 _ANSWER_S, _START_S, _POLL_S = 30.0, 900.0, 0.2
 Settings = Mapping[str, tuple[int, int]]
 
@@ -54,7 +51,7 @@ def rig_for(application: dict[str, Any], app_dir: str, address: str | None) -> I
         # Last to be undone. Ray sets its own handler for SIGTERM.
         for number in signal.SIGINT, signal.SIGTERM:
             undo.callback(signal.signal, number, signal.getsignal(number))
-        undo.enter_context(_given_cluster(address) if address else _own_cluster())
+        undo.enter_context(_given_cluster(address) if address else own_cluster())
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         rig = Rig(is_local=not address)
         undo.callback(rig.remove)
@@ -65,31 +62,6 @@ def rig_for(application: dict[str, Any], app_dir: str, address: str | None) -> I
 
 
 @contextmanager
-def _own_cluster() -> Iterator[None]:
-    # In a folder of its own, it is not the cluster that other commands find.
-    with tempfile.TemporaryDirectory(prefix="tune", ignore_cleanup_errors=True) as folder:
-        try:
-            ray.init(
-                address="local",
-                num_cpus=_CPUS,
-                object_store_memory=200_000_000,
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                _temp_dir=folder,
-                _system_config={"enable_worker_prestart": False},
-            )
-            serve.start(http_options={"host": "127.0.0.1", "port": free_port()})
-            yield
-        finally:
-            # Ray reports the end of its own controller as a failure.
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                with suppress(RayError):
-                    serve.shutdown()
-                ray.shutdown()
-
-
-@contextmanager
 def _given_cluster(address: str) -> Iterator[None]:
     if connection.is_url(address := connection.find(address, _ANSWER_S)):
         raise CannotRun(
@@ -97,14 +69,16 @@ def _given_cluster(address: str) -> Iterator[None]:
             "--address its HOST:PORT."
         )
     with connection.joined(address, _ANSWER_S, has_java_path=False):
-        was_running = context._get_global_client(raise_if_no_controller_running=False) is not None
+        if context._get_global_client(raise_if_no_controller_running=False):
+            yield
+            return
+        serve.start()
+        client = context._get_global_client()
         try:
-            if not was_running:
-                serve.start()
             yield
         finally:
-            if not (was_running or serve.status().applications):
-                serve.shutdown()
+            if not serve.status().applications:
+                client.shutdown()
 
 
 class Rig:

@@ -28,6 +28,8 @@ GROUPS = {
     group.__name__: group
     for group in (
         batching.fill,
+        batching.consent,
+        batching.three_replicas,
         batching.waiting,
         batching.token_loop,
         batching.padding,

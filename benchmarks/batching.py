@@ -1,6 +1,7 @@
 """Batches that fill, and batching that tunes itself."""
 
 import asyncio
+import math
 import os
 import random
 import statistics
@@ -10,6 +11,7 @@ from functools import partial
 
 from ray import serve
 
+import serve_ext
 from benchmarks.report import Row
 from examples import minilm
 from testkit import apps, faults, load
@@ -47,6 +49,52 @@ def fill(cluster: Cluster) -> Iterator[Row]:
     yield Row("behind an ingress, against limits of 64", "req/s", tuned, ours, 0.95)
 
 
+def _with_a_pool(**options):
+    @serve_ext.options(batching={"auto_limit": True})
+    @serve.deployment(**apps.QUICK_EXIT, **options)
+    class Model:
+        def __init__(self):
+            self.pool = asyncio.Semaphore(64)
+
+        @serve.batch(max_batch_size=32)
+        async def predict(self, items):
+            return await asyncio.sleep(0.1 + 0.0005 * len(items), items)
+
+        async def __call__(self, request):
+            async with self.pool:
+                await asyncio.sleep(0.005)
+                return await self.predict(await apps.payload(request))
+
+    return Model.bind()
+
+
+def consent(cluster: Cluster) -> Iterator[Row]:
+    """A handler that holds a connection across its batch, and whose author has said that it may."""
+    run = partial(_measure, cluster, clients=96, seconds=6, warm_up_s=2, http=True)
+    ours = run(_with_a_pool, True).rate
+    yield Row("with consent, against defaults", "req/s", run(_with_a_pool, False).rate, ours, 4)
+    tuned = run(partial(_with_a_pool, max_ongoing_requests=64), False).rate
+    yield Row("with consent, against a limit of 64", "req/s", tuned, ours, 0.95)
+
+
+def three_replicas(cluster: Cluster) -> Iterator[Row]:
+    """They take turns at trying each size."""
+
+    @serve.deployment(num_replicas=3, **apps.QUICK_EXIT)
+    class Model:
+        @serve.batch(max_batch_size=32)
+        async def __call__(self, items):
+            await asyncio.sleep(0.2)
+            return [(os.getpid(), len(items), time.monotonic())] * len(items)
+
+    with cluster.serving(Model.bind, True) as handle:
+        start = time.monotonic()
+        answers = asyncio.run(load.closed_loop(load.by_handle(handle), 256, 8, warm_up_s=0)).answers
+    full_at = {pid: at - start for pid, size, at in reversed(answers) if size == 32}
+    last_s = max(full_at.values()) if len(full_at) == 3 else math.inf
+    yield Row("three replicas", "s until each has run 32", 0, last_s, at_most=5, absolute=True)
+
+
 def waiting(cluster: Cluster) -> Iterator[Row]:
     run = partial(_measure, cluster, seconds=6, warm_up_s=4)
     limited = partial(apps.batched, lambda items: 0.02, wait_s=0.2, max_ongoing_requests=4)
@@ -73,7 +121,8 @@ def _token_loop(**options):
                 await self.step(0)
             return first_at
 
-    return Model.bind()
+    # A loop is not plain. Where the limit is set by hand, or on stock, this line does nothing.
+    return serve_ext.options(batching={"auto_limit": True})(Model).bind()
 
 
 def token_loop(cluster: Cluster) -> Iterator[Row]:

@@ -9,6 +9,7 @@ from functools import partial
 import requests
 from ray import serve
 
+import serve_ext
 from benchmarks.report import Row
 from testkit import apps, load
 from testkit.actors import inside, replicas
@@ -35,6 +36,7 @@ def _burst(cluster: Cluster, app, count: int, over_s: float, plugin: bool) -> fl
 
 
 def _hot_model():
+    @serve_ext.options(batching={"auto_limit": True})
     @serve.deployment(num_replicas=3, **apps.QUICK_EXIT)
     class Model:
         @serve.multiplexed(max_num_models_per_replica=2)

@@ -69,14 +69,16 @@ def options(
     Args:
         deadline: `initial_s`, `multiplier`, `max_s` and `adaptive`, for probes of its replicas.
             It is not a deadline for requests.
-        batching: `auto_limit`, `on_conflict` ("warn" or "error"), `adaptive`, and `functions`,
-            which sets a batched function's size and wait by its name.
+        batching: `auto_limit`, which raises `max_ongoing_requests` where the source shows that to
+            be safe ("auto"), always (True) or never (False); `on_conflict` ("warn" or "error");
+            `adaptive`; and `functions`, which sets a batched function's size and wait by its name.
         transport: `bundle`: True, False, or "auto" for deployments that batch and their callers.
         admission: `timeout_s`, a budget for each request; `shed`, to refuse a request as soon as
             it is known to be too late; and `priority_header` ("lower", "any" or "ignore").
         autoscaling: `target_utilization`, the share of their measured capacity at which to hold the
             replicas. It needs an `autoscaling_config`.
         routing: `eject`, to keep requests away from a replica that fails or hangs unlike its peers.
+            Under "auto", that needs Ray's default router, and requests without a session id.
         retry: `attempts`. Above 1, a request whose replica dies or is broken goes to another, and
             so may run more than once.
     """

@@ -11,7 +11,7 @@ The stored strings are defined beside their readers:
 - the attribute `_serve_ext_batch` on a batched function's settings, and the read-only
   `_serve_ext_extras` and `_serve_ext_later_extras`, in `_batching/wrappers.py`;
 - the attribute `_serve_ext_dropped` on a section of a config, in `_ray/ignored_keys.py`;
-- a replica's record in Ray's key-value store, in `_ray/black_box.py`.
+- a deployment's ledger of trials in Ray's key-value store, in `_ray/ledger.py`.
 """
 
 import sys

@@ -53,7 +53,7 @@ class FunctionSection(TypedDict, total=False):
 class BatchingSection(TypedDict, total=False):
     """The `batching` argument of `serve_ext.options`."""
 
-    auto_limit: bool
+    auto_limit: bool | Literal["auto"]
     on_conflict: Literal["warn", "error"]
     adaptive: bool | Literal["auto"]
     functions: dict[str, FunctionSection]
@@ -82,7 +82,7 @@ class AutoscalingSection(TypedDict, total=False):
 class RoutingSection(TypedDict, total=False):
     """The `routing` argument of `serve_ext.options`."""
 
-    eject: bool
+    eject: bool | Literal["auto"]
 
 
 class RetrySection(TypedDict, total=False):

@@ -144,7 +144,7 @@ class Replica(Host):
         timeouts: Mapping[str, float],
     ) -> None:
         self.window = Window(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * requests))
-        self.ongoing = 0
+        self.ongoing = self.proven = 0
         self._limit, self._adaptive, self._timeouts = limit, adaptive, timeouts
         self._outside: deque[asyncio.Future] = deque()
 
@@ -159,9 +159,16 @@ class Replica(Host):
     def fit_window(self, tuner, concurrency: int) -> float:
         if self._limit:
             return math.inf
+        tuner.proven = self.proven
         self.window.learn(0, need := need_of(tuner, concurrency, DEFAULT_LIMIT, self._timeouts))
         asyncio.get_running_loop().call_later(0.002, self._admit)
         return need.largest_batch
+
+    def start(self, size: float):
+        def report(has_worked: bool) -> None:
+            self.proven = max(self.proven, size * has_worked)
+
+        return report
 
     def is_full(self) -> bool:
         return self.ongoing >= self.limit()

@@ -97,12 +97,16 @@ async def _finish(tasks: list[asyncio.Task], timeout_s: float) -> None:
         task.result()
 
 
+def session(**how: Any) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **how)
+
+
 @asynccontextmanager
 async def http(url: str, body: Callable[[int], Any] = int, **how: Any) -> AsyncIterator[Send]:
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **how) as session:
+    async with session(**how) as client:
 
         async def send(number: int) -> Any:
-            async with session.post(url, json=body(number)) as response:
+            async with client.post(url, json=body(number)) as response:
                 response.raise_for_status()
                 return await response.json(content_type=None)
 

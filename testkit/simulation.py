@@ -100,6 +100,8 @@ class Replica:
         self.probe_delay_s = 0.0
         # Given a request's metadata: the error with which it ends at once, if any.
         self.error: Callable[[Any], Exception | None] | None = None
+        # Whether a request that fails takes as long as any other.
+        self.fails_slowly = False
         self.awake = asyncio.Event()
         self.awake.set()
         self.ongoing = 0
@@ -191,7 +193,7 @@ class Router:
         plugin: bool = True,
         kind: type = PowerOfTwoChoicesRequestRouter,
         features: frozenset[str] = frozenset(("router", "admission")),
-        eject: bool = True,
+        eject: bool | str = "auto",
         **deadline: Any,
     ) -> None:
         self.counts: Counter = Counter()
@@ -228,9 +230,10 @@ class Router:
         way: Way = ACTOR_CALL,
         terms: Terms | None = None,
         args: tuple = (),
+        session: str = "",
     ) -> Replica:
         inner, number = self.inner, str(next(_numbers))
-        metadata = RequestMetadata(name, number, multiplexed_model_id=model)
+        metadata = RequestMetadata(name, number, multiplexed_model_id=model, session_id=session)
         metadata.is_streaming, metadata._by_reference = way.is_grpc_stream, not way.is_grpc_stream
         if terms:
             request_of(metadata).terms = terms
@@ -248,7 +251,8 @@ class Router:
         await replica.hop()
         accepted, ongoing = replica.admit(metadata), replica.ongoing
         error, callbacks = replica.error and replica.error(metadata), []
-        work = asyncio.ensure_future(replica.work(0 if error else seconds)) if accepted else None
+        seconds = seconds if replica.fails_slowly or not error else 0
+        work = asyncio.ensure_future(replica.work(seconds)) if accepted else None
         await (work if work and not way.acknowledged_at_once else replica.hop())
         self.inner.on_new_queue_len_info(replica.id, ongoing)
         self.counts["accepted" if accepted else "rejected"] += 1

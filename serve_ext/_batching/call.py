@@ -68,6 +68,8 @@ class Batch:
     # If it was timed on its thread, as the loop may hear of its end much later.
     run_s: float | None = None
     task: asyncio.Task[None] | None = None
+    # Tells the host whether it has worked, if the host wants to know.
+    report: Callable[[bool], None] | None = None
     # The handler's unfinished calls to batched functions, each with the queue that it is in.
     calls_made: dict[Call, Any] = field(default_factory=dict)
 
@@ -82,6 +84,8 @@ def fail(call: Call, error: BaseException) -> None:
     if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
         cause, error = error, RuntimeError(f"The batched call ended with {type(error).__name__}.")
         error.__cause__ = cause
+    if call.admission:
+        call.admission.has_failed_elsewhere = True
     call.future.set_exception(error)
     # If the caller has left, asyncio need not log the error as unseen.
     call.future.exception()

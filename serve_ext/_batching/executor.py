@@ -1,9 +1,9 @@
 """Step 4 of a call's way: the handler is called, and every caller gets its own outcome."""
 
 import asyncio
+import gc
 import inspect
-import types
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from itertools import islice
@@ -12,12 +12,13 @@ from typing import Any
 from serve_ext import _log
 from serve_ext._batching.arguments import invoke
 from serve_ext._batching.call import Batch, Call, current_batch, fail
-from serve_ext._batching.errors import Isolation, is_out_of_memory
+from serve_ext._batching.errors import Isolation, is_out_of_memory, let_go_of_frames
+from serve_ext._batching.exclusion import EXCLUSION
 from serve_ext._batching.function import BatchedFunction
-from serve_ext._batching.streams import StreamFanout, behind
+from serve_ext._batching.streams import StreamFanout
 from serve_ext._batching.threads import Job, reading_time
 from serve_ext._core import request
-from serve_ext._replica.permits import late
+from serve_ext._steps import timed
 
 Results = Sequence[Any]
 
@@ -128,7 +129,7 @@ class Executor:
 
     def _call_here(self, calls: Sequence[Call]) -> Results:
         """The list is a copy, as a blocking handler may refill its own."""
-        with self._function.host.scope(calls):
+        with EXCLUSION.shared(self._function.is_nested), self._function.host.scope(calls):
             results = invoke(self._function.handler, calls)
         return list(self._one_each(results, len(calls)))
 
@@ -139,6 +140,7 @@ class Executor:
             nonlocal has_started
             chunks = invoke(function.handler, calls)
             if threads := function.threads:
+                chunks = EXCLUSION.each_shared(chunks, function.is_nested)
                 chunks = threads.iterate(chunks, function.concurrency, function.extras.overlap)
             async with aclosing(chunks):
                 async for results in chunks:
@@ -151,9 +153,8 @@ class Executor:
                         await asyncio.sleep(0)
 
         async def pump() -> BaseException | None:
-            callers = [call.place for call in calls if call.place]
             try:
-                await behind(callers, relay() if function.threads else self._timed(relay()))
+                await (relay() if function.threads else self._timed(relay()))
             except BaseException as error:
                 # Returned, because a task that raises SystemExit stops its whole loop.
                 return error
@@ -198,12 +199,10 @@ class Executor:
     # After a failure.
 
     async def _retry(self, calls: list[Call], untried: list[Sequence[Call]]) -> None:
-        callers, failures = [call.place for call in calls if call.place], 1
+        failures = 1
         while untried:
             await reading_time()
-            if held_up := late(callers):
-                await held_up
-            elif part := [call for call in untried.pop() if not call.future.done()]:
+            if part := [call for call in untried.pop() if not call.future.done()]:
                 self._function.stats.extra_runs.add()
                 try:
                     results = await self._attempt(part)
@@ -231,8 +230,12 @@ class Executor:
         error = error.__cause__ or error if isinstance(error, _PartlyStreamed) else error
         with _log.contained("learning from a failed batch"):
             if self._was_too_large(part, error) and may_retry:
+                let_go_of_frames(error)
+                # A model's tensors may refer to each other.
+                gc.collect()
                 return [*untried, part[len(part) // 2 :], part[: len(part) // 2]]
         if isolation and len(part) > 1 and may_retry:
+            let_go_of_frames(error)
             return untried + isolation.split(part, total, failures)[::-1]
         withheld = RuntimeError(_WITHHELD.format(kind=type(error).__name__))
         for call in part:
@@ -249,7 +252,8 @@ class Executor:
     def _was_too_large(self, calls: Sequence[Call], error: BaseException) -> bool:
         """Whether it ran out of memory only because we made it larger than stock would have."""
         # A call that fails alone says nothing about batches.
-        if len(calls) == 1 or not is_out_of_memory(error):
+        inputs = [each for call in calls for each in call.arguments[1::2] if type(each) is str]
+        if len(calls) == 1 or not is_out_of_memory(error, inputs):
             return False
         function, size = self._function, sum(call.size for call in calls)
         is_ours = function.tuner.is_beyond_stock(len({call.owner for call in calls} - {None}))
@@ -263,27 +267,16 @@ class Executor:
 
     # Whether an `async def` handler keeps its event loop from doing anything else.
 
-    @types.coroutine
-    def _timed(self, work: Awaitable[Any]) -> Generator[Any, Any, Any]:
-        """Times each step, from one `await` that suspends the handler to the next."""
-        clock, steps, long_steps = self._function.clock, work.__await__(), []
-        began_at, thrown = clock(), None
-        try:
-            while True:
-                resumed_at = clock()
-                try:
-                    awaited = steps.send(None) if thrown is None else steps.throw(thrown)
-                finally:
-                    if (step_s := clock() - resumed_at) >= _NOTICEABLE_S:
-                        long_steps.append(step_s)
-                try:
-                    thrown = None
-                    yield awaited
-                except BaseException as error:
-                    thrown = error
-        except StopIteration as end:
-            self._judge(long_steps, clock() - began_at)
-            return end.value
+    async def _timed(self, work: Awaitable[Any]) -> Any:
+        clock, long_steps = self._function.clock, []
+
+        def note(began_at: float, ended_at: float) -> None:
+            if ended_at - began_at >= _NOTICEABLE_S:
+                long_steps.append(ended_at - began_at)
+
+        began_at, result = clock(), await timed(work, clock, note)
+        self._judge(long_steps, clock() - began_at)
+        return result
 
     def _judge(self, long_steps: list[float], run_s: float) -> None:
         """Twice in a row, as a first run may load the model, and any run may meet the collector."""

@@ -43,19 +43,23 @@ class Host:
         """Whether the replica holds as many requests as it admits."""
         return False
 
-    def are_callers_on_their_way(self) -> bool:
-        """Whether admitted requests are about to run, and so may join the next batch."""
-        return False
-
     def fit_window(self, tuner: Tuner, concurrency: int) -> float:
         """Take in what has been learned. Return the largest batch that is safe and in time."""
         return math.inf
 
-    def will_run(self, size: int) -> None:
-        """A batch that is larger than any of stock's is about to start."""
+    def weigh(self, call: Call) -> None:
+        """A request that the window has admitted has made this call."""
 
-    def has_run(self, size: int, rung: int) -> None:
-        """That batch has ended, and the replica lives."""
+    def clear(self, size: float, may_try: bool) -> float:
+        """A batch beyond stock's is ready. Returns its size if it may start, or one that may."""
+        return size
+
+    def start(self, size: float) -> Callable[[bool], None] | None:
+        """A batch starts. What is returned is told whether it has worked."""
+        return None
+
+    def has_warmed_up(self, size: float) -> None:
+        """A batch of examples has run."""
 
     def went_short(self, size: float, ceiling: int) -> None:
         """A batch that a `batch_size_fn` measures went early, as the limit was reached."""

@@ -58,9 +58,15 @@ class Planner:
             self._flows = {flow for flow in self._flows if flow.has_more}
 
     def plan(
-        self, ceiling: int, wait_s: float, allowance: Allowance, running: list[Batch], now: float
+        self,
+        ceiling: int,
+        wait_s: float,
+        allowance: Allowance,
+        running: list[Batch],
+        now: float,
+        most: float = math.inf,
     ) -> Batch | float:
-        """The batch to run now, or else the time at which to ask again."""
+        """The batch to run now, of no more than `most`, or else the time at which to ask again."""
         tuner, groups = self._tuner, self._waiting.groups
         tuner.prepare(ceiling, wait_s, allowance, now)
         if len(groups) == 1:
@@ -85,7 +91,7 @@ class Planner:
             else:
                 due_at, reason = self._due(group, calls, size, wait_s, now)
             if due_at <= now:
-                return self._form(calls, reason, size, is_whole)
+                return self._form(calls, reason, size, is_whole, most)
             ask_at = min(ask_at, due_at)
         return min(ask_at, self._urgent[0][0]) if self._urgent else ask_at
 
@@ -179,10 +185,14 @@ class Planner:
 
     # Which of a group's calls go.
 
-    def _form(self, calls: list[Call], reason: Reason, full_size: int, is_whole: bool) -> Batch:
+    def _form(
+        self, calls: list[Call], reason: Reason, full_size: int, is_whole: bool, most: float
+    ) -> Batch:
         tuner, measure = self._tuner, self._function.measure
         backlog = measure.backlog(calls, tuner.ceiling) if measure else len(calls)
         cap, instead_of = tuner.size_to_take(backlog, is_whole)
+        if most < cap:
+            cap, instead_of = int(most), None
 
         def longest_fit(these: list[Call]) -> tuple[list[Call], float]:
             if measure:

@@ -19,7 +19,6 @@ from serve_ext._batching.runner import Runner, move
 from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, asked, current, terms_in_force
 from serve_ext._core.timeline import BATCH_QUEUE, CODE, MODEL
 from serve_ext._core.wait_queue import WaitQueue
-from serve_ext._replica.permits import PARKS
 
 # Loops do not signal each other, so one that waits for another's batch looks again this often.
 _OTHER_LOOP_S = 0.002
@@ -93,7 +92,6 @@ class BatchQueue:
             self._note_arrival()
         function.calls += 1
         call.since, call.context, call.cost = self.arrived_at, copy_context(), function.tuner.cost
-        setattr(call.future, PARKS, True)
         names, instance, model, layout, group = self._last
         if call.arguments[::2] == names and call.instance is instance and call.model == model:
             call.layout, call.group = layout, group
@@ -101,7 +99,9 @@ class BatchQueue:
             return
         request, block = current.get(), asked.get()
         if request:
-            call.place = request.place
+            if admission := request.admission:
+                call.admission = admission
+                function.host.weigh(call)
             if request.timeline:
                 call.timeline = request.timeline
                 move([call], BATCH_QUEUE, function.clock())
@@ -242,7 +242,7 @@ class BatchQueue:
 
     def start_batches(self, only_full: bool = False, most: float = math.inf) -> float | None:
         """Start all that may start. Return how long until it is worth looking again unprompted."""
-        function, prefetch = self.function, self.prefetch
+        function, prefetch, cleared = self.function, self.prefetch, math.inf
         with function.lock:
             if prefetch:
                 prefetch.catch_up()
@@ -253,30 +253,38 @@ class BatchQueue:
                 if not (has_slot or (prefetch and prefetch.may_offer(len(self._siblings)))):
                     return look_again_s
                 allowance, running = function.host.allowance(self.loop), self.runner.holders
-                batch = self.planner.plan(self._ceiling, self._wait_s, allowance, running, now)
+                batch = self.planner.plan(
+                    self._ceiling, self._wait_s, allowance, running, now, cleared
+                )
                 if not isinstance(batch, Batch):
                     self._is_filling = has_slot
                     return look_again_s or max(_SHORTEST_SLEEP_S, batch - now)
                 if (only_full or not has_slot) and batch.reason not in ("full", "length"):
                     return None
-                if (
-                    batch.reason in ("timeout", "quiet")
-                    and function.host.are_callers_on_their_way()
-                ):
-                    self.loop.call_soon(self.wake)
-                    return None
                 if self._drop_the_gone(batch):
                     continue
-                if batch.requests > allowance.stock_limit:
-                    function.host.will_run(function.tuner.sizes.rung_size(batch.size))
+                if cleared == math.inf and (cleared := self._cleared(batch, has_slot)) < math.inf:
+                    if not has_slot:
+                        return None
+                    continue
                 if prefetch and not has_slot:
                     prefetch.offer(batch)
                     return None
                 self.take(batch, now)
                 self.runner.start(batch, now)
+                cleared = math.inf
         if not self.waiting.size:
             self._is_filling, self._blocked_since = False, math.inf
         return None
+
+    def _cleared(self, batch: Batch, may_try: bool) -> float:
+        """The size at which the batch must be planned again, or infinity if it may start."""
+        tuner = self.function.tuner
+        size = tuner.padded(batch.size)
+        if size <= tuner.sizes.stock or not tuner.is_beyond_stock(batch.requests):
+            return math.inf
+        cleared = self.function.host.clear(size, may_try)
+        return math.inf if cleared >= size else max(cleared, tuner.sizes.stock)
 
     def _watch_arrivals(self) -> None:
         """Listen for their cancellation. Calls that have gone at once skip this."""

@@ -2,8 +2,7 @@
 
 A result may be a view of a buffer, or an index into `self`, that the next batch overwrites. Ray's
 queue takes some turns of the event loop to start that batch, and callers behind `gather` or
-`wait_for` depend on them without knowing. So a batch keeps its slot for at least as many, counted
-from when its last caller has been let go on.
+`wait_for` depend on them without knowing. So a batch keeps its slot for at least as many.
 """
 
 import asyncio
@@ -11,7 +10,6 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 from serve_ext import _log
@@ -20,7 +18,6 @@ from serve_ext._batching.executor import Executor
 from serve_ext._batching.mixing import by_model
 from serve_ext._batching.threads import READING_TURNS, Job
 from serve_ext._core.timeline import CODE
-from serve_ext._replica.permits import Place, late
 
 if TYPE_CHECKING:
     from serve_ext._batching.queue import BatchQueue
@@ -54,6 +51,7 @@ class Runner:
     def start(self, batch: Batch, now: float, job: Job | None = None) -> None:
         """With a `job`, a thread has begun the batch already."""
         function, calls, prefetch = self._function, batch.calls, self._queue.prefetch
+        batch.report = function.host.start(function.tuner.padded(batch.size))
         if job is None and function.threads and not self.executor.streams:
             job = self.executor.job_for(batch, prefetch.claim if prefetch else None)
             function.threads.start(job, function.concurrency)
@@ -98,13 +96,12 @@ class Runner:
         )
         run_s = now - batch.started_at if batch.run_s is None else batch.run_s
 
-        def release(held_s: float = 0.0) -> None:
-            # If the model has waited for callers, that is part of what this size costs.
-            self.learn(batch, run_s + held_s if has_succeeded else None, had_backlog)
+        def release() -> None:
+            self.learn(batch, run_s if has_succeeded else None, had_backlog)
             self._release(batch)
 
         # Before the callers wake, so that their next calls do not seem to overlap this batch.
-        self._finish(batch)
+        self._finish(batch, has_succeeded)
         try:
             self._ended(batch, calls, has_succeeded, run_s, now)
             if prefetch:
@@ -115,7 +112,7 @@ class Runner:
             if results:
                 self.executor.answer(calls, results)
             if batch in self.holders:
-                self._once_read([call.place for call in calls if call.place], release, now)
+                self._after_turns(_TURNS_BEFORE_RELEASE, release)
 
     async def _serve_part(self, batch: Batch, calls: list[Call]) -> bool:
         """One model id's calls, which are answered without waiting for the others."""
@@ -123,32 +120,25 @@ class Runner:
             self.executor.answer(calls, results)
         return results is not None
 
-    def _once_read(
-        self,
-        callers: list[Place],
-        then: Callable[[float], None],
-        since: float,
-        turns: int = _TURNS_BEFORE_RELEASE,
-        was_held: bool = False,
-    ) -> None:
+    def _after_turns(self, turns: int, then: Callable[[], None]) -> None:
         if turns:
-            self._loop.call_soon(self._once_read, callers, then, since, turns - 1, was_held)
-        elif callers and (held_up := late(callers)):
-            again = partial(self._once_read, callers, then, since, was_held=True)
-            asyncio.ensure_future(held_up).add_done_callback(lambda _: again())
+            self._loop.call_soon(self._after_turns, turns - 1, then)
         else:
-            then(self._function.clock() - since if was_held else 0.0)
+            then()
 
     def _ended_abruptly(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
             _log.fault("running a batch", error)
         for batch in [batch for batch in self.running if batch.task is task]:
             abort(batch.calls)
-            self._finish(batch)
+            self._finish(batch, has_succeeded=False)
             self._release(batch)
 
-    def _finish(self, batch: Batch) -> None:
+    def _finish(self, batch: Batch, has_succeeded: bool) -> None:
         del self.running[batch]
+        if batch.report:
+            with _log.contained(_LEARNING):
+                batch.report(has_succeeded)
         move(batch.calls, CODE, self._function.clock())
         if batch.task:
             batch.task.remove_done_callback(self._ended_abruptly)
@@ -195,8 +185,6 @@ class Runner:
             if function.has_met_terms or waiting.losses.occasions:
                 for call in calls:
                     waiting.ended(call, now, has_given_up(call))
-            if function.tuner.is_beyond_stock(batch.requests):
-                function.host.has_run(int(batch.size), function.tuner.sizes.rung_size(batch.size))
             function.tuner.ended(batch, has_succeeded, run_s, now)
             function.tuner.answered(batch, run_s, function.concurrency, waiting.size, now)
         except Exception as error:

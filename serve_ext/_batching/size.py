@@ -14,7 +14,8 @@ from serve_ext._core.cost import ENOUGH_BATCHES, CostModel, Observation
 
 # What each doubling beyond stock's size must save of an item's time, as all then wait longer.
 _WORTH_A_DOUBLING = 0.03
-# What a size below stock's must save, unless the user has let us choose.
+# What a size below stock's must save, unless the user has let us choose. A step of slow start must
+# save as much, as one run cannot tell a smaller gain from a delay on a busy machine.
 _CLEAR_GAIN = 0.1
 # In standard errors: to be tried, a size may be this far behind. To take over, it must be ahead.
 _OPTIMISM, _PROOF = 2.5, 1.0
@@ -144,13 +145,14 @@ class SizeLearner:
             self._saved_s[way] = min(saved_s + _TRIAL_SHARE * batch.seconds, _MOST_SAVED_S)
 
     def _step_up(self, batch: Observation, is_first_run: bool) -> None:
-        """One run is enough to judge a step, unless it shows that it cannot be trusted."""
+        """One run is enough to show a clear gain. Any other is left to the bandit's trials."""
         rung, ran, before = self._rung, self._cost.curve.nearest(batch.size), self._last_run
         score = math.log(batch.item_s) + self._margins[ran]
         if ran <= rung:
             if self._cost.curve.batches(rung) or self._score_to_beat == math.inf:
-                self._score_to_beat = self._scores[rung]
-        elif score < self._score_to_beat:
+                # A busy machine only ever adds time, so a slower run is no reason to step up.
+                self._score_to_beat = min(self._score_to_beat, self._scores[rung], score)
+        elif score + _CLEAR_GAIN < self._score_to_beat:
             # No larger batch is really quicker than a smaller one, so one of the two was chance.
             if not (is_first_run and before and batch.seconds < before.seconds / _CHANCE):
                 self._rung, self._score_to_beat = ran, score

@@ -5,15 +5,13 @@ Closing that consumer tells us nothing, so we watch for it to let go of what it 
 """
 
 import asyncio
-import types
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from serve_ext._batching.call import Call, fail
-from serve_ext._replica.permits import PARKS, Place, late
 
 
 class _Chunk:
@@ -60,7 +58,6 @@ class StreamFanout:
                 self._on_error()
             else:
                 chunk = _Chunk(result, self._loop.create_future())
-                setattr(chunk.next_future, PARKS, True)
                 call.future.set_result(chunk)
                 call.future = chunk.next_future
                 if self._on_deserted:
@@ -98,24 +95,3 @@ class StreamFanout:
         if self._on_deserted and self._someone_left and not self._listening:
             self.deserted = True
             self._on_deserted()
-
-
-@types.coroutine
-def behind(callers: list[Place], stream: Awaitable[Any]) -> Generator[Any, Any, Any]:
-    """Runs a streaming handler, which goes on from an `await` only once its callers have."""
-    steps, thrown = stream if isinstance(stream, Generator) else stream.__await__(), None
-    try:
-        while True:
-            awaited = steps.send(None) if thrown is None else steps.throw(thrown)
-            thrown = None
-            try:
-                yield awaited
-            except BaseException as error:
-                thrown = error
-            try:
-                while thrown is None and (held_up := late(callers)):
-                    yield from held_up.__await__()
-            except BaseException as error:
-                thrown = error
-    except StopIteration as end:
-        return end.value

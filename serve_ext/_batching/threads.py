@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import copy_context
 from copy import copy
 from functools import partial
@@ -18,6 +18,7 @@ from typing import Any
 # The turns of the event loop that callers get to read their results, before the handler runs again.
 READING_TURNS = 9
 _ATTRIBUTE = "_serve_ext_threads"
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 _Modes = Callable[[], AbstractContextManager[None]]
 
@@ -147,6 +148,19 @@ def _under(modes: _Modes, chunks: Generator[Any, None, Any]) -> Generator[Any, N
         yield from chunks
 
 
+def _autocasts(torch: Any) -> dict[str, Any]:
+    """For each kind of device on which this thread has autocast on: the type that it casts to."""
+    if not hasattr(torch, "get_autocast_dtype"):
+        # Before 2.4, PyTorch has a pair of functions for each kind.
+        casts = {"cuda": torch.get_autocast_gpu_dtype(), "cpu": torch.get_autocast_cpu_dtype()}
+        are_on = {"cuda": torch.is_autocast_enabled(), "cpu": torch.is_autocast_cpu_enabled()}
+        return {kind: dtype for kind, dtype in casts.items() if are_on[kind]}
+    kinds = filter(torch.amp.is_autocast_available, _AUTOCAST_DEVICES)
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)
+    }
+
+
 def _torch_modes() -> _Modes:
     """PyTorch keeps some settings for each thread. A handler gets those of its event loop's.
 
@@ -157,13 +171,25 @@ def _torch_modes() -> _Modes:
     if not hasattr(torch, "inference_mode"):
         return nullcontext
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    device = torch.empty(0).device
+    device, has_cache = torch.empty(0).device, torch.is_autocast_cache_enabled()
+    casts = _autocasts(torch)
+    # To ask a GPU that is not in use would start it.
+    gpus = [each for each in (torch.cuda, vars(torch).get("xpu")) if each and each.is_initialized()]
+    streams = [(each, each.current_device(), each.current_stream()) for each in gpus]
 
     @contextmanager
     def applied() -> Iterator[None]:
-        # A default device slows every call of PyTorch's down, even if it is the CPU.
-        on_device = nullcontext() if device.type == "cpu" else device
-        with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_device:
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(inference))
+            modes.enter_context(torch.set_grad_enabled(grad))
+            # A default device slows every call of PyTorch's down, even if it is the CPU.
+            if device.type != "cpu":
+                modes.enter_context(device)
+            for gpu, number, stream in streams:
+                modes.enter_context(gpu.device(number))
+                modes.enter_context(gpu.stream(stream))
+            for kind, dtype in casts.items():
+                modes.enter_context(torch.autocast(kind, dtype, cache_enabled=has_cache))
             yield
 
     return applied

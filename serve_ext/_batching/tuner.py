@@ -69,6 +69,8 @@ class Tuner:
         self.ceiling, self.leeway = 1, Leeway()
         # The largest size that the replica has time for, and that has not ended a replica.
         self.largest: float = math.inf
+        # Any larger size has yet to be tried, and may be the end of the replica.
+        self.proven: float = math.inf
         self.last_run_s: float | None = None
         self._settings: tuple[object, ...] = ()
         self._wait_s, self._stock_limit = 0.0, math.inf

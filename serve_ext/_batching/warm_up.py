@@ -48,6 +48,7 @@ class WarmUp:
             function.tuner.prepare(function.ceiling, function.wait_s, allowance, function.clock())
             for count in self._counts():
                 await self._compile(count)
+                function.host.has_warmed_up(self._size(count))
                 function.tuner.cost.has_compiled(count)
                 for _ in range(ENOUGH_BATCHES * self._is_on_the_ladder(count, queue)):
                     start = function.clock()

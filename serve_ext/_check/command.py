@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+from collections import Counter
 
 from serve_ext._check.files import Check
 from serve_ext._check.formats import FORMATS
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     if check.incomplete:
         return INCOMPLETE
     counted = [each for each in check.findings if not each.is_advisory]
+    counted = [each for each in counted if each.severity != "note"]
     fails = check.diffs or any(arguments.strict or each.severity == "error" for each in counted)
     return FAULTS if fails else FINE
 
@@ -51,15 +53,16 @@ def _print(check: Check, format_: str) -> None:
             print(_line(finding, f"not fixed, as {why}."), file=for_people)
 
     notes = [f"{name}: no Serve config was found in it." for name in check.unrelated]
-    if any(each.is_advisory for each in check.findings):
+    if any(each.is_advisory and each.severity != "note" for each in check.findings):
         notes.append("Python files that were not named cannot fail the run. --python lets them.")
-    errors = sum(each.severity == "error" for each in check.findings)
+    counts = Counter(each.severity for each in check.findings)
+    noted = f", {counts['note']} note(s)" if counts["note"] else ""
     fixed = (
         f" {len(check.fixed)} {'to fix' if check.fix == 'diff' else 'fixed'}." if check.fix else ""
     )
     notes.append(
-        f"Checked {check.configs} Serve config(s): {errors} error(s), "
-        f"{len(check.findings) - errors} warning(s).{fixed}"
+        f"Checked {check.configs} Serve config(s): {counts['error']} error(s), "
+        f"{counts['warning']} warning(s){noted}.{fixed}"
     )
     print(*map(printable, notes), sep="\n", file=sys.stderr)
 

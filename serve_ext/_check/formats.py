@@ -9,6 +9,7 @@ from urllib.parse import quote
 from serve_ext._core.finding import SEVERITIES, Finding
 from serve_ext._terminal import printable
 
+_GITHUB_LEVELS = {"note": "notice"}
 _SARIF = "https://json.schemastore.org/sarif-2.1.0.json"
 _SARIF_ESCAPES = str.maketrans({"{": "{{", "}": "}}", "[": "\\[", "]": "\\]"})
 
@@ -35,7 +36,8 @@ def _as_github(findings: Sequence[Finding]) -> str:
         return printable("".join(f"%{ord(c):02X}" if c in "%\r\n" + special else c for c in text))
 
     return "".join(
-        f"::{each.severity} file={escaped(each.file, ':,')},line={each.line},col={each.column},"
+        f"::{_GITHUB_LEVELS.get(each.severity, each.severity)} "
+        f"file={escaped(each.file, ':,')},line={each.line},col={each.column},"
         f"title={each.code}::{escaped(each.message)}\n"
         for each in findings
     )

@@ -91,7 +91,7 @@ class Node:
         if self.items is not None:
             return [item.value() for item in self.items]
         event = self.event
-        tag = event.tag or _RESOLVER.resolve(yaml.ScalarNode, event.value, event.implicit)  # type: ignore[no-untyped-call]
+        tag = event.tag or _RESOLVER.resolve(yaml.ScalarNode, event.value, event.implicit)  # type: ignore[no-untyped-call,unused-ignore]
         if tag.endswith(":str"):
             return event.value
         try:

@@ -15,6 +15,7 @@ SEVERITIES = {
     "short-look-back": "warning",
     "batch-above-limit": "warning",
     "default-target": "warning",
+    "limit-kept": "note",
     "unreadable": "error",
     "invalid-yaml": "error",
     "too-large": "error",
@@ -70,4 +71,5 @@ class Finding(NamedTuple):
 
     @property
     def severity(self) -> str:
-        return "warning" if self.is_advisory else SEVERITIES[self.code]
+        severity = SEVERITIES[self.code]
+        return "warning" if self.is_advisory and severity == "error" else severity

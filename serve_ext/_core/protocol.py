@@ -6,7 +6,7 @@ the sender as one without the plugin. So any of this may change with the release
 
 from typing import NamedTuple
 
-TOKEN = "serve_ext:0.2.0"
+TOKEN = "serve_ext:0.3.0"
 
 # No method can be added to a running actor. So a router's message to a replica is a call of Ray's
 # `reserve_slot` with (verb, the router's name, *details) and the token. A replica that does not
@@ -14,6 +14,7 @@ TOKEN = "serve_ext:0.2.0"
 ASK = "ask"
 # About bundles. Over Ray's gRPC transport, these are calls with the token for a method's name.
 GREET, ADD, CANCEL, CREDIT, FETCH, RELAY = "greet", "add", "cancel", "credit", "fetch", "relay"
+READ = "read"
 
 # The name of every router without the plugin.
 STOCK = ""

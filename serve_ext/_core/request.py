@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from serve_ext._core.stats import Tally
     from serve_ext._core.timeline import Timeline
     from serve_ext._core.wait_queue import Line
-    from serve_ext._replica.permits import Place
     from serve_ext._routing.outliers import Watched
     from serve_ext._routing.pool import Replica
     from serve_ext._routing.replica_view import Stamp
@@ -70,6 +69,19 @@ class Flow:
     has_more = True
 
 
+class Admission:
+    """What a replica's window keeps about one request that it has let in."""
+
+    # How long its handler has run on the event loop.
+    loop_s = 0.0
+    # A batch or another deployment has failed it, and that failure is weighed there.
+    has_failed_elsewhere = False
+
+    def __init__(self, held: int) -> None:
+        # How many requests the replica held, with this one.
+        self.held = held
+
+
 class Request:
     """One request in one process, or one call of a batched function.
 
@@ -102,8 +114,6 @@ class Request:
     # An earlier attempt's replica may have taken part of the HTTP body.
     may_be_fetched = False
     watched: "Watched | None" = None
-    # The router's class allows it one replica, for a reason that we cannot see.
-    is_pinned = False
     # The attempts that may have run, whether the latest was acknowledged, and where they failed.
     runs = 0
     is_acknowledged = False
@@ -114,9 +124,7 @@ class Request:
     # How long it had waited in the router, and what that process's clock read as it was sent.
     sent: tuple[float, float] | None = None
     timeline: "Timeline | None" = None
-    # How many requests the replica held, with this one.
-    held = 0
-    place: "Place | None" = None
+    admission: Admission | None = None
     bundle: "Bundled | None" = None
     # Copies a result before the next batch can overwrite it.
     keep: Callable[[Any], Any] | None = None

@@ -64,7 +64,7 @@ class FunctionSettings(_Section):
 class BatchingSettings(_Section):
     """Whether a deployment's limit is sized and its batches are tuned."""
 
-    auto_limit: _Flag = True
+    auto_limit: _FlagOrAuto = "auto"
     on_conflict: Literal["warn", "error"] = Field(default="warn", description="'warn' or 'error'")
     adaptive: _FlagOrAuto = "auto"
     functions: dict[str, FunctionSettings] = Field(
@@ -99,7 +99,7 @@ class AutoscalingSettings(_Section):
 class RoutingSettings(_Section):
     """Whether routers keep away from a deployment's broken replicas."""
 
-    eject: _Flag = True
+    eject: _FlagOrAuto = "auto"
 
 
 class RetrySettings(_Section):

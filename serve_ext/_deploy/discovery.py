@@ -1,4 +1,4 @@
-"""Reads a deployment's code, without running it, for batched functions and sync handlers."""
+"""Reads a deployment's code, without running it, to find its batched functions."""
 
 import inspect
 import sys
@@ -14,15 +14,8 @@ from serve_ext._deploy.bytecode import Reference, references
 from serve_ext._deploy.limits import BatchShape, ceiling_of
 
 _MOST_VISITS = 5000
+_ASGI_BASE = "ASGIAppReplicaWrapper"
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-# Methods that Serve itself calls, outside the limit.
-_LIFECYCLE = {
-    "check_health",
-    "reconfigure",
-    "record_autoscaling_stats",
-    "record_replica_metadata",
-    "record_routing_stats",
-}
 
 
 def holder_of(function: Any) -> Any:
@@ -48,7 +41,7 @@ def batch_holders(definition: Any) -> list[Any]:
 
 def most_models(definition: Any) -> int | None:
     """The least `max_num_models_per_replica`, which Ray keeps only in its decorator's closure."""
-    given = (_closure(each).get("max_num_models_per_replica") for each in _reachable(definition))
+    given = (closure(each).get("max_num_models_per_replica") for each in _reachable(definition))
     return min((most for most in given if type(most) is int and most > 0), default=None)
 
 
@@ -77,51 +70,15 @@ def _reachable(definition: Any) -> Iterator[FunctionType]:
         if holder := holder_of(function):
             pending.append(holder.handle_batch_func)
             continue
-        pending += _closure(function).values()
+        pending += closure(function).values()
         in_library = function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
         if not in_library or (function.__module__ or "").partition(".")[0] == package:
             pending += [_value(function, each) for each in references(function.__code__)]
 
 
-def sync_handlers(definition: Any) -> tuple[str, ...]:
-    """Any public method can be called by handle, but one that the class calls is a helper."""
-    handlers = [definition]
-    if inspect.isclass(definition):
-        helpers = _helpers(definition) | _LIFECYCLE
-        handlers = _endpoints(definition) + [
-            method
-            for name, method in _methods(definition).items()
-            if name == "__call__" or not (name.startswith("_") or name in helpers)
-        ]
-    names = (getattr(each, "__name__", "a handler") for each in handlers if not _is_async(each))
-    return tuple(dict.fromkeys(names))
-
-
-def _helpers(cls: type) -> set[str]:
-    """The names that another of the class's methods reads from the instance or from the class."""
-    classes = _own_classes(cls)
-    by_class = {(scope, base.__name__) for scope in ("global", "local") for base in classes}
-    found: set[str] = set()
-    for name, member in (each for base in classes for each in vars(base).items()):
-        if method := _plain(member.fget if type(member) is property else member):
-            code, roots = _own_code(method), {("super", ""), *by_class}
-            if code.co_argcount and type(member) is not staticmethod:
-                roots.add(("local", code.co_varnames[0]))
-            read = (each.attributes for each in references(code) if each[:2] in roots)
-            found |= {attributes[0] for attributes in read if attributes} - {name}
-    return found
-
-
 def _own_code(method: FunctionType) -> CodeType:
     """The code that its author wrote, beneath any decorators."""
     return (_plain(inspect.unwrap(method)) or method).__code__
-
-
-def _is_async(handler: Any) -> bool:
-    def says_async(layer: Any) -> bool:
-        return inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer)
-
-    return says_async(inspect.unwrap(handler, stop=says_async))
 
 
 def _plain(value: Any) -> FunctionType | None:
@@ -136,14 +93,17 @@ def _plain(value: Any) -> FunctionType | None:
     return value if kind is FunctionType else None
 
 
-def _own_classes(cls: type) -> list[type]:
-    return [base for base in cls.__mro__[:-1] if base.__name__ != "ASGIAppReplicaWrapper"]
+def own_classes(cls: type) -> list[type]:
+    """The class and its bases, without the two that `@serve.ingress` adds."""
+    return [
+        base
+        for base in cls.__mro__[:-1]
+        if _ASGI_BASE not in (each.__name__ for each in (base, *base.__bases__))
+    ]
 
 
 def _methods(cls: type) -> dict[str, FunctionType]:
-    members = {
-        name: value for base in _own_classes(cls)[::-1] for name, value in vars(base).items()
-    }
+    members = {name: value for base in own_classes(cls)[::-1] for name, value in vars(base).items()}
     return {name: method for name, value in members.items() if (method := _plain(value))}
 
 
@@ -151,19 +111,22 @@ def _overridden_but_called(cls: type) -> Iterator[Any]:
     for method in _methods(cls).values():
         for scope, _, attributes in references(_own_code(method)):
             if scope == "super" and attributes:
-                yield from (vars(base).get(attributes[0]) for base in _own_classes(cls))
+                yield from (vars(base).get(attributes[0]) for base in own_classes(cls))
 
 
-def _is_asgi(cls: type) -> bool:
-    return any(base.__name__ == "ASGIAppReplicaWrapper" for base in cls.__mro__)
+def is_asgi(cls: type) -> bool:
+    return any(base.__name__ == _ASGI_BASE for base in cls.__mro__)
+
+
+def asgi_apps(cls: type) -> list[Any]:
+    """`@serve.ingress` keeps its app in a constructor's closure."""
+    constructors = filter(None, (_plain(vars(base).get("__init__")) for base in cls.__mro__))
+    apps = (closure(constructor).get("frozen_app_or_func") for constructor in constructors)
+    return [app for app in apps if app is not None]
 
 
 def _endpoints(cls: type) -> list[Any]:
-    """The route handlers of `@serve.ingress`, which keeps its app in a constructor's closure."""
-    if not _is_asgi(cls):
-        return []
-    constructors = filter(None, (_plain(vars(base).get("__init__")) for base in cls.__mro__))
-    routes = [_closure(constructor).get("frozen_app_or_func") for constructor in constructors]
+    routes = asgi_apps(cls)
     endpoints = []
     while routes:
         route = routes.pop()
@@ -173,7 +136,7 @@ def _endpoints(cls: type) -> list[Any]:
     return endpoints
 
 
-def _closure(function: FunctionType) -> dict[str, Any]:
+def closure(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # Not assigned yet.
@@ -188,7 +151,7 @@ def _value(function: FunctionType, reference: Reference) -> Any:
     if scope == "global":
         value = function.__globals__.get(name)
     elif scope == "local" and attributes:
-        value = _closure(function).get(name)
+        value = closure(function).get(name)
     elif scope == "import":
         with suppress(ImportError):
             value = sys.modules.get(resolve_name(name, function.__globals__.get("__package__")))

@@ -2,12 +2,13 @@
 
 import graphlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from serve_ext._core.settings import DEFAULTS, BatchingSettings
+from serve_ext._deploy.obstacle import Obstacle
 
 # A replica's actor runs 1,000 calls at once, or its limit if that is more. Probes and health checks
 # are such calls too, and would wait behind a full replica. So no limit is sized past this.
@@ -15,6 +16,7 @@ MOST_SIZED = 900
 # A batch_size_fn hides how many requests make a batch. Its budget bounds each, whatever we guess.
 _GUESSED_REQUESTS = 32
 _LARGEST = 2**31
+CONSENT = '@serve_ext.options(batching={"auto_limit": True})'
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,11 @@ class Node:
     batches: tuple[BatchShape, ...] = ()
     calls: tuple[str, ...] = ()
     max_replicas: int = 1
-    sync_handlers: tuple[str, ...] = ()
+    max_queued_requests: int = -1
+    # What the reading of its source found, and what each callee that it waits for would be if that
+    # one did not batch.
+    obstacle: Obstacle | None = None
+    waits_for: Mapping[str, Obstacle] = field(default_factory=dict)
     on_default_target: bool = False
     options: BatchingSettings = DEFAULTS.batching
     # One of its requests brings many calls, so a low limit can still fill a batch.
@@ -71,8 +77,12 @@ class Node:
 class Remark:
     """Something to tell the user about one deployment's limit."""
 
-    kind: Literal["sized", "hint", "conflict", "capped", "autoscaling"]
+    kind: Literal["sized", "hint", "conflict", "kept", "capped", "autoscaling"]
     message: str
+    # For "kept": why the limit stays.
+    obstacle: Obstacle | None = None
+    # Whether `on_conflict: error` makes it fail the deploy.
+    is_a_conflict: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,9 +132,11 @@ def plan(nodes: Sequence[Node], may_resize: bool = True) -> dict[str, Verdict]:
     verdicts: dict[str, Verdict] = {}
     for node in nodes:
         callees = [(by_name[name], verdicts[name]) for name in node.calls if name in verdicts]
-        verdict = _judge(node, _passed_up(node, callees), may_resize)
         batching = tuple(callee.name for callee, its in callees if its.demand.room)
-        verdicts[node.name] = replace(verdict, follows=() if node.sync_handlers else batching)
+        others = (why for name, why in node.waits_for.items() if name not in batching)
+        judged = replace(node, obstacle=node.obstacle or next(others, None))
+        verdict = _judge(judged, _passed_up(node, callees), _most(callees), may_resize)
+        verdicts[node.name] = replace(verdict, follows=batching)
     return verdicts
 
 
@@ -143,42 +155,49 @@ def _passed_up(caller: Node, callees: Sequence[tuple[Node, Verdict]]) -> Demand:
     )
 
 
-def _judge(node: Node, downstream: Demand, may_resize: bool) -> Verdict:
-    may_size = may_resize and node.options.auto_limit and not node.limit_set_by_user
-    own = demand_of(shapes := node.shapes(), may_guess=may_size)
+def _most(callees: Sequence[tuple[Node, Verdict]]) -> tuple[int, str]:
+    """The highest limit that may be sized, and the reason for that."""
+    # Each router counts its own queue, and all of a caller's requests may be in that at once.
+    queues = (
+        (node.max_queued_requests, f"{node.name} would refuse more, by its max_queued_requests")
+        for node, _ in callees
+        if node.max_queued_requests != -1
+    )
+    return min([(MOST_SIZED, "probes and health checks would wait behind a full replica"), *queues])
+
+
+def _judge(node: Node, downstream: Demand, most: tuple[int, str], may_resize: bool) -> Verdict:
+    auto_limit, (highest, why_no_higher) = node.options.auto_limit, most
+    is_ours = may_resize and auto_limit is not False and not node.limit_set_by_user
+    obstacle = node.obstacle if is_ours and auto_limit == "auto" else None
+    own = demand_of(shapes := node.shapes(), may_guess=is_ours)
     larger = max(own, downstream, key=lambda demand: demand.room)
     neediest = max(own, downstream, key=lambda demand: demand.fill)
     demand = Demand(neediest.fill, larger.room, neediest.cause)
-    limit, remarks = node.limit, []
+    limit, sized, remarks = node.limit, min(larger.room, highest), []
 
-    # More slots for a sync handler mean more threads in code that may not expect them.
-    target = own if node.sync_handlers else larger
-    if may_size and min(target.room, MOST_SIZED) > limit:
-        limit = min(target.room, MOST_SIZED)
+    if is_ours and not obstacle and sized > limit:
+        limit = sized
         message = (
             f"{node.name}: max_ongoing_requests raised from {node.limit} to {limit}, "
-            f"so that {target.cause} can fill while the last batch runs."
+            f"so that {larger.cause} can fill while the last batch runs."
         )
         remarks.append(Remark("sized", message))
 
-    if may_size and limit < target.room:
+    if obstacle and sized > limit:
+        remarks += _kept(node, obstacle, neediest is own, demand.fill, sized)
+        demand = replace(demand, fill=0) if node.maps_lists else demand
+    elif is_ours and not obstacle and limit < larger.room:
         message = (
-            f"{node.name}: max_ongoing_requests={limit} caps {target.cause}. It is sized no "
-            "higher, as probes and health checks would wait behind a full replica. Lower "
-            f"max_batch_size, or set max_ongoing_requests={target.room} yourself."
+            f"{node.name}: max_ongoing_requests={limit} caps {larger.cause}. It is sized no "
+            f"higher, as {why_no_higher}. Lower max_batch_size, or set "
+            f"max_ongoing_requests={larger.room} yourself."
         )
         remarks.append(Remark("capped" if limit < demand.fill else "hint", message))
-    elif may_size and limit < demand.room:
-        message = (
-            f"{node.name}: max_ongoing_requests={limit} caps {downstream.cause}. It was left "
-            f"alone because {', '.join(node.sync_handlers)} is not async. Set "
-            f"max_ongoing_requests={demand.room}, or make the handlers async."
-        )
-        remarks.append(Remark("capped", message))
     elif node.maps_lists:
         demand = replace(demand, fill=0)
     elif clash := conflict(node.name, limit, demand):
-        remarks.append(Remark("conflict", clash))
+        remarks.append(Remark("conflict", clash, is_a_conflict=True))
     elif limit < own.room:
         message = (
             f"{node.name}: max_ongoing_requests={limit} fills {own.cause}, but the next batch "
@@ -190,6 +209,23 @@ def _judge(node: Node, downstream: Demand, may_resize: bool) -> Verdict:
         fill = 0 if node.maps_lists else own.fill
         remarks.append(Remark("autoscaling", default_target(node.name, fill)))
     return Verdict(limit, demand, tuple(remarks))
+
+
+def _kept(node: Node, obstacle: Obstacle, is_own: bool, fill: int, sized: int) -> list[Remark]:
+    """What could not be shown, what that costs, and the line that gives consent, if it costs."""
+    is_short = node.limit < fill and not node.maps_lists
+    if is_short:
+        whose = "its batches" if is_own else "the batches downstream"
+        cost = f"{whose} stop at {node.limit} of {fill}"
+    elif any(shape.size > node.limit for shape in node.shapes()):
+        cost = f"no more than {node.limit} requests share a batch"
+    else:
+        return []
+    line = f"max_ongoing_requests={sized}" if obstacle.needs_threads else CONSENT
+    message = (
+        f"{node.name}: {obstacle}, so {cost}. If {sized} requests may do that at once, set {line}."
+    )
+    return [Remark("kept", message, obstacle, is_a_conflict=is_short)]
 
 
 def default_target(name: str, fill: int) -> str:

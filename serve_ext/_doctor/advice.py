@@ -67,7 +67,9 @@ class Adviser:
         deployment, report, remarks = self._deployments[name], self._reports[name], self._said(name)
         if found := self._for_health(name) or self._for_failures(name) or _for_blocking(report):
             return found
-        if clash := remarks.get("conflict"):
+        if deployment.why_kept and self._is_held_back(name):
+            return Advice("limit", deployment.why_kept)
+        if not deployment.why_kept and (clash := remarks.get("conflict")):
             would_size = not deployment.imported and deployment.limit_set_by == "default"
             alternative = " Or add `import serve_ext`, which sizes it." if would_size else ""
             return Advice("limit", clash.removeprefix(f"{name}: ") + alternative)
@@ -137,6 +139,11 @@ class Adviser:
     def _said(self, name: str) -> dict[str, str]:
         return {remark.kind: remark.message for remark in self._verdicts[name].remarks}
 
+    def _is_held_back(self, name: str) -> bool:
+        """Whether its limit may cost anything, which it does not while no requests wait."""
+        report = self._reports[name]
+        return not report["time_ms"] or _queues(report)
+
     def _makes_many_calls(self, name: str) -> bool:
         """As with `asyncio.gather`, which cannot be seen in the code."""
         report, rate = self._reports[name], self._request(name, "per_s")
@@ -183,7 +190,7 @@ class Adviser:
             if times["code"] <= _NOTICEABLE_MS:
                 return _little_waiting("code", report)
             return Advice("code", f"Its {spent}, and little else does. Make that quicker.")
-        at_once = deployment.limit_in_code if report["window"] else deployment.limit
+        at_once = round(report["window"]["value"]) if report["window"] else deployment.limit
         needed = self._limit_needed(name)
         return Advice(
             "code",

@@ -20,7 +20,7 @@ def changes(deployment: Deployment, report: dict[str, Any]) -> Iterator[str]:
     if report["mean_bundle_size"]:
         yield "requests travel in bundles"
     if report["router_wait_ms"] is not None and len(deployment.replicas) > 1:
-        ejects = ", and eject broken replicas" * deployment.settings.routing.eject
+        ejects = ", and eject broken replicas" * report["ejects"]
         yield f"routers keep their own queue{ejects}"
     for section, options in deployment.settings.model_dump(exclude_defaults=True).items():
         yield from (f"{section}.{name} is {value}" for name, value in options.items())

@@ -69,6 +69,7 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "name": deployment.name,
         "plugin": {"imported": deployment.imported, **places},
         "max_ongoing_requests": {"value": deployment.limit, "set_by": deployment.limit_set_by},
+        "limit_kept": deployment.why_kept,
         "window": _window(deployment),
         "mean_bundle_size": _mean(
             (each["mean"], each["count"]) for each in deployment.rows("serve_ext_bundle_size")
@@ -81,6 +82,7 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "load": load,
         "batches": batches,
         "admission": _admission(cluster, deployment),
+        "ejects": any(each["ejects"] for each in routers),
         "ejected": list({e["replica"]: e for each in routers for e in each["ejected"]}.values()),
     }
 

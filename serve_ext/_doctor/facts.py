@@ -44,6 +44,8 @@ class Deployment:
     # What its code and its options say.
     limit_in_code: int | None = None
     maps_lists: bool = False
+    # Why the plugin has left its limit alone, if that holds a batch back.
+    why_kept: str | None = None
     settings: Settings = DEFAULTS
 
     def batches(self) -> list[dict[str, Any]]:

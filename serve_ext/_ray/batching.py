@@ -3,8 +3,9 @@
 import asyncio
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -29,6 +30,7 @@ from serve_ext._ray.profile import settings_of
 from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import SHED, backpressure
 from serve_ext._replica.meter import Work
+from serve_ext._replica.payloads import bytes_of
 
 # Where our queue is kept on Ray's holder of a function's settings. It bears the name of the
 # property that we wrap, so that later lookups find it in the instance and skip the hook.
@@ -111,23 +113,36 @@ class ServeHost(Host):
     def is_full(self) -> bool:
         return bool(here.gate and here.gate.is_full())
 
-    def are_callers_on_their_way(self) -> bool:
-        return bool((gate := here.gate) and gate.permits and gate.permits.waking)
-
     def fit_window(self, tuner: Tuner, concurrency: int) -> float:
-        if not ((gate := here.gate) and (black_box := here.black_box)):
+        if not ((gate := here.gate) and (trials := here.trials)):
             return math.inf
-        safe = max(black_box.largest(self._name), tuner.sizes.stock)
+        trials.catch_up()
+        tuner.proven = trials.known(self._name)
+        safe = max(trials.largest(self._name), tuner.sizes.stock)
         tuner.sizes.largest = int(min(tuner.sizes.largest, safe))
         return min(gate.learned(self._key, tuner, concurrency), safe)
 
-    def will_run(self, size: int) -> None:
-        if black_box := here.black_box:
-            black_box.will_run(self._name, size)
+    def weigh(self, call: Call) -> None:
+        if gate := here.gate:
+            with _log.contained("weighing a call's arguments"):
+                gate.weigh(sum(map(bytes_of, call.arguments[1::2])), is_an_argument=True)
 
-    def has_run(self, size: int, rung: int) -> None:
-        if black_box := here.black_box:
-            black_box.has_run(self._name, size, rung)
+    def clear(self, size: float, may_try: bool) -> float:
+        if not (trials := here.trials):
+            return size
+        with _log.contained("asking for a trial"):
+            return trials.clear(self._name, size) if may_try else trials.has_run_here(self._name)
+        return 0
+
+    def start(self, size: float) -> Callable[[bool], None] | None:
+        with _log.contained("starting a trial"):
+            if (trials := here.trials) and (run := trials.start(self._name, size)):
+                return partial(trials.end, run)
+        return None
+
+    def has_warmed_up(self, size: float) -> None:
+        if trials := here.trials:
+            trials.has_warmed_up(self._name, size)
 
     def went_short(self, size: float, ceiling: int) -> None:
         if here.profile.config is None or here.profile.has_users_limit:
@@ -273,7 +288,10 @@ def set_functions(
 def _check(holder: Any) -> None:
     """Warn, once for each change, if the limit keeps this function's batches short."""
     holders.add(holder)
-    if not (_changes or here.profile.note.get("maps")) and (config := here.profile.config):
+    note, name = here.profile.note, shape_of(holder).name
+    # The deploy has said why it kept the limit, for the functions that it could see.
+    is_explained = note.get("kept") and any(name == each[0] for each in note["batches"])
+    if not (_changes or note.get("maps") or is_explained) and (config := here.profile.config):
         demand = limits.demand_of([shape_of(holder)])
         message = limits.conflict(here.name, config.max_ongoing_requests, demand)
         if message and message != _said.get(holder):

@@ -1,4 +1,4 @@
-"""A request's steps on the event loop of the user's code: its permit, and the copy of its result.
+"""A request's steps on the event loop of the user's code: its start, and the copy of its result.
 
 A result may be a view of a buffer that a batched function reuses. Ray serialises results one by
 one, on another thread, so with a large batch the last of them would be read too late.
@@ -8,16 +8,19 @@ import asyncio
 import copy
 import math
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from contextlib import aclosing, contextmanager, nullcontext
+from contextlib import aclosing, contextmanager
 from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 import wrapt
+from ray.exceptions import RayActorError, RayTaskError
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Mount
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from serve_ext._batching.exclusion import EXCLUSION
 from serve_ext._core.request import OUT_OF_TIME, Request, current
 from serve_ext._core.timeline import DOWNSTREAM
 from serve_ext._hooks import argument, with_argument
@@ -25,13 +28,11 @@ from serve_ext._log import contained
 from serve_ext._ray.bundles import codec
 from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import is_out_of_time, within
-from serve_ext._replica import permits
 from serve_ext._replica.gate import Gate
+from serve_ext._replica.payloads import bytes_of
 from serve_ext._replica.traffic import spending
 
 Keeper = Callable[[Any], Any]
-# On a deployment's response.
-_IS_SIZED_FOR = "_serve_ext_is_sized_for"
 
 
 def keeper(rays: Any, meta: Any, request: Request) -> Keeper | None:
@@ -65,28 +66,44 @@ def _too_late() -> PlainTextResponse:
 
 
 def start_asgi_app(wrapped: Any, served: Any, args: Any, kwargs: Any) -> Any:
-    """Such an app answers for its own exceptions, unless it has a handler for them."""
-
-    async def answer(_: object, error: Exception) -> PlainTextResponse:
-        if not is_out_of_time(error):
-            raise error
-        return _too_late()
-
-    with contained("adding a handler for budgets"):
+    """Such an app answers for its own exceptions, so Ray never sees that a budget ran out."""
+    with contained("adding a middleware for budgets"):
         apps = [served.app] if "admission" in here.profile.features else []
         while apps:
             if isinstance(app := apps.pop(), Starlette):
                 apps += [route.app for route in app.routes if isinstance(route, Mount)]
-                if app.exception_handlers.keys().isdisjoint((TimeoutError, OSError)):
-                    app.add_exception_handler(TimeoutError, answer)
+                if app.middleware_stack is None:
+                    app.add_middleware(_TooLate)
     return wrapped(*args, **kwargs)
+
+
+class _TooLate:
+    """Answers 408 for a budget's error that the app's own handlers and middleware have let out."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_answered = scope["type"] != "http"
+
+        def noting(message: Message) -> Any:
+            nonlocal has_answered
+            has_answered = True
+            return send(message)
+
+        try:
+            await self.app(scope, receive, noting)
+        except TimeoutError as error:
+            if has_answered or not is_out_of_time(error):
+                raise
+            await _too_late()(scope, receive, send)
 
 
 # Ray has one function for each kind of handler. The first argument of each is its `self`.
 
 
 def call(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    return _with_permit(partial(wrapped, *args, **kwargs))
+    return _admitted(partial(wrapped, *args, **kwargs))
 
 
 def call_http(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -94,28 +111,31 @@ def call_http(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
     weighed = _WeighedReceive(argument(args, kwargs, 3, "receive"), gate)
     args, kwargs = with_argument(args, kwargs, 3, "receive", weighed)
-    # A WebSocket would come back from a batch only to hold its permit while it idles.
-    may_park = argument(args, kwargs, 2, "scope")["type"] == "http"
-    return _with_permit(partial(wrapped, *args, **kwargs), may_park)
+    return _admitted(partial(wrapped, *args, **kwargs))
 
 
 def call_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     request = current.get()
-    if not (request and (request.keep or request.place)):
+    if not (request and (request.keep or request.admission)):
         return wrapped(*args, **kwargs)
     keep = request.keep
     if enqueue := kwargs.get("enqueue"):
         if keep:
             kwargs = {**kwargs, "enqueue": lambda chunk: enqueue(_kept(keep, chunk))}
-        return _with_permit(partial(wrapped, *args, **kwargs))
+        return _admitted(partial(wrapped, *args, **kwargs))
 
     async def on_this_loop(request: Request) -> Any:
         chunks = await wrapped(*args, **kwargs)
-        if request.place and here.gate:
-            chunks = here.gate.permits_here().relay(request, chunks)
+        if request.admission and (gate := here.gate):
+            chunks = gate.handler_loop().relay(request, request.admission, chunks)
         return _all_kept(keep, chunks) if keep else chunks
 
     return on_this_loop(request)
+
+
+def call_reconfigure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    work = wrapped(*args, **kwargs)
+    return EXCLUSION.alone(work) if "batching" in here.profile.features else work
 
 
 def keep_result(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -129,12 +149,14 @@ async def _keeping(keep: Keeper, call: Any) -> Any:
     return _kept(keep, result), *rest
 
 
-def _with_permit(start: Callable[[], Any], may_park: bool = True) -> Any:
-    async def run(gate: Gate, request: Request) -> Any:
-        return await gate.permits_here().call(request, start, may_park)
+def _admitted(start: Callable[[], Any]) -> Any:
+    if (gate := here.gate) and (request := current.get()) and (admission := request.admission):
 
-    gate, request = here.gate, current.get()
-    return run(gate, request) if gate and request and request.place else start()
+        async def on_this_loop() -> Any:
+            return await gate.handler_loop().call(request, admission, start)
+
+        return on_this_loop()
+    return start()
 
 
 def _kept(keep: Keeper, value: Any) -> Any:
@@ -167,42 +189,46 @@ class _WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
         return message
 
 
-# A request waits for another deployment. If this one was sized for that, it gives its permit back.
+# A request waits for another deployment.
 
 
 def call_handle(wrapped: Any, handle: Any, args: Any, kwargs: Any) -> Any:
-    response = wrapped(*args, **kwargs)
-    gate = here.gate and here.gate_for(handle.deployment_id)
-    if gate and handle.deployment_name in gate.followed:
-        vars(response)[_IS_SIZED_FOR] = True
-    return response
+    """If this deployment was sized for that one, the arguments are on their way to a batch."""
+    if (gate := here.gate) and handle.deployment_name in gate.followed:
+        with contained("weighing a call's arguments"):
+            gate.weigh(sum(map(bytes_of, (*args, *kwargs.values()))), is_an_argument=True)
+    return wrapped(*args, **kwargs)
 
 
-def _is_noted(response: Any) -> bool:
-    return _IS_SIZED_FOR in vars(response) or bool((request := current.get()) and request.timeline)
+def _is_noted() -> bool:
+    return bool((request := current.get()) and (request.timeline or request.admission))
 
 
 @contextmanager
-def waiting_for(response: Any) -> Iterator[None]:
-    parked = permits.downstream() if _IS_SIZED_FOR in vars(response) else nullcontext()
-    with parked, spending(DOWNSTREAM):
-        yield
+def waiting_downstream() -> Iterator[None]:
+    try:
+        with spending(DOWNSTREAM):
+            yield
+    except (RayTaskError, RayActorError):
+        if (request := current.get()) and request.admission:
+            request.admission.has_failed_elsewhere = True
+        raise
 
 
-def await_response(wrapped: Any, response: Any, args: Any, kwargs: Any) -> Any:
+def await_response(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     def noted() -> Generator[Any, Any, Any]:
-        with waiting_for(response):
+        with waiting_downstream():
             return (yield from wrapped(*args, **kwargs))
 
-    return noted() if _is_noted(response) else wrapped(*args, **kwargs)
+    return noted() if _is_noted() else wrapped(*args, **kwargs)
 
 
-def read_response(wrapped: Any, response: Any, args: Any, kwargs: Any) -> Any:
+def read_response(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     async def noted() -> Any:
-        with waiting_for(response):
+        with waiting_downstream():
             return await wrapped(*args, **kwargs)
 
-    return noted() if _is_noted(response) else wrapped(*args, **kwargs)
+    return noted() if _is_noted() else wrapped(*args, **kwargs)
 
 
 def block_on_response(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from serve_ext._hooks import Mismatch
 from serve_ext._log import contained
 from serve_ext._ray import targets
 from serve_ext._ray.batching import calls_to_keep_busy
-from serve_ext._ray.handlers import waiting_for
+from serve_ext._ray.handlers import waiting_downstream
 from serve_ext._ray.router import Router
 from serve_ext._ray.this_replica import here
 
@@ -131,7 +131,7 @@ class HandleCallee:
             try:
                 response = self._handle.remote(item)
                 if self._router is not None:
-                    with waiting_for(response):
+                    with waiting_downstream():
                         await response._fetch_future_result_async()
             finally:
                 self._unassigned -= 1

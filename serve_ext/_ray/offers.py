@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from serve_ext._ray.affinity import Affinity
 from serve_ext._ray.metadata import request_of
 from serve_ext._routing.ejection import Ejector
 from serve_ext._routing.pool import ReplicaPool
@@ -24,21 +23,17 @@ class Offers:
 
     def __init__(self, router: Any, pool: ReplicaPool, ejector: Ejector, is_default: bool) -> None:
         self._router, self._pool, self._ejector = router, pool, ejector
-        self._is_default, self._affinity = is_default, Affinity(type(router))
+        self._is_default = is_default
 
     async def next(self, pending: Any) -> Offer:
         if self._is_default:
             return self.by_default(pending)
         # All of them, so that an ejection does not move the traffic of sound replicas.
-        request, every = request_of(pending.metadata), self._router._replicas_list
         try:
-            with self._affinity.watching(pending):
-                ranks = await self._ask(pending, every)
+            ranks = await self._ask(pending, self._router._replicas_list)
         except Exception as error:
             logging.getLogger("ray.serve").exception(f"{type(self._router).__name__} failed.")
             raise Unroutable from error
-        self._affinity.chose(named := [key for rank in ranks for key in rank], every)
-        request.is_pinned = len(named) == 1 and self._affinity.is_possible
         if avoided := self._avoided(pending.metadata):
             ranks = await self._avoiding(avoided, ranks, pending)
         return Offer(ranks, backs_off=pending.routing_context.should_backoff)
@@ -49,9 +44,10 @@ class Offers:
         has_model = meta.multiplexed_model_id
         narrow = router.apply_multiplex_routing if has_model else router.apply_locality_routing
         allowed, every = narrow(pending_request=pending) or (), router._replicas_list
-        # An ejected replica looks full, which is enough while any other is allowed too.
-        is_narrow = self._ejector.detector.ejected and len(allowed) < len(every)
-        if allowed and (is_narrow or self._ejector.detector.suspects or request_of(meta).avoids):
+        # One that is shut out looks full, which is enough while any other is allowed too.
+        detector = self._ejector.detector
+        matters = detector.ejected and (len(allowed) < len(every) or self._ejector.last_choices())
+        if allowed and (matters or detector.suspects or request_of(meta).avoids):
             avoided = self._avoided(meta)
             allowed = {*allowed} - avoided or self._pool.replicas.keys() - avoided or allowed
         if len(allowed) == 1:
@@ -81,14 +77,16 @@ class Offers:
         return chosen
 
     def _avoided(self, meta: Any) -> set[Hashable]:
-        detector = self._ejector.detector
-        avoided = self._ejector.out() | request_of(meta).avoids
-        # Mere suspicion is no reason to move a model or a session, or to wait.
-        if detector.suspects and not (meta.multiplexed_model_id or meta.session_id):
-            suspects = detector.lacking_peers()
-            if any(key not in suspects for key in self._pool.free):
-                avoided |= suspects
-        return avoided
+        ejector = self._ejector
+        avoided, doubted = ejector.out() | request_of(meta).avoids, ejector.last_choices()
+        # Mere suspicion is no reason to move a model or a session.
+        if ejector.is_on and not (meta.multiplexed_model_id or meta.session_id):
+            doubted |= ejector.detector.lacking_peers()
+        # Neither is a reason to wait.
+        has_room_elsewhere = any(
+            key not in doubted and key not in avoided for key in self._pool.free
+        )
+        return avoided | doubted if doubted and has_room_elsewhere else avoided
 
     async def _ask(self, pending: Any, candidates: list[Any]) -> list[list[Hashable]]:
         ranks = await self._router.choose_replicas(
@@ -105,9 +103,6 @@ class Offers:
             kept = [[key for key in rank if key not in avoided] for rank in ranks]
             if any(kept) or not (ranks or self._pool.free.keys() - avoided):
                 return kept
-            # Only a deployment that asks for retries has said that any replica will do.
-            if self._affinity.is_possible and not request_of(pending.metadata).avoids:
-                break
             try:
                 ranks = await self._ask(pending, others)
             except Exception:

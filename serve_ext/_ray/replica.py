@@ -15,14 +15,14 @@ from serve_ext import _clock
 from serve_ext._core import protocol
 from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, Request, current, enter, with_terms
 from serve_ext._core.timeline import CODE, REPLICA
-from serve_ext._hooks import argument
+from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
 from serve_ext._ray import batching, controller, handlers, outcomes, proxy, stand_ins
 from serve_ext._ray.bundles import receiving
 from serve_ext._ray.metadata import request_of
 from serve_ext._ray.stand_ins import logs
 from serve_ext._ray.this_replica import here
-from serve_ext._replica.window import bytes_of
+from serve_ext._replica.payloads import bytes_of
 
 # 1. The replica accepts the request or refuses it, and tells the router its load.
 
@@ -117,8 +117,7 @@ async def _serve(rays: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                 if gate := here.gate:
                     gate.enter(request, meta.multiplexed_model_id)
             try:
-                # Its handler runs once it has a permit (`handlers.py`), and may call a batched
-                # function (`batching.py`).
+                # Its handler runs (`handlers.py`), and may call a batched function (`batching.py`).
                 yield
             except asyncio.CancelledError:
                 was_cancelled = True
@@ -258,6 +257,14 @@ def _configured() -> None:
             here.slots.wake()
 
 
+def limit_threads(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Ray gives `def` handlers as many threads as the limit. Nobody has asked for more of those."""
+    with contained("keeping a replica's threads as on stock"):
+        if stock_limit := here.limit_before_sizing():
+            args, kwargs = with_argument(args, kwargs, 0, "limit", stock_limit)
+    return wrapped(*args, **kwargs)
+
+
 async def report_load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     """Beside the user's own `record_autoscaling_stats`, and off its event loop."""
     with contained("reporting a replica's load"):
@@ -267,8 +274,8 @@ async def report_load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any
 
 
 async def shut_down(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if here.black_box:
-        here.black_box.close()
+    with contained("ending a replica's trials"):
+        here.end_trials()
     draining = asyncio.ensure_future(here.gate.drain()) if here.gate else None
     try:
         return await wrapped(*args, **kwargs)

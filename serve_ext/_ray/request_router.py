@@ -50,6 +50,7 @@ _REPLACED = {
     "_select_from_candidate_replicas": ("RequestRouter",),
 }
 _KINDS_OF_REQUEST = 64
+_DEFAULT_CLASS = "PowerOfTwoChoicesRequestRouter"
 
 # The request that this task has been given a replica for, and whether it will report its end.
 _sending: ContextVar[tuple[Request, bool] | None] = ContextVar("sending", default=None)
@@ -70,9 +71,12 @@ class RequestRouterHooks:
         self._costs = lru_cache(_KINDS_OF_REQUEST)(lambda route, method: CostModel())
         self._waits, self._placed_at = Recent(), _clock.now()
 
-        self._is_default = (
-            _defined_by(router, "choose_replicas") == "PowerOfTwoChoicesRequestRouter"
+        self._is_default = _defined_by(router, "choose_replicas") == _DEFAULT_CLASS
+        # A subclass that chooses as the default class does may still listen to Ray's callbacks.
+        is_rays = type(router).__name__ == _DEFAULT_CLASS and type(router).__module__.startswith(
+            "ray."
         )
+        self._other_class = None if is_rays else type(router).__name__
         self._is_fifo = _defined_by(router, "_fulfill_next_pending_request") == "FIFOMixin"
         self._has_own_queue = _defined_by(router, "_choose_replica_for_request") != "RequestRouter"
         self._is_ours = "router" in features and not self._say_why_not()
@@ -101,10 +105,10 @@ class RequestRouterHooks:
         has_window = settings.batching.adaptive and not profile.has_users_limit
         self._pool.siblings.first_window = profile.note.get("limit") if has_window else None
         self.bundler.configure(profile)
-        self._ejector.switch(settings.routing.eject)
+        self._ejector.configure(settings.routing.eject, self._other_class)
         self.retries.attempts = settings.retry.attempts if self._is_ours else 1
         needs_a_task = settings.admission.timeout_s or self.retries.attempts > 1
-        is_plain = self._is_ours and self._is_default and not needs_a_task
+        is_plain = self._is_ours and not (self._other_class or needs_a_task)
         self._may_skip_the_queue = is_plain and self.bundler.is_wanted
 
     def detach(self) -> None:
@@ -159,6 +163,8 @@ class RequestRouterHooks:
         meta = pending.metadata
         if not request.since:
             request.since, request.cost = _clock.now(), self._costs(meta.route, meta.call_method)
+        if meta.session_id:
+            self._ejector.meet_a_session()
         is_choosy = meta.multiplexed_model_id or request.avoids
         takes_any = self._is_ours and self._is_fifo and not is_choosy
         request.group = ANY_REPLICA if takes_any else OWN_REPLICA
@@ -350,8 +356,7 @@ class RequestRouterHooks:
         if replica := self._pool.replicas.get(key):
             request_id, now = meta.internal_request_id, self._loop.time()
             request.stamp, request.runs = replica.assigned(request_id, now), request.runs + 1
-            # For all that we know, the pinned requests are one session.
-            tie = request.is_pinned or meta.multiplexed_model_id or meta.session_id
+            tie = meta.multiplexed_model_id or meta.session_id
             request.watched = self._ejector.watch(replica, request_id, request.cost, tie, now)
             self._pool.reindex(replica)
         request.replica, request.is_acknowledged = replica, False
@@ -519,6 +524,7 @@ class RequestRouterHooks:
             "wait_s": self._waits.mean,
             "age_s": _clock.now() - self._placed_at,
             "queued": self._manager.num_queued_requests,
+            "ejects": self._ejector.is_on,
             "ejected": self._ejector.describe(),
         }
         return figures if self._undo else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +13,17 @@ from ray.serve import context
 from serve_ext._core.request import Request
 from serve_ext._deploy import discovery
 from serve_ext._log import contained
-from serve_ext._ray import marker
-from serve_ext._ray.black_box import BlackBox
+from serve_ext._ray import app_limits, ledger, marker
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.slots import Slots
 from serve_ext._replica.gate import Gate
+from serve_ext._replica.memory import PeakMemory
 from serve_ext._replica.meter import LoadGauge, Work
+from serve_ext._replica.trials import Trials
 from serve_ext._replica.waitlist import Waitlist
 
 if TYPE_CHECKING:
     from serve_ext._ray.bundles.receiving import Bundles
-
-_RAY = ray.__path__[0] + "/"
 
 
 class ThisReplica:
@@ -39,7 +39,8 @@ class ThisReplica:
         self.bundles: Bundles | None = None
         # Only a limit that we sized has a window beneath it.
         self.gate: Gate | None = None
-        self.black_box: BlackBox | None = None
+        self.trials: Trials | None = None
+        self._ledger_prefix = b""
         # Ray counts the requests once after each admission, for its reply to this one.
         self.replying_to: Request | None = None
         self._request_timeout_s: float | None = None
@@ -55,6 +56,12 @@ class ThisReplica:
         )
         in_worker = ray._private.worker.global_worker.mode == ray.WORKER_MODE
         return not in_worker or config is None or marker.is_marked(config, "batching")
+
+    def limit_before_sizing(self) -> int | None:
+        """What `max_ongoing_requests` would be on stock Ray, if the plugin has raised it."""
+        profile, limit = self.profile, self.profile.note.get("limit", math.inf)
+        is_sized = profile.features and profile.config.max_ongoing_requests > limit
+        return limit if is_sized and not profile.has_users_limit else None
 
     def gate_for(self, callee: Any) -> Gate | None:
         """The gate, if that deployment is of this replica's app."""
@@ -101,21 +108,36 @@ class ThisReplica:
         self.slots = self.waitlist = self.gauge = None
 
     def _configure_the_gate(self, slots: Slots, config: Any) -> None:
-        profile, note = self.profile, self.profile.note
-        is_sized = config.max_ongoing_requests > note.get("limit", math.inf)
-        is_learned = "batching" in profile.features and profile.settings.batching.adaptive
-        if profile.has_users_limit or not (is_sized and is_learned):
+        profile, floor = self.profile, self.limit_before_sizing()
+        is_unread = app_limits.is_unread(self.name, config)
+        has_window = profile.settings.batching.adaptive or is_unread
+        if not (floor and has_window and "batching" in profile.features):
             self._close_the_gate()
             return
         if not self.gate:
             most_models = discovery.most_models(self.rays._user_callable_wrapper._deployment_def)
-            self.black_box = BlackBox(self.rays)
-            self.gate = Gate(self.name, slots, note["limit"], most_models, is_users_work)
+            self.gate = Gate(slots, floor, most_models)
             slots.limit_to(self.gate.limit)
             self._asking = asyncio.ensure_future(self._ask_for_the_request_timeout())
+        self._follow_the_ledger(config)
         self._bound_the_time(self.gate, config)
         # The first release's notes do not say which callees batch.
-        self.gate.configure(config.max_ongoing_requests, note.get("follows", note["calls"]))
+        followed = profile.note.get("follows", profile.note["calls"])
+        self.gate.configure(floor if is_unread else config.max_ongoing_requests, followed)
+
+    def _follow_the_ledger(self, config: Any) -> None:
+        rays = self.rays
+        stored = ledger.StoredLedger(
+            rays._deployment_id, rays._version.code_version, config.user_config
+        )
+        if not (self.trials and self._ledger_prefix == stored.prefix):
+            self.end_trials()
+            name, self._ledger_prefix = rays._replica_id.to_full_id_str(), stored.prefix
+            self.trials = Trials(name, stored, PeakMemory, ledger.free_bytes, time.time)
+
+    def end_trials(self) -> None:
+        if self.trials:
+            self.trials.end_all()
 
     def _bound_the_time(self, gate: Gate, config: Any) -> None:
         timeouts = {
@@ -125,7 +147,7 @@ class ThisReplica:
             # It is set to bound the wait, so admitted work may take little longer than on stock.
             "max_queued_requests": None if config.max_queued_requests == -1 else 0,
         }
-        gate.timeouts = {name: seconds for name, seconds in timeouts.items() if seconds is not None}
+        gate.bound_by({name: seconds for name, seconds in timeouts.items() if seconds is not None})
 
     async def _ask_for_the_request_timeout(self) -> None:
         controller = self.rays._controller_handle
@@ -141,17 +163,11 @@ class ThisReplica:
                 self._bound_the_time(self.gate, self.profile.config)
 
     def _close_the_gate(self) -> None:
-        gate, black_box, self.gate, self.black_box = self.gate, self.black_box, None, None
-        if gate and black_box and self.slots:
+        self.end_trials()
+        gate, self.gate, self.trials = self.gate, None, None
+        if gate and self.slots:
             self.slots.limit_to(None)
-            black_box.close()
             gate.close(self.rays.max_ongoing_requests)
-
-
-def is_users_work(coroutine: Any) -> bool:
-    """Ray's own tasks, such as the listener for a disconnect, hold nothing of the user's."""
-    path: str = getattr(getattr(coroutine, "cr_code", None), "co_filename", "")
-    return path == _RAY + "serve/batching.py" or not path.startswith(_RAY)
 
 
 here = ThisReplica()

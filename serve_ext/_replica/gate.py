@@ -1,16 +1,16 @@
-"""Keeps a replica to its window, and its handlers to their permits, where we sized its limit."""
+"""Keeps a replica to its window, where we sized its limit."""
 
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from serve_ext import _clock, _log
+from serve_ext import _clock
 from serve_ext._core.protocol import WindowReport
-from serve_ext._core.request import Request
+from serve_ext._core.request import Admission, Request
 from serve_ext._core.stats import STATS, Family
-from serve_ext._replica.permits import Permits, Place
+from serve_ext._replica.handler_loop import HandlerLoop
 from serve_ext._replica.window import Bound, Window, need_of
 
 if TYPE_CHECKING:
@@ -35,27 +35,23 @@ class Gate:
 
     def __init__(
         self,
-        name: str,
         slots: Slots,
         stock_limit: int,
         most_models: int | None,
-        is_users_work: Callable[[Any], bool],
     ) -> None:
         self.stock_limit = stock_limit
-        self.permits: Permits | None = None
         # The deployments that this one was sized for.
         self.followed: Collection[str] = ()
-        # Serve's settings that bound how long admitted work may take, by name.
-        self.timeouts: Mapping[str, float] = {}
-        self._name, self._slots, self._is_users_work = name, slots, is_users_work
-        self._loop = asyncio.get_running_loop()
+        self._slots = slots
+        self._handler_loop: HandlerLoop | None = None
+        self._threads_counted_s = 0.0
         self._window = Window(stock_limit, stock_limit)
         self._bound = self._window.bound()
         self._models = ModelsInUse(most_models) if most_models else None
         self._admitted: set[Request] = set()
         # How many requests each callee admits, and whether that is about to grow.
         self._callees: dict[str, tuple[int, bool]] = {}
-        self._has_named_the_limit = self._has_served = False
+        self._has_served = False
         self._gauges, self._shown = Family("serve_ext_window", "bound"), Bound(0, "")
         self._watch = STATS.watch("window", self._describe)
 
@@ -63,9 +59,11 @@ class Gate:
         self._window.ceiling, self.followed = ceiling, followed
         self._follow()
 
+    def bound_by(self, timeouts: Mapping[str, float]) -> None:
+        """Serve's settings that bound how long admitted work may take, by name."""
+        self._window.timeouts = timeouts
+
     def close(self, limit: int) -> None:
-        if self.permits:
-            self.permits.close()
         self._watch.read = None
         self._show(Bound(limit, "ceiling"))
 
@@ -91,32 +89,38 @@ class Gate:
             return not can_go_elsewhere
         return True
 
-    def weigh(self, payload_bytes: float) -> None:
-        if self._window.note_payload(payload_bytes):
+    def weigh(self, payload_bytes: float, is_an_argument: bool = False) -> None:
+        if self._window.note_payload(payload_bytes, is_an_argument):
             self._refresh()
 
     def enter(self, request: Request, model: str) -> None:
-        request.place, request.held = Place(), self._slots.held()
+        request.admission = Admission(self._slots.held())
         self._window.note_request()
         self._admitted.add(request)
         if self._models:
             self._models.start(model)
 
-    def permits_here(self) -> Permits:
+    def handler_loop(self) -> HandlerLoop:
         """To be called on the loop of the user's code."""
-        self.permits = self.permits or Permits(self.stock_limit, self, self._is_users_work)
-        return self.permits
+        self._handler_loop = self._handler_loop or HandlerLoop()
+        return self._handler_loop
 
     def leave(self, request: Request, model: str) -> None:
         self._admitted.discard(request)
         self._has_served = True
         if self._models:
             self._models.end(model)
+        if (loop := self._handler_loop) and request.admission and request.phase == "started":
+            threads_s = loop.threads_s - self._threads_counted_s
+            self._threads_counted_s += threads_s
+            if self._window.note_time_outside(request.admission.loop_s + threads_s):
+                self._refresh()
 
     def ended(self, request: Request, has_failed: bool) -> None:
         # Failures in a batch are weighed by the batch, as they all have one cause.
-        is_own = request.place and not request.place.was_failed
-        if is_own and self._window.note_outcome(request.held, has_failed):
+        if not (admission := request.admission) or admission.has_failed_elsewhere:
+            return
+        if self._window.note_outcome(admission.held, has_failed):
             self._refresh()
 
     async def drain(self) -> None:
@@ -136,7 +140,7 @@ class Gate:
 
     def learned(self, function: Hashable, tuner: "Tuner", concurrency: int) -> float:
         """Returns the largest batch that there is time for."""
-        need = need_of(tuner, concurrency, self.stock_limit, self.timeouts)
+        need = need_of(tuner, concurrency, self.stock_limit, self._window.timeouts)
         self._window.learn(function, need)
         self._refresh()
         return need.largest_batch
@@ -149,29 +153,7 @@ class Gate:
         self._callees[deployment] = admits, is_growing
         self._follow()
 
-    # What the permits report.
-
-    def held_back(self) -> None:
-        if not self._has_named_the_limit:
-            self._has_named_the_limit = True
-            _log.info(
-                f"{self._name}: work outside batches is what holds it back. As on stock Ray, "
-                f"{self.stock_limit} requests at a time may do such work. If more are safe, set "
-                f"max_ongoing_requests={self._window.ceiling}."
-            )
-
-    def deadlocked(self) -> None:
-        def step_back() -> None:
-            self._window.note_stall(self._slots.held())
-            self._refresh()
-
-        self._loop.call_soon_threadsafe(step_back)
-
     def _current(self) -> Bound:
-        if (permits := self.permits) and permits.is_stalled():
-            inside = permits.held + permits.away + self.stock_limit
-            if inside < self._bound.requests:
-                return Bound(inside, "work outside batches")
         if self._models:
             most = max(self.stock_limit, self._models.most_requests(_clock.now()))
             if most < self._bound.requests:

@@ -8,8 +8,7 @@ unless a setting of Serve's, the size of the payloads or more failures allow les
 import math
 from bisect import bisect_right
 from collections.abc import Hashable, Mapping
-from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from serve_ext._core.failures import FailureGuard
 from serve_ext._core.stats import Recent
@@ -27,10 +26,8 @@ _STOCK_FACTOR = 1.5
 # With each batch. That is enough for one doubling to run while the next gathers.
 _MOST_GROWTH = 3
 PAYLOAD_BYTES = 128 * 2**20
-# The items of lists are averaged over about this many requests.
-_LIST_MEMORY = 32
-_SAMPLED, _DEEPEST = 4, 3
-_POINTER_BYTES = 8
+# The items of lists, and the time outside batches, are averaged over about this many requests.
+_MEMORY = 32
 
 
 class Bound(NamedTuple):
@@ -44,11 +41,10 @@ class Need(NamedTuple):
     """What one batched function asks of the window."""
 
     bound: Bound
-    # The requests without which its running batches would be too small to pay.
-    running: int = 0
     largest_batch: float = math.inf
-    # How many items it can do in the time that admitted work may take.
-    items_in_time: float = 0
+    # Its time for one item, and for all that a stock replica would hold.
+    item_s: float = 0
+    stock_s: float = 0
     is_growing: bool = False
 
 
@@ -67,10 +63,7 @@ def need_of(tuner: "Tuner", concurrency: int, floor: int, timeouts: Mapping[str,
     most = count(ceiling)
     # A stock replica holds `floor` requests: one batch that runs, and one that waits.
     stock_s = cost(1) + cost(min(most, max(1, floor - 1)))
-    allowed_s, setting = min(
-        ((_allowed_s(seconds, stock_s), name) for name, seconds in timeouts.items()),
-        default=(math.inf, ""),
-    )
+    allowed_s, setting = _allowed_s(timeouts, stock_s)
     largest = most
     if 2 * cost(most) > allowed_s:
         largest = max(1, bisect_right(range(1, most + 1), allowed_s / 2, key=cost))
@@ -81,21 +74,26 @@ def need_of(tuner: "Tuner", concurrency: int, floor: int, timeouts: Mapping[str,
     wanted_s = max(_REFILL_S, tuner.lookahead * size / rate) if tuner.knows_lengths else _REFILL_S
     in_hand = rate * min(wanted_s, allowed_s - cost(size))
     requests = concurrency * size + max(following, math.ceil(in_hand))
+    if sizes.is_growing and sizes.next_size() > tuner.proven and not tuner.knows_lengths:
+        # If the trial is fatal, every request in the replica is lost with it.
+        requests = (concurrency + 1) * size
     if sizes.next_size() == sizes.stock < ceiling and not tuner.knows_lengths:
         # Nothing has been earned.
         requests = max(floor, concurrency + 1)
     bound = Bound(requests, setting if size == largest < most else "batch size")
     largest_batch = math.inf if largest == most else max(largest, floor) * unit
-    running = concurrency * min(size, count(sizes.size()))
-    return Need(
-        bound, running, largest_batch, rate * allowed_s, sizes.is_growing and size < largest
-    )
+    return Need(bound, largest_batch, 1 / rate, stock_s, sizes.is_growing and size < largest)
 
 
-def _allowed_s(timeout_s: float, stock_s: float) -> float:
-    if stock_s > timeout_s:
-        return _STOCK_FACTOR * stock_s
-    return max(_TIMEOUT_SHARE * timeout_s, stock_s)
+def _allowed_s(timeouts: Mapping[str, float], stock_s: float) -> tuple[float, str]:
+    """How long admitted work may take, and the setting that decides it."""
+
+    def under(timeout_s: float) -> float:
+        if stock_s > timeout_s:
+            return _STOCK_FACTOR * stock_s
+        return max(_TIMEOUT_SHARE * timeout_s, stock_s)
+
+    return min(((under(each), name) for name, each in timeouts.items()), default=(math.inf, ""))
 
 
 class Window:
@@ -109,7 +107,12 @@ class Window:
         self._earned = floor
         # What the deployments that this one feeds admit, if we sized it for them.
         self.downstream: int | None = None
-        self._payloads = Recent(memory=8)
+        # Serve's settings that bound how long admitted work may take, by name.
+        self.timeouts: Mapping[str, float] = {}
+        # What requests bring, and what their handlers make of that and pass to a batch.
+        self._payloads, self._arguments = Recent(memory=8), Recent(memory=8)
+        # A request's time on the event loop and in its threads, and the value that is in force.
+        self._outside, self._outside_s = Recent(_MEMORY), 0.0
         # Until a payload has been seen, none bounds it.
         self._fitting = MOST_SIZED
         # Both fade with each request.
@@ -131,24 +134,28 @@ class Window:
         self.failures.observe(self.floor * 2**doublings, doublings > 0, has_failed)
         return self.failures.largest != before
 
-    def note_stall(self, held: int) -> None:
-        """Every request that it holds has suffered from it."""
-        for _ in range(held):
-            self.note_outcome(held, has_failed=True)
-
     def note_request(self) -> None:
-        fade = 1 - 1 / _LIST_MEMORY
+        fade = 1 - 1 / _MEMORY
         self._requests = self._requests * fade + 1
         self._list_items = self._list_items * fade if self._list_items > 1 else 0.0
 
     def note_list(self, items: int) -> None:
         self._list_items += items
 
-    def note_payload(self, size: float) -> bool:
+    def note_time_outside(self, seconds: float) -> bool:
+        """A request has ended that took so long outside batches. True if the window may move."""
+        self._outside.add(seconds)
+        # A change that adds little to the time of a whole window is not worth a new bound.
+        is_news = abs(self._outside.mean - self._outside_s) * self.ceiling > _REFILL_S / 10
+        self._outside_s = self._outside.mean if is_news else self._outside_s
+        return is_news
+
+    def note_payload(self, size: float, is_an_argument: bool = False) -> bool:
         """True if the window may have changed."""
-        self._payloads.add(size)
-        before = self._fitting
-        self._fitting = min(self.ceiling, int(PAYLOAD_BYTES / max(1, self._payloads.mean)))
+        (self._arguments if is_an_argument else self._payloads).add(size)
+        # The larger, and not the sum, as they are often the same object.
+        each, before = max(1, self._payloads.mean, self._arguments.mean), self._fitting
+        self._fitting = min(self.ceiling, int(PAYLOAD_BYTES / each))
         return self._fitting != before
 
     @property
@@ -162,16 +169,12 @@ class Window:
             largest = max(need.bound for need in needs)
             bound = Bound(sum(need.bound.requests for need in needs), largest.reason)
             bound = min(bound, Bound(self._earned, "slow start"))
-        if self._list_items > self._requests > 0:
-            items = min((need.items_in_time for need in needs), default=0)
-            if (lists := items * self._requests / self._list_items) < bound.requests:
-                bound = Bound(int(lists), "list items")
         if self.downstream is not None and self.downstream >= bound.requests:
             bound = Bound(self.downstream, "downstream")
-        fitting = max(self._fitting, sum(need.running for need in needs))
-        # A caller cannot tell whether its callee's batches need the payloads, so it follows that.
-        if fitting < min(bound.requests, self.ceiling) and bound.reason != "downstream":
-            bound = Bound(fitting, "payload bytes")
+        if (in_time := self._in_time(needs)) and in_time.requests < bound.requests:
+            bound = in_time
+        if self._fitting < min(bound.requests, self.ceiling):
+            bound = Bound(self._fitting, "payload bytes")
         if self.failures.largest < bound.requests:
             bound = Bound(int(self.failures.largest), "failures")
         if bound.requests > self.ceiling:
@@ -180,18 +183,17 @@ class Window:
             return bound
         return Bound(self.floor, "failures" if bound.reason == "failures" else "Ray's default")
 
-
-def bytes_of(value: Any, depth: int = _DEEPEST) -> float:
-    """A quick estimate of an argument's memory. A container is judged by its first few members."""
-    kind = type(value)
-    if kind in (bytes, bytearray, str):
-        return len(value)
-    if kind in (list, tuple, dict):
-        members = list(islice(value.values() if isinstance(value, Mapping) else value, _SAMPLED))
-        if not (members and depth):
-            return _POINTER_BYTES * len(value)
-        return sum(bytes_of(each, depth - 1) for each in members) / len(members) * len(value)
-    # Looked up on the type, so that no `__getattr__` of the user's runs.
-    if hasattr(kind, "nbytes") and isinstance(size := value.nbytes, int):
-        return size
-    return value.ByteSize() if hasattr(kind, "SerializeToString") else _POINTER_BYTES
+    def _in_time(self, needs: list[Need]) -> Bound | None:
+        """The requests that can end in time, where each takes more than one item's share."""
+        items = self._list_items / self._requests if self._requests else 0
+        item_s = max((need.item_s for need in needs), default=0)
+        lists_s = (items - 1) * item_s if items > 1 else 0
+        stock_s = sum(need.stock_s for need in needs) + self.floor * self._outside_s
+        allowed_s = max(_REFILL_S, _allowed_s(self.timeouts, stock_s)[0])
+        # A need has allowed for one item already. What matters here is much more than that.
+        if max(lists_s, self._outside_s) <= item_s / 10 or allowed_s == math.inf:
+            return None
+        requests = int(allowed_s / (item_s + lists_s + self._outside_s))
+        return Bound(
+            requests, "list items" if lists_s > self._outside_s else "work outside batches"
+        )

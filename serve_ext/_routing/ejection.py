@@ -1,4 +1,7 @@
-"""Keeps a router's requests away from broken replicas, and says so. Those look full meanwhile."""
+"""Keeps a router's requests away from broken replicas, and says so.
+
+One that serves nothing looks full meanwhile. One that serves some requests is the last choice.
+"""
 
 import asyncio
 import math
@@ -30,19 +33,34 @@ class Ejector:
 
     def __init__(self, pool: ReplicaPool, callee: str, tally: Tally, **tags: str) -> None:
         self.detector = OutlierDetector(self)
-        self.is_on = False
+        # Whether replicas are compared at all, and whether a broken one may be ejected.
+        self._is_watching = self.is_on = False
+        self._is_automatic = False
+        self._why_not: str | None = None
         self._pool, self._loop, self._callee, self._tally = pool, pool.loop, callee, tally
         self._gauge = STATS.series("serve_ext_ejected_replicas", **tags)
         self._ejections = STATS.series("serve_ext_ejections", **tags)
         self._heard: deque[tuple[Watched, Outcome, float]] = deque()
         self._timers: dict[Hashable, asyncio.TimerHandle] = {}
 
-    def switch(self, is_on: bool) -> None:
-        self.is_on = is_on
+    def configure(self, eject: bool | str, other_class: str | None) -> None:
+        """`other_class`: the router's name, unless it is Ray's default one."""
+        if other_class:
+            self._why_not = f"{other_class} may be sending requests to where their state is"
+        self._is_watching, self._is_automatic = eject is not False, eject == "auto"
+        self._switch()
+
+    def meet_a_session(self) -> None:
+        if not self._why_not:
+            self._why_not = "requests have session ids, and a replica may hold their state"
+            self._switch()
+
+    def _switch(self) -> None:
+        self.is_on = self._is_watching and not (self._is_automatic and self._why_not)
         self.resize()
 
     def resize(self) -> None:
-        self.detector.resize(len(self._pool.replicas) if self.is_on else 0)
+        self.detector.resize(len(self._pool.replicas) if self._is_watching else 0, self.is_on)
         self._count()
 
     def forget(self, replica: Replica) -> None:
@@ -78,7 +96,12 @@ class Ejector:
 
     def out(self) -> set[Hashable]:
         now, ejected = self._loop.time(), self.detector.ejected
-        return {key for key, health in ejected.items() if now < health.out_until}
+        return {key for key, health in ejected.items() if health.is_shut_out(now)}
+
+    def last_choices(self) -> set[Hashable]:
+        """Those that get a request only if it would otherwise wait."""
+        now, ejected = self._loop.time(), self.detector.ejected
+        return {key for key, each in ejected.items() if now < each.out_until and each.serves_some}
 
     def describe(self) -> list[dict[str, Any]]:
         return [
@@ -91,9 +114,10 @@ class Ejector:
     def ejected(self, health: Health) -> None:
         self._ejections.add()
         self._count()
+        overflow = "the requests that would otherwise wait, and " * health.serves_some
         _log.warn(
-            f"replica {_name(health)} of {self._callee} is ejected: {_account(health)} "
-            "It gets single requests from time to time, and is taken back when they succeed."
+            f"replica {_name(health)} of {self._callee} is ejected: {_account(health)} It gets "
+            f"{overflow}single requests from time to time, and is taken back when they succeed."
         )
 
     def kept(self, health: Health) -> None:
@@ -101,6 +125,12 @@ class Ejector:
             _log.warn_once(
                 f"{self._callee} has more broken replicas than can be ejected, as half of them "
                 "must stay in use. Replace them, or add replicas."
+            )
+        elif self._is_watching:
+            _log.warn_once(
+                f"replica {_name(health)} of {self._callee} fails or hangs unlike its peers. It is "
+                f"not ejected, as {self._why_not}. If any replica can serve any request, set "
+                '@serve_ext.options(routing={"eject": True}).'
             )
 
     def returned(self, health: Health) -> None:

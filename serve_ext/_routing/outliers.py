@@ -23,6 +23,8 @@ _PRIOR_TRIES, _PRIOR_FAILURES = 10, 0.1
 # A request is overdue once it has taken this many times as long as the slowest of its kind.
 _OVERDUE, _SILENT_S, _FEWEST_ANSWERS = 3, 1.0, 20
 _FIRST_TRIAL_S, _LATEST_TRIAL_S = 2.0, 20.0
+# An ejected replica that has failed this many requests in a row is taken to fail them all.
+_HOPELESS = 100
 _WATCHED_EVERY_S, _CHECKED_EVERY_S, _MOST_WATCHED, _MOST_KINDS = 0.01, 0.1, 8, 64
 
 
@@ -72,8 +74,10 @@ class Health:
     def __init__(self, key: Hashable) -> None:
         self.key = key
         self.state: Literal["in", "out", "on probation"] = "in"
-        # It gets no request before then.
+        # Requests keep away from it until then.
         self.out_until = -math.inf
+        # Infinite if it has served no request that was sent since it began to fail.
+        self.failures_in_a_row = math.inf
         self.why = ""
         self.latest_error: str | None = None
         self.score, self.pause_s = 0.0, _FIRST_TRIAL_S
@@ -86,6 +90,14 @@ class Health:
         # A verdict on a request that was sent before then is no news.
         self.news_since = -math.inf
 
+    @property
+    def serves_some(self) -> bool:
+        """If so, it is never shut out, and is only the last choice while it is ejected."""
+        return self.failures_in_a_row < _HOPELESS
+
+    def is_shut_out(self, now: float) -> bool:
+        return now < self.out_until and not self.serves_some
+
 
 class Watched:
     """A request whose outcome is evidence."""
@@ -94,6 +106,8 @@ class Watched:
     # False while another counts, as the requests of one batch fail together.
     counts = False
     is_judged = False
+    # It went to an ejected replica only because the others were full.
+    is_overflow = False
 
     def __init__(
         self, health: Health, request_id: str, kind: Hashable, tie: Hashable, now: float
@@ -128,22 +142,22 @@ class Listener(Protocol):
     def ejected(self, health: Health) -> None: ...
 
     def kept(self, health: Health) -> None:
-        """It is broken, but half of the replicas are out already."""
+        """It is broken, but no more replicas may be ejected."""
 
     def returned(self, health: Health) -> None: ...
 
     def changed(self, health: Health) -> None:
-        """Its `out_until` has."""
+        """Which requests it may get has changed."""
 
 
 class OutlierDetector:
-    """One router's."""
+    """Finds the broken ones among one router's replicas, and decides when they are out."""
 
     def __init__(self, listener: Listener) -> None:
         # Those that are out or on probation, the earliest first.
         self.ejected: dict[Hashable, Health] = {}
         self.suspects: dict[Health, _Run] = {}
-        self._listener, self._most = listener, 0
+        self._listener, self._most, self._can_compare = listener, 0, False
         self._all = self._recent = Counts()
         self._watched = self._answers = 0
         self._watch_after = self._check_after = -math.inf
@@ -151,9 +165,9 @@ class OutlierDetector:
         # Those with unanswered requests, the longest silent first.
         self._awaited: dict[Health, None] = {}
 
-    def resize(self, replicas: int) -> None:
-        self._most = replicas // 2
-        if not self._most:
+    def resize(self, replicas: int, may_eject: bool = True) -> None:
+        self._most, self._can_compare = replicas // 2 if may_eject else 0, replicas > 1
+        if not self._can_compare:
             self.suspects.clear()
         while len(self.ejected) > self._most:
             self._take_back(next(reversed(self.ejected.values())))
@@ -185,7 +199,7 @@ class OutlierDetector:
     def wants_to_watch(self, health: Health, now: float) -> bool:
         """A sample is enough, until there is cause for doubt."""
         if now >= self._watch_after or health.score > 0:
-            return self._most > 0
+            return self._can_compare
         return bool(health.unanswered) and now - health.unanswered[-1].sent_at > _CHECKED_EVERY_S
 
     def watch(self, watched: Watched) -> None:
@@ -202,7 +216,8 @@ class OutlierDetector:
             del health.unanswered[_MOST_WATCHED // 2]
         health.unanswered.append(watched)
         self._awaited[health] = None
-        if health.state == "out":
+        watched.is_overflow = now < health.out_until and health.serves_some
+        if health.state == "out" and not watched.is_overflow:
             watched.counts = True
             health.pause_s = min(2 * health.pause_s, _LATEST_TRIAL_S)
             self._keep_out(health, now + health.pause_s)
@@ -234,10 +249,16 @@ class OutlierDetector:
         if health.unanswered:
             self._awaited[health] = None
         self._answers += 1
+        self._count_in_a_row(watched, has_failed)
         is_news = watched.counts and watched.sent_at >= health.news_since
         if health.state == "in":
             if has_failed is not None and (is_news or (watched.counts and not has_failed)):
                 self._compare(watched, has_failed, now)
+        elif watched.is_overflow and health.state == "out":
+            if is_news and has_failed is not None:
+                health.score = min(health.score + self._step(health, has_failed), _BEYOND_CHANCE)
+                if health.score <= 0:
+                    self._take_back(health)
         elif is_news or (health.news_since == -math.inf and not has_failed):
             self._try_out(health, has_failed, now)
         if now >= self._check_after:
@@ -245,6 +266,17 @@ class OutlierDetector:
             self._look_for_silence(now)
 
     # Failures.
+
+    def _count_in_a_row(self, watched: Watched, has_failed: bool | None) -> None:
+        health, served_some = watched.health, watched.health.serves_some
+        # One that was sent earlier may have been served before the replica broke.
+        is_since = watched.sent_at > health.run.since if health.run else health.state != "in"
+        if has_failed:
+            health.failures_in_a_row += 1
+        elif has_failed is False and is_since:
+            health.failures_in_a_row = 0
+        if health.state == "out" and health.serves_some != served_some:
+            self._listener.changed(health)
 
     def _peers(self, health: Health) -> Counts:
         return self._recent.less(health.recent, self._fading(health))
@@ -274,6 +306,8 @@ class OutlierDetector:
         if not health.score:
             health.run = None
             return
+        if not health.run:
+            health.failures_in_a_row = math.inf
         if not health.run or health.run.counts.tries >= _MEMORY:
             health.run = _Run(now, before, self._watched - health.watched)
         run = health.run
@@ -300,11 +334,12 @@ class OutlierDetector:
         for health in self._awaited:
             if now - health.unanswered[0].sent_at < _SILENT_S:
                 break
-            if health.state != "out" and self._is_silent(health, now):
+            if not health.is_shut_out(now) and self._is_silent(health, now):
                 silent.append(health)
         for health in silent:
             seconds = now - health.unanswered[0].sent_at
             why = f"it holds requests and has answered none for {seconds:.1f} s, unlike its peers"
+            health.failures_in_a_row = math.inf
             # The answer to any of them will be news.
             self._eject(health, why, now, news_since=-math.inf)
 
@@ -341,7 +376,7 @@ class OutlierDetector:
     def _try_out(self, health: Health, has_failed: bool | None, now: float) -> None:
         if has_failed is not None:
             health.score += self._step(health, has_failed)
-        if health.score > _SUSPICIOUS + _RELAPSE:
+        if has_failed and health.score > _SUSPICIOUS + _RELAPSE:
             self._eject(health, health.why, now, news_since=now)
         elif health.score <= 0:
             self._take_back(health)

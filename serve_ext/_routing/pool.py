@@ -43,7 +43,7 @@ class Replica(ReplicaView):
         self.due: asyncio.Future[None] | None = None
 
     def has_room(self, now: float) -> bool:
-        return now >= self.health.out_until and super().has_room(now)
+        return not self.health.is_shut_out(now) and super().has_room(now)
 
 
 ReplicaSet = OrderedDict[Hashable, Replica]
@@ -84,7 +84,7 @@ class ReplicaPool:
         key, now = replica.key, self.loop.time()
         if self.replicas.get(key) is not replica:
             return
-        group, may_ask = None, not replica.question and now >= replica.health.out_until
+        group, may_ask = None, not (replica.question or replica.health.is_shut_out(now))
         if replica.has_room(now):
             group = self.free
         elif may_ask and (replica.frees_unseen(now) or not replica.known(now)):

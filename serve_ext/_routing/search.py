@@ -224,7 +224,7 @@ class Searcher:
 
     def _explain(self, search: _Search) -> None:
         now = self._loop.time()
-        replicas = [each for each in search.offered.values() if now >= each.health.out_until]
+        replicas = [each for each in search.offered.values() if not each.health.is_shut_out(now)]
         if now - search.since < _LONG_WAIT_S or not replicas:
             return
         # Time spent waiting for a replica to start, or to answer, has another cause.

@@ -4,8 +4,11 @@ import asyncio
 import pickle
 from collections import deque
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
+
+from async_timeout import timeout
 
 from serve_ext import _clock
 from serve_ext._transport import wire
@@ -17,6 +20,8 @@ _LINGER_S = 0.25
 _HELD_UP_S, _HELD_UP_EACH_S = 0.02, 0.002
 # Fewer such groups in a row may only have met the garbage collector.
 _HELD_UP_GROUPS = 3
+# A stream waits no longer than this for the router to catch up, as its word may have been lost.
+_LONGEST_WAIT_S = 0.1
 
 
 class Promptness:
@@ -53,6 +58,9 @@ class Outbox:
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
         self._exit: BaseException | None = None
+        # The bytes that have left in groups, and how many of them the router is known to have read.
+        self._sent_bytes = self._read_bytes = 0
+        self._has_read = asyncio.Event()
 
     def add(self, number: int, event: int, detail: Any = None, size: int = 0) -> None:
         if event == wire.VALUE and self._value_since is None:
@@ -77,12 +85,26 @@ class Outbox:
                 if self._value_since is not None:
                     await self.departure()
 
+    def note_read(self, total: int) -> None:
+        self._read_bytes = max(self._read_bytes, total)
+        self._has_read.set()
+
+    async def until_the_router_keeps_up(self) -> None:
+        """A channel is read in order, so whatever is piled up in it delays every request on it."""
+        if self._sent_bytes - self._read_bytes > wire.CHANNEL_WINDOW:
+            self._has_read.clear()
+            with suppress(asyncio.TimeoutError):
+                async with timeout(_LONGEST_WAIT_S):
+                    await self._has_read.wait()
+
     async def groups(self) -> AsyncGenerator[bytes, None]:
         while await self._has_more():
             if self._exit:
                 raise self._exit
             group = self._next_group()
-            yield pickle.dumps((group, bool(self._promptness and self._promptness.is_held_up)))
+            pickled = pickle.dumps((group, bool(self._promptness and self._promptness.is_held_up)))
+            self._sent_bytes += len(pickled)
+            yield pickled
             self._sent += len(group)
             while self._waiters and self._waiters[0][0] <= self._sent:
                 if not (departed := self._waiters.popleft()[1]).done():

@@ -47,6 +47,8 @@ class Bundled:
         self.number, self.host, self.outbox = number, host, outbox
         # Of a stream: the bytes that its reader has yet to take, and the wait for that.
         self.unread = 0
+        # The bytes that it has put into the outbox since it last made way for other streams.
+        self.unsent = 0
         self.credited: asyncio.Future[None] | None = None
         # The HTTP body, if that came along, until the request takes it.
         self.body: bytes | None = None
@@ -137,21 +139,32 @@ class Receiver:
             running.outcome.set_result((sealed, None))
         elif packed := running.host.pack(sealed):
             running.outbox.add(running.number, wire.VALUE, *packed)
+            running.unsent += packed[1] + wire.EVENT_BYTES
         else:
             key, loop = next(self._held_keys), asyncio.get_running_loop()
             self._held[key] = sealed, loop.call_later(_HELD_S, self.fetch, key, context=Context())
             running.outbox.add(running.number, wire.HELD, key)
+            running.unsent += wire.LARGEST_PAYLOAD
 
     async def send_chunk(self, running: Bundled, sealed: Any) -> None:
         self.answer(running, sealed)
-        if self._promptness:
-            # The stream's next step may block this loop.
+        is_heavy = running.unsent >= wire.MOST_BYTES
+        if self._promptness or is_heavy:
+            # The stream's next step may block this loop, or its chunks may crowd out the others'.
             await running.outbox.departure()
+        if is_heavy:
+            running.unsent = 0
+            await running.outbox.until_the_router_keeps_up()
         if running.host.has_flow_control:
             running.unread += len(sealed) + wire.EVENT_BYTES
             while running.unread >= wire.STREAM_WINDOW:
                 running.credited = asyncio.get_running_loop().create_future()
                 await running.credited
+
+    def read(self, router: str, channel: int, total: int) -> None:
+        """The router has read so many bytes of a channel in all."""
+        if found := self._channels.get((router, channel)):
+            found[1].note_read(total)
 
     def credit(self, router: str, number: int, read: int) -> None:
         """A stream's reader has taken so many bytes more."""

@@ -1,6 +1,7 @@
 """What has come back for one request. The router's loop writes it, and any thread may wait."""
 
 import asyncio
+import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -8,6 +9,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+# A reader that finds chunk after chunk at hand lets its event loop turn this often.
+_TURN_EVERY_S = 0.005
 # What it waits for, and how it is woken.
 _Waiter = tuple[Callable[[], bool], asyncio.Future[None] | threading.Event]
 
@@ -39,6 +42,7 @@ class Reply:
         self.watcher: Callable[[Reply], None] | None = None
         self._waiters: deque[_Waiter] = deque()
         self._callbacks: deque[Callable[[Any], object]] = deque()
+        self._reading_since = math.inf
 
     def is_acknowledged(self) -> bool:
         return self.acknowledgement is not None or self.has_ended
@@ -64,6 +68,18 @@ class Reply:
             self._waiters.append((ready, woken := asyncio.get_running_loop().create_future()))
             if not ready():
                 await woken
+
+    async def until_the_next_chunk(self) -> None:
+        """On Ray's path each chunk is waited for, so a long backlog starves no other task."""
+        if not self.is_readable():
+            await self.until(self.is_readable)
+            self._reading_since = math.inf
+        elif (now := time.monotonic()) < self._reading_since:
+            self._reading_since = now
+        elif now - self._reading_since > _TURN_EVERY_S:
+            await asyncio.sleep(0)
+            self._reading_since = math.inf
+            await self.until(self.is_readable)
 
     def wake_when_readable(self, woken: asyncio.Future[None]) -> None:
         """The caller must then look for itself."""

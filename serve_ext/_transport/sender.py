@@ -247,10 +247,12 @@ class Sender:
             self._lost(channel, [each for each in replies if each in channel.unheard], error)
 
     async def _listen(self, channel: _Channel, bundle: Bundle, parent: Hashable) -> None:
-        group = None
+        group, read, reported = None, 0, 0
         try:
             async for group in self.link.open(channel.number, bundle, parent):
-                events, is_held_up = pickle.loads(await self.link.read(group))
+                events, is_held_up = pickle.loads(content := await self.link.read(group))
+                if (read := read + len(content)) - reported >= wire.CHANNEL_WINDOW // 2:
+                    self.tell(protocol.READ, channel.number, reported := read)
                 if channel.opened_at >= self._channels.get(parent, channel).opened_at:
                     self._channels[parent] = channel
                 if is_held_up:

@@ -28,5 +28,7 @@ LARGEST_PAYLOAD = 64 * 1024
 MOST_REQUESTS = 128
 # What an event weighs, apart from its value.
 EVENT_BYTES = 32
+# How far a heavy stream lets its channel run ahead of the router, which reports at half of this.
+CHANNEL_WINDOW = 1024 * 1024
 # How far a stream may run ahead of its reader, where Ray's own transport holds it back at all.
 STREAM_WINDOW = 4 * 1024 * 1024

@@ -3,9 +3,12 @@
 import argparse
 import logging
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 from testkit.cluster import observed_cluster
+from testkit.differential import holding
 from testkit.differential.compare import compare
 
 
@@ -21,6 +24,10 @@ def main() -> int:
         cluster.start_serve_with_grpc()
         for seed in range(given.first, given.last + 1):
             start, report = time.monotonic(), compare(cluster, seed, given.waves)
+            with tempfile.TemporaryDirectory() as folder:
+                report.differences.extend(
+                    holding.differences(cluster, holding.draw(seed), Path(folder))
+                )
             differences += len(report.differences)
             counts = f"{report.requests} requests, {report.bundled} calls in bundles"
             counts += f", {time.monotonic() - start:.0f} s"

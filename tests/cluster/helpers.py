@@ -1,5 +1,6 @@
 import os
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 import requests
@@ -90,3 +91,23 @@ def with_a_capacity_queue():
         request_router_kwargs={"capacity_queue_actor_name": "tokens"},
     )
     return {"deployment_actors": [queue], "request_router_config": router}
+
+
+def bundled_requests(deployment, app="default"):
+    rows = (
+        row
+        for replica in actors.replicas(deployment, app)
+        for row in actors.stats(replica, "serve_ext_bundle_size")
+    )
+    return int(sum(row["total"] for row in rows))
+
+
+@contextmanager
+def in_bundles(count, deployment):
+    """At least so many of the block's requests must reach the deployment in a bundle.
+
+    A router's first request never does, and nor does any for a while after a large value.
+    """
+    before = bundled_requests(deployment)
+    yield
+    assert bundled_requests(deployment) - before >= count

@@ -64,10 +64,11 @@ def test_the_replica_learns_a_size_unless_told_not_to(cluster):
     def sizes_seen(adaptive):
         model = apps.batched(lambda items: 0.004 * len(items) ** 2, size=8)._bound_deployment
         handle = serve.run(serve_ext.options(batching={"adaptive": adaptive})(model).bind())
-        return together(handle, range(160))[-48:-8]
+        return lambda: sorted(together(handle, range(160))[-48:-8])
 
-    assert max(sorted(sizes_seen(True))[:20]) <= 2
-    assert min(sorted(sizes_seen(False))[20:]) == 8
+    learned = sizes_seen(True)
+    wait_until(lambda: max(learned()[:20]) <= 2)
+    assert min(sizes_seen(False)()[20:]) == 8
 
 
 def test_a_full_batch_starts_before_the_last_one_is_answered(cluster):

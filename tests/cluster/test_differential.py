@@ -2,6 +2,7 @@
 
 import pytest
 
+from testkit.differential import holding
 from testkit.differential.cases import draw
 from testkit.differential.compare import compare
 
@@ -16,3 +17,8 @@ def test_generated_apps_mean_the_same_with_the_import(cluster, seed):
     assert not report.differences, "\n".join(report.differences)
     if draw(seed, WAVES)[0].bundle:
         assert report.bundled > report.requests / 3
+
+
+@pytest.mark.parametrize("way", ["a dependency", "a local", "a block before"])
+def test_a_handler_that_holds_a_bounded_resource_stays_right_under_load(cluster, way, tmp_path):
+    assert holding.differences(cluster, holding.draw(0, way), tmp_path) == []

@@ -22,7 +22,7 @@ from tests.cluster.helpers import post
 
 pytestmark = pytest.mark.slow
 
-# Every Python process of the command loads this. It notes and stops whatever would leave the machine.
+# Every Python process of the command loads this. It notes and stops any metadata lookup.
 NO_WAY_OUT = """
 import os, sys
 
@@ -115,7 +115,8 @@ def test_its_own_cluster_starts_under_a_long_tmpdir_and_keeps_to_itself(bystande
             assert list(serve.status().applications) == ["default"]
             exposed = list(listening_beyond_loopback(started))
         redis.setblocking(False)
-        pytest.raises(BlockingIOError, redis.accept)
+        with pytest.raises(BlockingIOError):
+            redis.accept()
     assert process.returncode == 130
     assert [name for name in exposed if "ServeReplica" not in name and "haproxy" not in name] == []
     assert not (tmp_path / "ways out").exists()

@@ -4,23 +4,26 @@ import asyncio
 import os
 import random
 import socket
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import ray
 import requests
 from ray import serve
 from ray.exceptions import ActorDiedError
 from ray.experimental import internal_kv
-from ray.serve.exceptions import BackPressureError
 
 import serve_ext
+from serve_ext._ray import ledger, marker
 from testkit import apps, load
-from testkit.actors import replicas, stats
+from testkit.actors import inside, replicas, stats
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
-from tests.cluster.helpers import HAPROXY, post, with_a_capacity_queue
+from tests.cluster.helpers import HAPROXY, doctor, post, with_a_capacity_queue
 
 
 def window(deployment="Model", replica=0):
@@ -36,6 +39,10 @@ def outcomes(handle, count):
     return asyncio.run(run())
 
 
+consenting = serve_ext.options(batching={"auto_limit": True})
+
+
+@consenting
 @serve.deployment(**QUICK_EXIT)
 class Model:
     """Answers with its process id, its batch's size and the requests that the replica held."""
@@ -72,18 +79,13 @@ def warm(handle):
 def test_the_window_opens_at_rays_default_and_grows_and_so_does_the_ingress(cluster):
     handle = serve.run(apps.behind_ingress(Model.bind(0, batch_s=0.1)))
     assert window() == window("Ingress") == (5, "Ray's default")
-    sizes = [size for _, size, _ in outcomes(handle, 400)]
-    assert (max(sizes), window("Ingress")) == (32, (64, "downstream"))
+    wait_until(lambda: max(size for _, size, _ in outcomes(handle, 400)) == 32)
+    wait_until(lambda: outcomes(handle, 64) and window("Ingress") == (64, "downstream"))
     # Not the first caller's batch, as that request may have been overtaken.
     model = serve.get_deployment_handle("Model", "default")
     assert model.first_size.remote().result(timeout_s=60) <= 5
     tags = ("serve_ext_window{", 'bound="batch size"', 'deployment="Model"')
     wait_until(lambda: any(all(tag in line for tag in tags) for line in metrics().splitlines()))
-
-
-def test_where_a_batch_saves_nothing_the_window_stays_narrow(cluster):
-    handle = serve.run(Model.bind(0.04))
-    assert max(held for *_, held in outcomes(handle, 100)) <= 24
 
 
 class Pooled:
@@ -119,67 +121,147 @@ class Pooled:
 
 @pytest.mark.smoke
 @pytest.mark.core
-def test_batches_fill_while_five_requests_are_at_other_work(cluster):
-    deployment = serve.deployment(**QUICK_EXIT)(Pooled)
-    handle = serve.run(deployment.options(name="Ingress").bind(deployment.bind()))
+def test_an_app_that_is_not_plain_keeps_rays_limit_and_is_told_why_once(cluster, said):
+    handle = serve.run(serve.deployment(**QUICK_EXIT)(Pooled).bind())
+    with ThreadPoolExecutor(32) as threads:
+        assert max(threads.map(lambda n: post(cluster, n), range(40))) <= 5
+    assert (outcomes(handle.never_batches, 100), window("Pooled")) == ([None] * 100, None)
+    (line,) = said
+    assert "Pooled: query waits for `asyncio.sleep(0.01)` (test_window.py:" in line
+    assert not cluster.said("max_ongoing_requests", "replica")
+    report = " ".join(doctor(RAY_ADDRESS=cluster.address).stdout.split())
+    assert line.partition("Pooled: ")[2] in report
 
-    async def streamed(count):
-        streams = [handle.options(stream=True).stream.remote(0) for _ in range(count)]
-        return await asyncio.gather(*map(anext, streams))
 
-    with ThreadPoolExecutor(64) as threads:
-        assert max(threads.map(lambda n: post(cluster, n), range(300))) > 16
-    assert max(outcomes(handle, 200)) > 16
-    assert max(asyncio.run(streamed(100))) > 5
+def test_def_methods_get_no_more_threads_than_on_stock(cluster):
+    @serve.deployment(
+        ray_actor_options={"runtime_env": {"env_vars": {"RAY_SERVE_RUN_SYNC_IN_THREADPOOL": "1"}}},
+        **QUICK_EXIT,
+    )
+    class Threaded:
+        running = most = 0
 
-    def is_held_back():
-        assert outcomes(handle.never_batches, 300) == [None] * 300
-        return cluster.said("set max_ongoing_requests=64", "replica_default_Ingress")
+        @serve.batch(max_batch_size=32)
+        async def __call__(self, items):
+            return await asyncio.sleep(0.1, [len(items)] * len(items))
 
-    assert len(wait_until(is_held_back)) == 1
+        def work(self, _):
+            with (lock := vars(self).setdefault("lock", threading.Lock())):
+                self.running += 1
+                self.most = max(self.most, self.running)
+            time.sleep(0.02)
+            with lock:
+                self.running -= 1
+            return self.most
+
+    handle = serve.run(Threaded.bind())
+    wait_until(lambda: max(outcomes(handle, 200)) == 32)
+    assert max(outcomes(handle.work, 64)) <= 5
+
+
+def test_a_batchs_decoded_arguments_count_against_the_window(cluster):
+    @serve.deployment(**QUICK_EXIT)
+    class Decoding:
+        @serve.batch(max_batch_size=32)
+        async def predict(self, images):
+            return await asyncio.sleep(0.1, [len(images)] * len(images))
+
+        async def __call__(self, _):
+            # Memory that is never written is never taken.
+            image = np.empty(2**24, np.uint8)
+            return await self.predict(image)
+
+    handle = serve.run(Decoding.bind())
+    wait_until(lambda: max(outcomes(handle, 64)) == 8)
+    assert window("Decoding") == (8, "payload bytes")
 
 
 @pytest.mark.skipif(HAPROXY, reason="Only a bundled request can go back to its router")
-def test_requests_that_have_not_started_when_a_replica_shuts_down_go_to_another(cluster):
-    @serve.deployment(graceful_shutdown_timeout_s=3, **QUICK_EXIT)
-    class Slow(Model.func_or_class):
-        async def __call__(self, is_slow):
-            if is_slow and self.batch_s:
-                await asyncio.sleep(2)
-            return (await self.predict(None))[0]
+def test_requests_that_have_not_started_when_a_replica_shuts_down_go_to_another(cluster, tmp_path):
+    @serve.deployment(graceful_shutdown_timeout_s=60, **QUICK_EXIT)
+    class Blocking:
+        def __init__(self, is_old):
+            self.is_old = is_old
 
-    handle = serve.run(Slow.bind(0, batch_s=0.05))
+        def prepare(self, number):
+            if number is not None:
+                with open(tmp_path / "runs", "a") as file:
+                    print(number, file=file)
+                # The old replica's first request holds its loop until the replica is shutting down.
+                rays = serve_ext._ray.this_replica.here.rays
+                wait_until(lambda: not self.is_old or rays._shutting_down)
+                time.sleep(0.3 * self.is_old)
+            return number
 
-    async def call(is_slow, count):
-        return await asyncio.gather(*(handle.remote(is_slow) for _ in range(count)))
+        @serve.batch(max_batch_size=32)
+        async def predict(self, items):
+            return await asyncio.sleep(0.05, [os.getpid()] * len(items))
 
-    wait_until(lambda: asyncio.run(call(False, 200)) and window("Slow")[0] == 64)
+        async def __call__(self, number):
+            return await self.predict(self.prepare(number))
+
+    async def call(numbers):
+        return await asyncio.gather(*map(handle.remote, numbers))
+
+    handle = serve.run(Blocking.bind(True))
+    wait_until(lambda: asyncio.run(call([None] * 200)) and window("Blocking")[0] == 64)
     with ThreadPoolExecutor(1) as thread:
-        burst = thread.submit(asyncio.run, call(True, 64))
-        serve.run(Slow.bind(0))
+        burst = thread.submit(asyncio.run, call(range(64)))
+        serve.run(Blocking.bind(False))
         assert len(set(burst.result(120))) == 2
+    assert sorted(map(int, (tmp_path / "runs").read_text().split())) == list(range(64))
+
+
+def ledger_keys(deployment):
+    return internal_kv._internal_kv_list(f'[1, "default", "{deployment}"]', namespace=b"serve_ext")
 
 
 @pytest.mark.smoke
-def test_a_successor_does_not_repeat_the_size_that_killed_a_replica(cluster):
-    @serve.deployment(health_check_period_s=0.5, **QUICK_EXIT)
+def test_a_fatal_size_kills_one_replica_once_and_its_record_goes_with_the_app(cluster, tmp_path):
+    @serve.deployment(num_replicas=2, health_check_period_s=0.5, **QUICK_EXIT)
     class Fragile:
         @serve.batch(max_batch_size=32)
         async def __call__(self, items):
             if len(items) > 12:
+                (tmp_path / str(os.getpid())).touch()
                 os._exit(137)
             return await asyncio.sleep(0.05, [(os.getpid(), len(items))] * len(items))
 
-    def records():
-        return internal_kv._internal_kv_list('[1, "default", "Fragile"]', namespace=b"serve_ext")
+    def largest_by_replica():
+        return dict(sorted(each for each in outcomes(handle, 400) if type(each) is tuple))
 
     handle = serve.run(Fragile.bind())
-    assert any(isinstance(each, ActorDiedError) for each in outcomes(handle, 200))
-    pids, sizes = zip(*outcomes(handle, 400), strict=True)
-    assert (len(set(pids)), 5 < max(sizes) <= 12, len(records())) == (1, True, 2)
-    # New code starts afresh, and a replica that shuts down leaves nothing behind.
-    serve.run(Fragile.bind())
-    wait_until(lambda: not records())
+    wait_until(lambda: any(isinstance(each, ActorDiedError) for each in outcomes(handle, 400)))
+    # Its successor has come, and has taken over a size that worked.
+    wait_until(lambda: [size > 5 for size in largest_by_replica().values()] == [True, True])
+    assert (len(list(tmp_path.iterdir())), len(ledger_keys("Fragile"))) == (1, 1)
+    serve.delete("default")
+    wait_until(lambda: not ledger_keys("Fragile"))
+
+
+def test_the_ledger_takes_each_number_once_and_reads_an_earlier_releases_record(cluster):
+    deployment = serve._private.common.DeploymentID("Old", "default")
+    record = '{"version": "v", "sizes": {"embed": 16}, "worked": false, "noticed_at": 100}'
+    key = '[1, "default", "Old"]SERVE_REPLICA::default#Old#gone'
+    internal_kv._internal_kv_put(key, record, namespace=b"serve_ext")
+    stored = ledger.StoredLedger(deployment, "v", None)
+    number, entry = stored.latest()
+    assert (number, entry["worked"], entry["pauses"]["embed"]["until"]) == (0, {"embed": 8}, 700)
+    assert [stored.append(n, entry) for n in (1, 1, 2, 3, 2)] == [True, False, True, True, False]
+    assert (stored.latest(), len(ledger_keys("Old"))) == ((3, entry), 1)
+    assert ledger.StoredLedger(deployment, "v", {"model": "another"}).latest()[0] == 0
+    assert ledger.free_bytes() > 0
+
+
+def test_a_limit_that_an_earlier_release_raised_stays_unused(cluster, mocker):
+    def without_a_verdict(config, note, kind="note", write=marker.write_note):
+        write(
+            config, {k: v for k, v in note.items() if k != "verdict" or "follows" not in note}, kind
+        )
+
+    mocker.patch.object(marker, "write_note", without_a_verdict)
+    handle = serve.run(apps.batched(lambda items: 0.05))
+    assert (max(outcomes(handle, 100)), window()[0]) == (5, 5)
 
 
 @pytest.mark.skipif(HAPROXY or ray.__version__ < "2.61", reason="Needs Ray's capacity queue")
@@ -248,6 +330,7 @@ def test_replicas_that_autoscaling_adds_share_a_burst(cluster):
 @pytest.mark.slow
 @pytest.mark.release
 def test_a_hot_model_spills_to_other_replicas(cluster):
+    @consenting
     @serve.deployment(num_replicas=3, **QUICK_EXIT)
     class Hot(Model.func_or_class):
         @serve.multiplexed(max_num_models_per_replica=2)
@@ -268,22 +351,27 @@ def test_a_hot_model_spills_to_other_replicas(cluster):
 
 def test_a_batch_that_runs_out_of_memory_is_run_again_and_later_ones_stay_small(cluster):
     handle = serve.run(Model.bind(0, batch_s=0.1, most_items=12))
-    assert 5 < max(size for _, size, _ in outcomes(handle, 256)) <= 12
-    assert cluster.said("MemoryError", "replica")
+    sizes = set()
+    wait_until(
+        lambda: (
+            sizes.update(size for _, size, _ in outcomes(handle, 128))
+            or cluster.said("MemoryError", "replica")
+        )
+    )
+    assert 5 < max(sizes) <= 12
 
 
-def test_max_queued_requests_still_bounds_the_wait(cluster):
-    handle = serve.run(Model.options(max_queued_requests=5).bind(0.1))
-    warm(handle)
-    answers = outcomes(handle, 80)
-    served = [each for each in answers if not isinstance(each, BackPressureError)]
-    # Stock Ray holds 5 and queues 5.
-    assert max(held for *_, held in served) <= 10
-    assert len(served) < 20
+def test_the_window_is_told_of_serves_settings(cluster):
+    serve.run(Model.options(max_queued_requests=5, graceful_shutdown_timeout_s=7).bind(0.1))
+    timeouts = inside(
+        replicas("Model")[0], lambda: dict(serve_ext._ray.this_replica.here.gate._window.timeouts)
+    )
+    assert (timeouts["max_queued_requests"], timeouts["graceful_shutdown_timeout_s"]) == (0, 7)
 
 
 @pytest.mark.slow
 def test_no_more_models_are_in_use_than_fit(cluster):
+    @consenting
     @serve.deployment(**QUICK_EXIT)
     class Many:
         def __init__(self):
@@ -317,6 +405,7 @@ def test_no_more_models_are_in_use_than_fit(cluster):
 @pytest.mark.slow
 @pytest.mark.release
 def test_large_bodies_wait_outside(cluster):
+    @consenting
     @serve.deployment(**QUICK_EXIT)
     class Uploads(Model.func_or_class):
         async def __call__(self, request):

@@ -4,6 +4,7 @@ import pickle
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -34,8 +35,11 @@ class Model:
 
 
 def python(*parts, stdin=None):
-    source = "\n".join(map(textwrap.dedent, parts))
-    process = subprocess.run([sys.executable, "-c", source], capture_output=True, input=stdin)
+    """From a file, as the limit is raised only for code whose source can be read."""
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+        print(*map(textwrap.dedent, parts), sep="\n", file=file, flush=True)
+        run = f"import runpy; runpy.run_path({file.name!r}, run_name='__main__')"
+        process = subprocess.run([sys.executable, "-c", run], capture_output=True, input=stdin)
     assert process.returncode == 0, process.stderr.decode()
     return process.stdout.decode().split()
 

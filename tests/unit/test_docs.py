@@ -56,7 +56,7 @@ def test_the_checker_prints_what_the_manual_shows(session, tmp_path, monkeypatch
 
 def test_every_code_option_and_metric_is_listed():
     assert (
-        dict(re.findall(r"\| `([a-z-]+)` \| (error|warning) ", PAGES["check.md"].read_text()))
+        dict(re.findall(r"\| `([a-z-]+)` \| (error|warning|note) ", PAGES["check.md"].read_text()))
         == SEVERITIES
     )
     options = {f"{name}.{key}" for name, section in DEFAULTS for key, _ in section}

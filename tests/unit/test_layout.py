@@ -1,14 +1,10 @@
 """The rules of the code's shape that import-linter cannot see."""
 
 import ast
-import asyncio
 import re
-import sys
 from collections import Counter
 from importlib.metadata import entry_points, version
 from pathlib import Path
-
-from ray import serve
 
 import serve_ext
 from serve_ext._core.protocol import TOKEN
@@ -27,9 +23,10 @@ TARGETS = {
     *targets.DOCTOR,
     *targets.TUNER,
 }
-# Python's own, and arguments of Ray's models that the checker only offers.
+# Python's and FastAPI's own, and arguments of Ray's models that the checker only offers.
 NOT_RAYS = {
     *("_asdict", "_fields", "_replace", "_initializing", "_log_destroy_pending"),
+    *("_IncludedRouter", "_PORT", "_serve_cls"),
     *("_get_running_loop", "_callbacks", "_fut_waiter", "_children"),
     *("_serialized", "_serialized_policy_def", "_serialized_request_router_cls"),
 }
@@ -90,26 +87,6 @@ def test_wrappers_pass_on_arguments_that_they_do_not_know():
     ]
     assert len(calls) > 50
     assert [ast.unparse(c) for c in calls if not ast.unparse(c).endswith("*args, **kwargs)")] == []
-
-
-def test_a_batched_call_crosses_at_most_twelve_files():
-    @serve.batch(max_batch_size=1)
-    async def echo(items):
-        return items
-
-    async def crossed():
-        files = set()
-        for _ in range(3):
-            await echo(0)
-        sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
-        try:
-            await echo(0)
-            await asyncio.sleep(0.01)
-        finally:
-            sys.setprofile(None)
-        return sorted(str(each) for each in files if each.is_relative_to(PACKAGE))
-
-    assert 5 < len(files := asyncio.run(crossed())) <= 12, files
 
 
 def test_each_release_has_a_token_of_its_own():

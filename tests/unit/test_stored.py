@@ -14,14 +14,14 @@ from ray.serve._private.config import DeploymentConfig
 
 import serve_ext
 from serve_ext._core.settings import salvage
-from serve_ext._ray import app_limits, ignored_keys
+from serve_ext._ray import app_limits, ignored_keys, marker
 from serve_ext._ray.profile import Profile
 from tests.unit.helpers import on_a_real_loop, outcomes
 
 DATA = Path(__file__).parents[1] / "data"
 
 
-@pytest.fixture(scope="module", params=["ccaeb07", "3193bea", "this release"])
+@pytest.fixture(scope="module", params=["ccaeb07", "3193bea", "fa291e0", "this release"])
 def stored(request, tmp_path_factory):
     path = DATA / f"stored_by_{request.param}.pickle"
     if request.param == "this release":
@@ -99,3 +99,14 @@ def test_a_new_pickle_names_only_public_modules(stored):
 
     Recorder(io.BytesIO(stored["class"])).load()
     assert {each for each in modules if "serve_ext" in each} == {"serve_ext", "serve_ext.extension"}
+
+
+def test_a_limit_that_an_earlier_release_raised_is_not_used_without_a_verdict_or_consent(stored):
+    config = DeploymentConfig(max_ongoing_requests=64)
+    config.user_configured_option_names.update(pickle.loads(stored["marks"]))
+    has_verdict = "verdict" in marker.read_note(config)
+    marker.write_note(config, {}, "options")
+    assert app_limits.is_unread("Model", config) != has_verdict
+    assert has_verdict or "Deploy it again" in app_limits.why_kept("Model", config)
+    marker.write_note(config, {"batching": {"auto_limit": True}}, "options")
+    assert not app_limits.is_unread("Model", config)

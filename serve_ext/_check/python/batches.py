@@ -1,7 +1,7 @@
 """A deployment's batched functions, with the sizes that they will have once setters have run."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,12 @@ class BatchFinder:
     def of(self, definition: ast.AST) -> Batches:
         if not isinstance(definition, Definition):
             return Batches()
-        members = definition.body if isinstance(definition, ast.ClassDef) else [definition]
+        members: Iterable[ast.AST] = [definition]
+        if isinstance(definition, ast.ClassDef):
+            bases = filter(None, reversed(self._names.with_its_bases(definition)))
+            members = {
+                getattr(each, "name", ""): each for base in bases for each in base.body
+            }.values()
         found = (
             self._shape(member.name, self._names.follow(decorator))
             for member in members

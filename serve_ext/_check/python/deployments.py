@@ -2,21 +2,30 @@
 
 import ast
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from serve_ext._check.python.batches import BatchFinder
 from serve_ext._check.python.keys import Keys, known_as, offset_of, section_of
 from serve_ext._check.python.model import App, Deployment, Made, Module, Spot
 from serve_ext._check.python.names import UNKNOWN, Definition, Names
+from serve_ext._check.python.reading import FileReader
 from serve_ext._check.source import Source
 from serve_ext._core.settings import KEY
 
 
 def understand(
-    source: Source, names: Names, imported: Callable[[str], Made], module: Module
+    source: Source,
+    names: Names,
+    imported: Callable[[str], Made],
+    is_own: Callable[[str], bool],
+    module: Module,
 ) -> None:
-    """Fill in what the module makes, and what is wrong with each of its calls by itself."""
-    maker, keys = Maker(source, names, imported, not module.imports), Keys(source, names)
+    """Fill in what the module makes, and what is wrong with each of its calls by itself.
+
+    `is_own` says whether a dotted name leads into a file of the project.
+    """
+    maker, keys = Maker(source, names, imported, is_own, not module.imports), Keys(source, names)
     outermost: dict[Spot, Deployment] = {}
     varied = set()
     for node in names.nodes:
@@ -40,11 +49,16 @@ class Maker:
     """Works out what the expressions of one module make."""
 
     def __init__(
-        self, source: Source, names: Names, imported: Callable[[str], Made], stands_alone: bool
+        self,
+        source: Source,
+        names: Names,
+        imported: Callable[[str], Made],
+        is_own: Callable[[str], bool],
+        stands_alone: bool,
     ) -> None:
         self._source = source
         self._names = names
-        self._imported = imported
+        self._imported, self._is_own = imported, is_own
         self._made: dict[ast.AST, Made] = {}
         self._batches = BatchFinder(names, self._spot, stands_alone)
 
@@ -98,7 +112,9 @@ class Maker:
         name = known_as(self._names, call.func if call else decorator)
         if name == "serve.deployment":
             own_name = inner.name if isinstance(inner, Definition) else UNKNOWN
-            plain = Deployment(self._spot(inner), {"name": own_name}, {}, self._batches.of(inner))
+            read = partial(FileReader(self._names, self._source.name, self._is_own).read, inner)
+            batches = self._batches.of(inner)
+            plain = Deployment(self._spot(inner), {"name": own_name}, {}, batches, read)
             return self._set(plain, call) if call else plain
         if name == "serve_ext.options" and call and isinstance(made, Deployment):
             ours, given = made.our_options(), self._names.keywords(call)
@@ -136,7 +152,11 @@ class Maker:
                 is_whole = False
             else:
                 is_whole &= not self._names.is_dict(node)
-        return App(deployment, tuple(callees), is_whole)
+        given: dict[Any, ast.expr] = dict(enumerate(call.args))
+        given |= {each.arg: each.value for each in call.keywords}
+        made_by = {key: self.made_by(value) for key, value in given.items()}
+        arguments = {key: made for key, made in made_by.items() if isinstance(made, App)}
+        return App(deployment, tuple(callees), is_whole, arguments if is_whole or callees else None)
 
     def _spot(self, node: ast.AST) -> Spot:
         return Spot(self._source, offset_of(self._source, node))

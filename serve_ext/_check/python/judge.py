@@ -3,6 +3,7 @@
 import graphlib
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from serve_ext._check.python.model import App, Deployment, Shapes, Spot
@@ -35,13 +36,22 @@ def judge(
         name = name if isinstance(name, str) else "this deployment"
         labels[each] = f"{name}_{len(labels)}" if name in labels.values() else name
     nodes = [_node(labels[a], deployments[a], [labels[b] for b in a.callees]) for a in apps]
+    if has_plugin:
+        nodes = [_with_verdict(*each, labels) for each in zip(nodes, apps, strict=True)]
     verdicts = limits.plan(nodes, may_resize=has_plugin)
     for deployment, node in zip(deployments.values(), nodes, strict=True):
         for remark in verdicts[node.name].remarks:
             is_strict = has_plugin and node.options.on_conflict == "error"
-            if remark.kind == "conflict" and is_strict and not deployment.batches.is_resized:
+            if remark.is_a_conflict and is_strict and not deployment.batches.is_resized:
                 message = f"{remark.message} Until then the deploy fails."
-                yield _where(deployment, _LIMIT, KEY), Finding("invalid-value", message)
+                spot = (
+                    _line_of(deployment, remark)
+                    if remark.obstacle
+                    else _where(deployment, _LIMIT, KEY)
+                )
+                yield spot, Finding("invalid-value", message)
+            elif remark.kind == "kept":
+                yield _line_of(deployment, remark), Finding("limit-kept", remark.message)
             elif remark.kind in ("conflict", "capped"):
                 keys = (_LIMIT, KEY) if node.options.functions else (_LIMIT,)
                 yield _where(deployment, *keys), Finding("batch-above-limit", remark.message)
@@ -54,6 +64,23 @@ def judge(
         for finding in findings:
             keys = _BLAMED.get(finding.code, (_SCALING, "num_replicas"))
             yield _where(deployment, *keys), finding
+
+
+def _with_verdict(node: limits.Node, app: App, labels: dict[App, str]) -> limits.Node:
+    """Where the file does not show the answer, nothing is said."""
+    callees = None if app.arguments is None else {k: labels[a] for k, a in app.arguments.items()}
+    if not (node.batches or node.calls) or not (verdict := app.deployment.read(callees)):
+        return node
+    return replace(node, obstacle=verdict.obstacle, waits_for=verdict.callees)
+
+
+def _line_of(deployment: Deployment, remark: limits.Remark) -> Spot:
+    """The start of the line that the reading stopped at."""
+    source = deployment.origin.source
+    if not (remark.obstacle and remark.obstacle.line):
+        return deployment.origin
+    text = source.lines[line := remark.obstacle.line - 1]
+    return Spot(source, source.starts[line] + len(text) - len(text.lstrip()))
 
 
 def _where(deployment: Deployment, *keys: str) -> Spot:
@@ -135,7 +162,7 @@ def _options_of(deployment: Deployment) -> Settings:
 def _node(name: str, deployment: Deployment, calls: list[str]) -> limits.Node:
     limit, count = _setting(deployment, _LIMIT), _setting(deployment, "num_replicas", 1)
     autoscaling = _setting(deployment, _SCALING) or ({} if count == "auto" else None)
-    ours = deployment.our_options()
+    ours, queue = deployment.our_options(), _setting(deployment, "max_queued_requests")
     is_untouched = isinstance(autoscaling, dict) and not (
         autoscaling.keys() & {UNKNOWN, "target_ongoing_requests", "policy"}
     )
@@ -147,6 +174,7 @@ def _node(name: str, deployment: Deployment, calls: list[str]) -> limits.Node:
         batches=tuple(shape for shape, _ in _shapes(deployment)),
         calls=tuple(calls),
         max_replicas=count if type(count) is int and count > 0 and not autoscaling else _PLENTY,
+        max_queued_requests=queue if type(queue) is int else -1,
         on_default_target=is_untouched and isinstance(ours, dict) and "autoscaling" not in ours,
         options=_options_of(deployment).batching,
         maps_lists=deployment.batches.maps_lists,

@@ -1,5 +1,6 @@
 """What is known of a Python file, and of the deployments and apps that it makes."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from serve_ext._check.source import Source
 from serve_ext._core.finding import Finding
 from serve_ext._core.settings import KEY, merged
 from serve_ext._deploy.limits import BatchShape
+from serve_ext._deploy.reading.verdict import Verdict
 
 
 class Spot(NamedTuple):
@@ -41,6 +43,9 @@ class Deployment:
     settings: dict[Any, Any]
     spots: dict[str, Spot] = field(default_factory=dict)
     batches: Batches = field(default_factory=Batches)
+    # Reads its source, given the deployment that each argument of `bind` is. The result is None if
+    # the answer lies in another file.
+    read: Callable[[Any], Verdict | None] = lambda callees: None
 
     def _replaced(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
         earlier = (
@@ -75,6 +80,9 @@ class App:
     callees: tuple["App", ...] = ()
     # False if an argument may hold an app that we cannot see.
     is_whole: bool = True
+    # The arguments of `bind` that are apps themselves, by place or by keyword. None if no `bind` is
+    # known.
+    arguments: Mapping[int | str, "App"] | None = None
 
 
 Made = Deployment | App | None
@@ -82,7 +90,7 @@ Made = Deployment | App | None
 
 @dataclass
 class Module:
-    """What is known of one file. Its syntax tree is not kept."""
+    """What is known of one file. Its syntax tree is kept only if it defines a deployment."""
 
     findings: list[Finding] = field(default_factory=list)
     imports_plugin: bool = False

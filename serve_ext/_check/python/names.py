@@ -49,6 +49,19 @@ class Names:
             node = meaning
         return node
 
+    def with_its_bases(self, node: ast.AST) -> list[ast.ClassDef | None]:
+        """A class and its bases, depth first. None stands for one that is defined elsewhere."""
+        found: dict[ast.ClassDef | None, None] = {}
+        pending = [node]
+        while pending:
+            base = self.follow(pending.pop())
+            if not isinstance(base, ast.ClassDef):
+                found[None] = None
+            elif base not in found:
+                found[base] = None
+                pending += reversed(base.bases)
+        return list(found)
+
     def entries(self, node: ast.AST) -> tuple[Entries, bool] | None:
         """Of a dict, or a call's keywords, and whether those are all."""
         node = self.follow(node)

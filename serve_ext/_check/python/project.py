@@ -102,11 +102,15 @@ class Project:
             # Here, as it imports Ray.
             from serve_ext._check.python.deployments import understand
 
-            understand(source, names, partial(self._imported, roots), module)
+            imported, is_own = partial(self._imported, roots), partial(self._is_own, roots)
+            understand(source, names, imported, is_own, module)
 
     def _imported(self, roots: list[str], dotted: str) -> Made:
         module, name = self._find(dotted, roots)
         return module.made.get(name) if module else None
+
+    def _is_own(self, roots: list[str], dotted: str) -> bool:
+        return self._find(dotted, roots)[0] is not None
 
     def _find(self, dotted: str, roots: list[str]) -> tuple[Module | None, str]:
         """The file that has the longest start of the dotted name, and the rest of that name."""

@@ -6,7 +6,7 @@ replica. Ray's code on either side is unchanged, and a bundle carries only its m
 
 import asyncio
 import pickle
-from collections.abc import AsyncIterator, Callable, Generator, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Hashable
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -139,9 +139,12 @@ class BundledCall:
         return self._reply.has_ended
 
     async def _until(self, ready: Callable[[], bool]) -> None:
+        await self._unless_cancelled(partial(self._reply.until, ready))
+
+    async def _unless_cancelled(self, wait: Callable[[], Awaitable[None]]) -> None:
         try:
             if not self._is_cancelled:
-                await self._reply.until(ready)
+                await wait()
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -199,8 +202,7 @@ class StreamCall(BundledCall):
 
     async def __anext__(self) -> Any:
         reply = self._reply
-        if self._is_cancelled or not reply.values:
-            await self._until(reply.is_readable)
+        await self._unless_cancelled(reply.until_the_next_chunk)
         if not reply.values:
             await self._raise_if_failed()
             raise StopAsyncIteration

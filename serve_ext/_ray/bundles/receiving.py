@@ -53,6 +53,8 @@ def hear(verb: str, router: str, *details: Any) -> Any:
         bundles.receiver.cancel(router, *details)
     elif verb == protocol.CREDIT:
         bundles.receiver.credit(router, *details)
+    elif verb == protocol.READ:
+        bundles.receiver.read(router, *details)
     elif verb == protocol.RELAY:
         bundles.relays.hear(router, *details)
     return True

@@ -79,8 +79,8 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
         return self.reply.is_readable() and not is_apart
 
     async def __anext__(self) -> Any:
-        if not (self._relayed or self.reply.values):
-            await self.reply.until(self.reply.is_readable)
+        if not self._relayed:
+            await self.reply.until_the_next_chunk()
         if successor := self._relayed or self.reply.successor:
             return await successor.__anext__()
         if self.reply.values:

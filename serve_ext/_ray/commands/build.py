@@ -31,9 +31,16 @@ from serve_ext._ray.deploy import deployments_of
 _CODES = {
     "conflict": "batch-above-limit",
     "capped": "batch-above-limit",
+    "kept": "limit-kept",
     "autoscaling": "default-target",
 }
-_MERGED = ("max_ongoing_requests", "num_replicas", "autoscaling_config", "request_router_config")
+_MERGED = (
+    "max_ongoing_requests",
+    "max_queued_requests",
+    "num_replicas",
+    "autoscaling_config",
+    "request_router_config",
+)
 
 
 def main(app_dir: str, result_path: str) -> None:
@@ -49,7 +56,11 @@ def main(app_dir: str, result_path: str) -> None:
     deployments = {deployment.name: deployment for deployment in deployments_of(app)}
     results = [
         {"deployment": name, "code": finding.code, "message": finding.message}
-        | _origin(deployments.get(name))
+        | (
+            {"file": finding.file, "line": finding.line}
+            if finding.file
+            else _origin(deployments.get(name))
+        )
         for name, finding in _judge(app, deployments, application, has_plugin)
     ]
     Path(result_path).write_text(json.dumps(results))
@@ -104,17 +115,15 @@ def _judge(
     by_name = {node.name: node for node in nodes}
     for name, verdict in limits.plan(nodes, may_resize=has_plugin).items():
         for remark in verdict.remarks:
-            if (
-                remark.kind == "conflict"
-                and has_plugin
-                and by_name[name].options.on_conflict == "error"
-            ):
-                yield (
-                    name,
-                    Finding("invalid-value", f"{remark.message} Until then the deploy fails."),
-                )
-            elif remark.kind in _CODES:
-                yield name, Finding(_CODES[remark.kind], remark.message)
+            where = remark.obstacle
+            found = Finding(_CODES.get(remark.kind, ""), remark.message)
+            if where and where.line:
+                found = found._replace(file=os.path.relpath(where.file), line=where.line)
+            if remark.is_a_conflict and has_plugin and by_name[name].options.on_conflict == "error":
+                message = f"{remark.message} Until then the deploy fails."
+                yield name, found._replace(code="invalid-value", message=message)
+            elif found.code:
+                yield name, found
         for message in app_limits.misnamed(by_name[name]):
             yield name, Finding("invalid-option", message)
         if autoscaling := configs[name].autoscaling_config:

@@ -120,6 +120,7 @@ def _deployment(
         target_utilization=target_of(key.name, config),
         limit_in_code=note.get("limit"),
         maps_lists=note.get("maps", False),
+        why_kept=app_limits.why_kept(key.name, config),
         settings=salvage(profile.raw(config))[0] if config.needs_pickle() else DEFAULTS,
     )
 

@@ -1,6 +1,7 @@
 """Plain functions and generators as batch handlers, and async ones that block their loop."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import random
@@ -12,8 +13,9 @@ import pytest
 from ray import cloudpickle, serve
 
 import serve_ext
+from serve_ext._batching.exclusion import EXCLUSION
 from serve_ext._core.stats import STATS
-from serve_ext._deploy.discovery import holder_of, sync_handlers
+from serve_ext._deploy.discovery import holder_of
 from tests.unit.helpers import allow, in_request, on_a_real_loop, outcomes
 
 PATIENCE_S = 30
@@ -217,13 +219,14 @@ async def test_without_overlap_it_may_reuse_its_rows(streams, fixed_size):
     assert await asyncio.gather(*map(call, range(1, 25))) == due
 
 
-@pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "device"])
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "device", "autocast"])
 @on_a_real_loop
 async def test_it_has_the_torch_modes_of_its_loops_thread(either_queue, mode):
     torch = pytest.importorskip("torch")
 
     def modes():
-        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.ones(1).device
+        made = torch.ones(1, 1) @ torch.ones(1, 1)
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), made.device, made.dtype
 
     @serve_ext.batch
     def unary(items):
@@ -235,10 +238,49 @@ async def test_it_has_the_torch_modes_of_its_loops_thread(either_queue, mode):
         yield [modes()]
 
     usual = modes()
-    with torch.device("meta") if mode == "device" else getattr(torch, mode)():
+    with getattr(torch, mode)(*{"device": ["meta"], "autocast": ["cpu"]}.get(mode, [])):
         assert [await unary(0), *[chunk async for chunk in stream(0)]] == [modes()] * 3
         assert modes() != usual
     assert await unary(0) == usual
+
+
+@on_a_real_loop
+async def test_it_has_the_gpu_and_the_stream_of_its_loops_thread(mocker):
+    torch, chosen = pytest.importorskip("torch"), threading.local()
+
+    def setter(name):
+        return lambda value: contextlib.nullcontext(setattr(chosen, name, value))
+
+    chosen.number, chosen.stream = 3, "a side stream"
+    gpu = SimpleNamespace(
+        is_initialized=lambda: True,
+        current_device=lambda: chosen.number,
+        current_stream=lambda: chosen.stream,
+        device=setter("number"),
+        stream=setter("stream"),
+    )
+    mocker.patch.object(torch, "cuda", gpu)
+    assert await serve_ext.batch(lambda items: [vars(chosen).copy()])(0) == vars(chosen)
+
+
+@on_a_real_loop
+async def test_it_never_runs_during_a_step_of_reconfigure_which_may_wait_for_it(fixed_size):
+    model, steps = gated(), []
+
+    async def reconfigure():
+        steps.append([*model.batches])
+        model.permits.release(2)
+        assert not model.began.acquire(timeout=0.05)
+        steps.append(await model.predict("warm"))
+
+    tasks = await queue_up(model, *"abcd")
+    next_batch_begins(model)
+    reconfiguring = asyncio.ensure_future(EXCLUSION.alone(reconfigure()))
+    await asyncio.sleep(0.02)
+    assert steps == []
+    model.permits.release()
+    await asyncio.gather(reconfiguring, *tasks)
+    assert steps == [[["a", "b"]], "warm"]
 
 
 @on_a_real_loop
@@ -294,7 +336,6 @@ def test_its_thread_ends_with_it_and_a_used_class_can_be_pickled():
         return await model(1)
 
     thread = asyncio.run(use(Model()))
-    assert sync_handlers(Model) == ()
     assert asyncio.run(use(cloudpickle.loads(cloudpickle.dumps(Model))())).is_alive()
     del Model
     gc.collect()

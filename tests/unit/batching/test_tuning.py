@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import statistics
+import weakref
 from functools import partial
 
 import pytest
@@ -201,6 +202,11 @@ def test_unrelated_arrivals_are_seldom_held_back():
     assert ours.p99_s < 1.05 * stock.p99_s
 
 
+def led_to(cause, link):
+    setattr(error := ValueError(f"a model failed, with a {link}"), link, cause)
+    return error
+
+
 @pytest.mark.parametrize(
     "error",
     [
@@ -210,8 +216,12 @@ def test_unrelated_arrivals_are_seldom_held_back():
         Exception("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer"),
         RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes."),
         type("ResourceExhaustedError", (Exception,), {})("OOM when allocating tensor with shape"),
+        ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes."),
+        RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        led_to(MemoryError(), "__cause__"),
+        led_to(led_to(MemoryError(), "__context__"), "__cause__"),
     ],
-    ids=["python", "torch cuda", "torch cpu", "onnx runtime", "jax", "tensorflow"],
+    ids=lambda error: repr(error)[:40],
 )
 def test_a_batch_beyond_stocks_that_runs_out_of_memory_is_run_again_in_parts(error):
     def cost(lengths, chance):
@@ -238,7 +248,38 @@ def test_torchs_own_error_is_known():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
     assert is_out_of_memory(caught.value)
-    assert not is_out_of_memory(ValueError("cannot parse 'out of memory'"))
+
+
+def test_an_error_that_only_quotes_its_input_does_not_count():
+    for text in "out of memory", "RESOURCE_EXHAUSTED: again":
+        assert not is_out_of_memory(ValueError(f"cannot parse {text!r}"))
+        assert not is_out_of_memory(led_to(RuntimeError(text), "__cause__"), ["a", text])
+    assert is_out_of_memory(RuntimeError("CUDA out of memory"), ["a", "memory"])
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_tensors_of_a_failed_run_are_freed_before_its_parts_run(is_wrapped):
+    class Tensor:
+        def __init__(self):
+            self.itself = self
+
+    def forward(size):
+        assert not live
+        live.add(tensor := Tensor())
+        if size > 12:
+            raise MemoryError
+        del tensor.itself
+
+    def cost(lengths, chance):
+        try:
+            return forward(len(lengths)) or 0.1
+        except MemoryError as error:
+            if is_wrapped:
+                raise ValueError("the model failed") from error
+            raise
+
+    live = weakref.WeakSet()
+    assert simulate(cost, BUSY, warm_up_s=0, seconds=3).failed_share == 0
 
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=60), st.integers(1, 40))

@@ -20,7 +20,14 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
     batch = {"name": "embed", "size": 32, "concurrent": 1, "counts_requests": True}
     router = {"application": "app", "deployment": "Model", "requests": 5, "wait_s": router_s}
     rows = [
-        {"name": "router", **router, "age_s": 0, "queued": 0, "ejected": more.pop("ejected", [])},
+        {
+            "name": "router",
+            **router,
+            "age_s": 0,
+            "queued": 0,
+            "ejects": True,
+            "ejected": more.pop("ejected", []),
+        },
         *filter(None, [more.pop("load", None)]),
         *more.pop("traffic", [traffic(router=router_s, batch_queue=queue_s, model=0.2)]),
     ]

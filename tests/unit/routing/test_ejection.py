@@ -1,15 +1,14 @@
 """Telling a broken replica from bad requests, and keeping requests away from it."""
 
 import asyncio
-import contextvars
-import copy
-import dataclasses
-import pickle
 import random
 import statistics
+from contextlib import suppress
+from itertools import product
 
 import pytest
 from ray.exceptions import ActorDiedError, RayTaskError, TaskCancelledError
+from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.exceptions import BackPressureError
 from ray.serve.request_router import RequestRouter
 from starlette.exceptions import HTTPException
@@ -23,7 +22,7 @@ from serve_ext._routing.retry import RetryBudget
 from testkit.outlier_simulation import simulate
 from testkit.simulation import Replica, Router, now
 from tests.unit.helpers import first_quick, virtual
-from tests.unit.routing.test_routing import AlwaysFirst, every_kind
+from tests.unit.routing.test_routing import AlwaysFirst, RoundRobinRouter, every_kind
 
 FAULTS = {"fails": 1.0, "fails half": 0.5, "hangs": None}
 
@@ -119,7 +118,7 @@ class Emptiest(RequestRouter):
 @every_kind
 @virtual
 async def test_any_router_class_keeps_away_from_a_broken_replica_until_it_is_mended(kind):
-    router = Router(replicas := fleet(), **kind)
+    router = Router(replicas := fleet(), eject=True, **kind)
     await shares(router, replicas, 4)
     assert (await shares(router, replicas, 20))[0] < 0.005
     replicas[0].error = lambda _: None
@@ -129,7 +128,7 @@ async def test_any_router_class_keeps_away_from_a_broken_replica_until_it_is_men
 
 @virtual
 async def test_a_class_that_prefers_the_emptiest_replica_is_asked_for_another():
-    router = Router(replicas := fleet(), kind=Emptiest)
+    router = Router(replicas := fleet(), kind=Emptiest, eject=True)
     await shares(router, replicas, 4)
     assert (await shares(router, replicas))[0] < 0.005
 
@@ -141,46 +140,76 @@ async def test_a_class_that_insists_on_an_ejected_replica_is_obeyed():
             shard = int(pending_request.metadata.internal_request_id) % 4
             return [[each for each in candidate_replicas if each.replica is replicas[shard]]]
 
-    router = Router(replicas := fleet(), kind=ByShard)
+    router = Router(replicas := fleet(), kind=ByShard, eject=True)
     await shares(router, replicas, 4)
     start = now()
     assert (await shares(router, replicas))[0] == pytest.approx(0.25, abs=0.01)
     assert now() < start + 11
 
 
-SESSION_KEYS = {
-    "an argument": lambda pending: pending.args[0],
-    "the request id": lambda pending: pending.metadata.request_id,
-    "a copy": lambda pending: copy.copy(pending).args[0],
-    "a changed copy": lambda pending: dataclasses.replace(pending.metadata, route="").request_id,
-    "a pickle": lambda pending: pickle.loads(pickle.dumps(pending.metadata)).request_id,
-    "nothing": lambda pending: 0,
-}
+class Listening(PowerOfTwoChoicesRequestRouter):
+    def on_request_routed(self, *_): ...
 
 
-@pytest.mark.parametrize("fault", ["fails", "hangs"])
-@pytest.mark.parametrize("key_of", SESSION_KEYS.values(), ids=SESSION_KEYS)
+@pytest.mark.parametrize("kind", [Emptiest, Listening, RoundRobinRouter, None])
 @virtual
-async def test_one_broken_session_moves_no_other_whatever_a_class_pins_them_by(key_of, fault, said):
-    class Sticky(RequestRouter):
-        async def choose_replicas(self, candidate_replicas, pending_request=None):
-            return [[candidate_replicas[key_of(pending_request) % len(candidate_replicas)]]]
+async def test_by_default_no_other_class_and_no_session_is_moved_but_the_log_says_how(kind, said):
+    router = Router(replicas := fleet(), **{"kind": kind} if kind else {})
+    await router.request(0.01, session="" if kind else "a session")
+    await shares(router, replicas, 5)
+    assert (await shares(router, replicas))[0] > 0.2
+    (line,) = said
+    assert (kind.__name__ if kind else "session ids") in line
+    assert line.endswith('set @serve_ext.options(routing={"eject": True}).')
 
-    def ask(session, seconds=0.01):
-        return asyncio.ensure_future(router.request(seconds, session, args=(session,)))
 
-    replicas = fleet(error=lambda meta: KeyError() if meta.request_id == failing else None)
-    router, failing, slow = Router(replicas, kind=Sticky), None, []
-    homes = [await ask(number % 8) for number in range(400)]
-    failing = 0 if fault == "fails" else None
-    if fault == "hangs":
-        slow = [ask(0, 20) for _ in range(3)]
-    # Session 4 shares the broken one's replica, and is seldom heard from.
-    for session in ([0, 1, 2, 3][fault == "hangs" :] * 60 + [4]) * 4:
-        assert await ask(session) is homes[session]
-        await asyncio.sleep(0.01)
-    await asyncio.gather(*slow)
-    assert not said
+async def lost_share(eject, share, load, fails_slowly):
+    """Two replicas of 25 requests a second each, and callers who wait 3 s."""
+    chance, failed = random.Random(0), set()
+
+    def error(meta):
+        return (failed.add(meta.request_id) or KeyError()) if chance.random() < share else None
+
+    async def is_served(number):
+        with suppress(asyncio.TimeoutError):
+            went_to = await asyncio.wait_for(router.request(0.2, number), 3)
+            return went_to is replicas[1] or number not in failed
+
+    replicas, calls, arrivals = fleet(2, error), [], random.Random(1)
+    router, replicas[0].fails_slowly = Router(replicas, eject=eject), fails_slowly
+    for number in range(int(50 * load * 60)):
+        calls.append(asyncio.ensure_future(is_served(number)))
+        await asyncio.sleep(arrivals.expovariate(50 * load))
+    return 1 - (await asyncio.gather(*calls)).count(True) / len(calls)
+
+
+@pytest.mark.parametrize(
+    ("share", "load", "fails_slowly"),
+    first_quick(
+        [(0.3, 0.8, True), *product((0.3, 0.6, 0.9, 1), (0.2, 0.6, 0.95, 1.5), (True, False))], 4
+    ),
+)
+@virtual
+async def test_ejection_never_loses_more_than_it_saves(share, load, fails_slowly):
+    without, ours = [
+        await lost_share(eject, share, load, fails_slowly) for eject in (False, "auto")
+    ]
+    assert ours <= without + 0.02
+    if load < 0.3 and share > 0.5:
+        assert ours < without / 2
+
+
+@virtual
+async def test_a_replica_that_fails_some_is_the_last_choice_and_comes_back_under_any_load():
+    replicas = fleet(2, lambda _: KeyError() if random.random() < 0.5 else None)
+    await shares(router := Router(replicas), replicas, 10)
+    assert router.hooks._ejector.last_choices() == {replicas[0].id}
+    assert {await router.request(0.01) for _ in range(20)} == {replicas[1]}
+    start, went_to = now(), await asyncio.gather(*(router.request(1) for _ in range(10)))
+    assert (went_to.count(replicas[0]), now() - start < 1.1) == (5, True)
+    replicas[0].error = lambda _: None
+    await router.clients(20, lambda: 0.05, 5)
+    assert not router.hooks._ejector.describe()
 
 
 @virtual
@@ -191,23 +220,9 @@ async def test_a_class_that_reads_the_request_gets_its_second_choice_if_the_firs
             first = pending_request.args[0]
             return [[candidate_replicas[first]], [candidate_replicas[first - 1]]]
 
-    router = Router(replicas := fleet(), kind=WithFallback)
+    router = Router(replicas := fleet(), kind=WithFallback, eject=True)
     went_to = [await router.request(0.01, args=(number % 4,)) for number in range(600)]
     assert went_to[-400::4].count(replicas[3]) > 95
-
-
-@virtual
-async def test_what_others_read_of_a_request_is_not_put_down_to_the_class():
-    class Slow(Emptiest):
-        async def choose_replicas(self, candidate_replicas, pending_request=None):
-            loop = asyncio.get_running_loop()
-            loop.call_soon(repr, pending_request, context=contextvars.Context())
-            await asyncio.sleep(0.001)
-            return await super().choose_replicas(candidate_replicas)
-
-    router = Router(replicas := fleet(), kind=Slow)
-    await shares(router, replicas, 4)
-    assert (await shares(router, replicas))[0] < 0.005
 
 
 @virtual

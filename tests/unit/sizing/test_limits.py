@@ -46,6 +46,10 @@ def bind(cls, *args, **options):
     return serve.deployment(**options)(cls).bind(*args)
 
 
+def consenting(definition):
+    return serve_ext.options(batching={"auto_limit": True})(serve.deployment(definition)).bind()
+
+
 def limits(app):
     return [each.max_ongoing_requests for each in build_app(app, name="app").deployments]
 
@@ -77,7 +81,7 @@ def test_every_kind_of_batched_function_counts():
         async def __call__(self, item):
             return await super().__call__(item)
 
-    assert limits(bind(Many)) == [64 + 16 + 6 + 14]
+    assert limits(consenting(Many)) == [64 + 16 + 6 + 14]
     assert limits(bind(Overriding)) == [64]
     assert limits(bind(module_level)) == limits(bind(helper)) == [14]
 
@@ -145,7 +149,7 @@ def test_a_caller_with_a_sync_handler_is_only_told(said):
 
     class Sync(Caller):
         def __call__(self, request):
-            pass
+            return self.handle.remote(request).result()
 
     @serve.ingress(api)
     class Routes:
@@ -154,11 +158,17 @@ def test_a_caller_with_a_sync_handler_is_only_told(said):
 
         @api.get("/")
         def root(self):
-            pass
+            return self.handle.remote(0).result()
 
     for caller in (Sync, Routes):
         assert limits(bind(caller, bind(Batched))) == [64, 5]
-        assert "is not async. Set max_ongoing_requests=64" in said[-1]
+        assert "from a `def` (test_limits.py:" in said[-1]
+
+
+def test_a_caller_admits_no_more_than_its_callees_queue_can_hold(said):
+    assert limits(bind(Caller, bind(Batched, max_queued_requests=20))) == [64, 20]
+    assert "Batched would refuse more, by its max_queued_requests" in said[-1]
+    assert limits(bind(Caller, bind(Batched, max_queued_requests=2))) == [64, 5]
 
 
 def test_a_callers_own_small_limit_is_a_conflict(said):
@@ -226,7 +236,7 @@ def test_a_sync_handler_is_known_by_what_names_refer_to(said):
 
     for caller in (SameName, NamedElsewhere, Recursive):
         assert limits(bind(caller, bind(Batched))) == [64, 5]
-        assert "predict is not async. Set max_ongoing_requests=64" in said[-1]
+        assert "predict calls another deployment from a `def`" in said[-1]
 
 
 def test_a_helper_is_no_handler_however_the_class_reaches_it():
@@ -280,9 +290,9 @@ def test_an_attribute_is_not_the_global_of_the_same_name():
         async def __call__(self, item):
             return super().__repr__(), await self.other.__call__.remote(item)
 
-    assert limits(bind(by_attribute)) == limits(bind(Overriding)) == [5]
+    assert limits(consenting(by_attribute)) == limits(consenting(Overriding)) == [5]
     for function in (by_import, by_relative_import, by_module, by_alias):
-        assert limits(bind(function)) == [14], function
+        assert limits(consenting(function)) == [14], function
 
 
 def test_a_handle_to_another_app_is_not_this_apps_deployment():

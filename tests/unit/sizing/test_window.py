@@ -1,20 +1,21 @@
 """A replica's window: the pure policy, and the real queue behind it on a virtual clock."""
 
 import asyncio
-import math
 import random
 import statistics
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
+import PIL.Image
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from serve_ext._core.protocol import LoadReport, WindowReport
-from serve_ext._replica.deaths import Death, Deaths
 from serve_ext._replica.gate import ModelsInUse
-from serve_ext._replica.window import PAYLOAD_BYTES, Bound, Need, Window, bytes_of
+from serve_ext._replica.payloads import bytes_of
+from serve_ext._replica.window import PAYLOAD_BYTES, Bound, Need, Window
 from serve_ext._routing.replica_view import ReplicaView, Siblings
 from testkit.batch_simulation import DEFAULT_LIMIT, Arrivals, simulate
 from tests.unit.helpers import first_quick
@@ -56,6 +57,27 @@ def test_where_batching_saves_nothing_the_window_is_rays_default():
     assert (statistics.median(outcome.windows), max(outcome.windows)) == (DEFAULT_LIMIT, 16)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_where_a_batch_saves_nothing_a_busy_machine_does_not_widen_the_window(seed):
+    def cost(items, chance):
+        return 0.04 * len(items) + chance.expovariate(1 / 0.005)
+
+    outcome = simulate(cost, Arrivals(clients=100), seed, warm_up_s=0, seconds=5)
+    assert max(outcome.windows) <= 24
+
+
+def test_max_queued_requests_still_bounds_the_wait():
+    timeouts = {"max_queued_requests": 0}
+    outcome = simulate(lambda items, _: 0.1 * len(items), Arrivals(clients=80), timeouts=timeouts)
+    assert max(outcome.windows) <= 10
+
+
+def test_a_size_on_trial_has_no_more_than_the_next_batch_behind_it():
+    batches = simulate(lambda items, _: 0.1, Arrivals(clients=200), warm_up_s=0, seconds=2).batches
+    firsts = {size: window for _, size, window in reversed(batches)}
+    assert (firsts[16], batches[-1][1:]) == (32, (32, 64))
+
+
 def test_with_a_length_function_enough_calls_are_let_in_to_choose_from():
     def padded(items, _):
         return 0.002 * len(items) * max(items)
@@ -89,21 +111,7 @@ def test_failures_outside_batches_close_it_only_if_they_depend_on_it():
     assert settled(lambda held: 0.2) > 60
 
 
-def test_a_death_bounds_the_size_for_longer_each_time():
-    def lasts_s(deaths, had_worked):
-        known = Deaths(Death({"embed": 16}, had_worked, at / 10) for at in range(deaths))
-        assert (known.largest("embed", 1), known.largest("other", 1)) == (8, math.inf)
-        return next(at for at in range(1, 10**6, 60) if known.largest("embed", at) == math.inf)
-
-    assert [lasts_s(deaths, False) // 60 for deaths in (1, 2, 3)] == [10, 40, 160]
-    assert [lasts_s(deaths, True) // 60 for deaths in (1, 2, 3, 9)] == [1, 4, 16, 16]
-
-
-needs = st.builds(
-    lambda requests, running: Need(Bound(requests + running, "batch size"), running),
-    st.integers(1, 500),
-    st.integers(0, 100),
-)
+needs = st.builds(lambda requests: Need(Bound(requests, "batch size")), st.integers(1, 600))
 
 
 @given(
@@ -120,21 +128,44 @@ def test_whatever_it_is_told_it_lies_between_the_default_and_the_sized_limit(
     for size in payloads:
         window.note_payload(size)
     assert 5 <= window.bound().requests <= ceiling
-    assert window.bound().requests >= min(ceiling, sum(need.running for need in asked))
 
 
-def test_large_payloads_wait_outside_unless_the_batch_needs_them():
+@pytest.mark.parametrize("is_an_argument", [False, True])
+def test_large_payloads_wait_outside_whether_they_came_so_or_were_decoded(is_an_argument):
     window = earned(Need(Bound(64, "batch size")))
-    window.note_payload(PAYLOAD_BYTES / 6)
+    window.note_payload(200_000, not is_an_argument)
+    window.note_payload(PAYLOAD_BYTES / 6, is_an_argument)
     assert window.bound() == (6, "payload bytes")
-    window.needs[0] = Need(Bound(64, "batch size"), running=32)
-    assert window.bound() == (32, "payload bytes")
+
+
+def test_time_outside_batches_counts_against_the_timeouts():
+    window = earned(Need(Bound(64, "batch size"), item_s=0.003, stock_s=0.2))
+    window.timeouts = {"graceful_shutdown_timeout_s": 20}
+
+    def after_requests_of(seconds):
+        for _ in range(500):
+            window.note_time_outside(seconds)
+        return window.bound()
+
+    assert after_requests_of(0.001) == (64, "batch size")
+    assert after_requests_of(0.3) == (33, "work outside batches")
+    assert after_requests_of(3) == (5, "Ray's default")
+    assert after_requests_of(0.001) == (64, "batch size")
 
 
 @pytest.mark.parametrize(
     "value",
-    [b"x" * 8000, "x" * 8000, np.zeros(1000), [b"x" * 80] * 100, {"image": [np.zeros(500)] * 2}],
-    ids=["bytes", "text", "array", "list", "nested"],
+    [
+        b"x" * 8000,
+        "x" * 8000,
+        np.zeros(1000),
+        [b"x" * 80] * 100,
+        {"image": [np.zeros(500)] * 2},
+        PIL.Image.new("RGB", (50, 40)),
+        SimpleNamespace(pixels=np.zeros(1000)),
+        [0.5] * 1000,
+    ],
+    ids=["bytes", "text", "array", "list", "nested", "image", "object", "numbers"],
 )
 def test_payloads_are_weighed(value):
     assert bytes_of(value) == 8000
@@ -184,7 +215,8 @@ def test_a_router_gives_a_new_replica_only_its_first_window_and_asks_while_that_
 
 
 def test_lists_narrow_the_window_only_when_their_items_would_take_too_long():
-    window = earned(Need(Bound(64, "batch size"), items_in_time=2000))
+    window = earned(Need(Bound(64, "batch size"), item_s=0.005))
+    window.timeouts = {"graceful_shutdown_timeout_s": 20}
 
     def after_requests_with(items):
         for _ in range(500):

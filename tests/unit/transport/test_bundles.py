@@ -210,3 +210,39 @@ def test_answers_count_as_held_up_only_by_lasting_delays_that_their_number_does_
     assert promptness.is_held_up
     promptness.left(16, 0.001)
     assert not promptness.is_held_up
+
+
+def test_a_stream_that_is_faster_than_its_router_does_not_delay_its_neighbours():
+    class Flooding(Replica):
+        def pack(self, value):
+            return value, len(value)
+
+        async def handle(self, request, bundled):
+            await self.receiver.acknowledge(bundled, True, 0)
+            for _ in range(1 if request == "quiet" else 3000):
+                await self.receiver.send_chunk(bundled, bytes(1 if request == "quiet" else 50_000))
+
+        async def open(self, channel, bundle, parent):
+            """As Ray's stream does, it takes each group at once, however slowly they are read."""
+
+            async def pump():
+                async for each in self.receiver.serve(self, "router", channel, bundle, True):
+                    sent.put_nowait(each)
+
+            sent = asyncio.Queue()
+            self.pumping = asyncio.ensure_future(pump())
+            while True:
+                yield await sent.get()
+
+    async def scenario():
+        sender = Sender(Flooding())
+        sender.send(flood := sender.new_reply(), Outgoing.of("flood", 1))
+        flood.discard_values()
+        await asyncio.sleep(0.5)
+        sender.send(quiet := sender.new_reply(), Outgoing.of("quiet", 1))
+        start = now()
+        await quiet.until(quiet.is_readable)
+        return now() - start, flood.has_ended
+
+    waited_s, has_ended = on_virtual_clock(scenario())
+    assert (waited_s < 0.1, has_ended) == (True, False)

@@ -15,7 +15,7 @@ NO_WHEEL := python3.10-2.61
 MATRIX := $(filter-out $(NO_WHEEL),$(foreach python,$(MATRIX_PYTHONS),$(MATRIX_RAYS:%=$(python)-%)))
 
 .PHONY: test test-slow test-all lint unit smoke smoke-haproxy test-haproxy smoke-oldest installed matrix
-.PHONY: differential demo bench compare soak
+.PHONY: verify-ray differential demo bench compare soak
 
 # One stamp for each extra of setup.cfg. Compiling now saves each of Ray's processes seconds.
 .PRECIOUS: $(VENV)/%.installed
@@ -81,6 +81,16 @@ matrix:
 differential: $(VENV)/test.installed
 	$(BIN)/python -m testkit.differential $(DIFFERENTIAL)
 	$(THROUGHPUT_MODE) $(BIN)/python -m testkit.differential $(DIFFERENTIAL)
+
+# RAY is a version or a wheel here. SKIP may name pieces that are to stay unverified.
+verify-ray: CANDIDATE = $(if $(filter %.whl,$(RAY)),ray @ file://$(abspath $(RAY)),ray==$(RAY))
+verify-ray: IN_ITS_VENV = VENV=.venv-verify 'RAY=$(CANDIDATE)'
+verify-ray:
+	@test '$(RAY)' != ray || { echo 'Use make verify-ray RAY=2.62.0, or RAY=a/wheel.whl'; exit 2; }
+	rm -rf .venv-verify
+	$(MAKE) .venv-verify/test.installed $(IN_ITS_VENV)
+	.venv-verify/bin/python -m testkit.verify_ray --skip '$(SKIP)' -- \
+		$(MAKE) differential smoke smoke-haproxy $(IN_ITS_VENV)
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo

@@ -1,4 +1,4 @@
-"""Finds the registered extensions, and applies each whole or not at all."""
+"""Finds the registered extensions, and applies each of their parts whole or not at all."""
 
 import graphlib
 import os
@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from serve_ext import _log
-from serve_ext._hooks import Extension, Hook, Mismatch
+from serve_ext._hooks import Extension, Hook, Mismatch, Part
 
 _PACKAGE = "serve_ext"
 _GROUP = "serve_ext.extensions"
@@ -26,8 +26,23 @@ class Status:
     reason: str
 
 
+class SteppedAside(NamedTuple):
+    """Why an extension or a part is off, and what users lose by that."""
+
+    name: str
+    cause: str
+    cost: str
+
+    def __str__(self) -> str:
+        return f"{self.name} is off, as it {self.cause}. {self.cost}"
+
+
 # The active extensions' names. Each change makes a new set, so a cache can compare by identity.
 active: frozenset[str] = frozenset()
+# For each of those: the names of its parts that are on.
+parts: dict[str, frozenset[str]] = {}
+# The extensions and parts that cannot be used with this Ray, by name.
+stepped_aside: dict[str, SteppedAside] = {}
 
 _lock = threading.RLock()
 _statuses: dict[str, Status] = {}
@@ -41,6 +56,10 @@ _brought_by_extensions: set[str] = set()
 def status() -> dict[str, Status]:
     """For each extension in this process: its `state`, and the `reason` for it."""
     return dict(_statuses)
+
+
+def is_on(part: str) -> bool:
+    return any(part in parts.get(name, ()) for name in active)
 
 
 def activate() -> None:
@@ -71,6 +90,8 @@ def deactivate() -> None:
     global active
     with _lock:
         active = frozenset()
+        parts.clear()
+        stepped_aside.clear()
         while _undo:
             name, undo = _undo.popitem()
             with _log.contained(f"deactivating {name}"):
@@ -126,20 +147,53 @@ def _start(name: str, extension: Extension) -> Status:
             state = _statuses[required].state if required in _statuses else "unsupported"
             return Status(state, f"needs the {required} extension, which is {state}")
     try:
-        _undo[name] = _apply(extension)
+        undo = _apply(extension)
     except Exception as error:
-        return _unsupported(name, error)
+        return _unsupported(name, error, extension.cost)
+    stepped_aside.pop(name, None)
+    undo.push(_apply_parts(name, extension))
+    _undo[name] = undo
+    off = [
+        str(stepped_aside[each.name]) for each in extension.parts if each.name not in parts[name]
+    ]
+    remarks = [each[0].upper() + each[1:] for each in off] + [extension.remark] * bool(
+        extension.remark
+    )
     reason = f"hooks applied to Ray {_ray_version()}"
-    return Status("active", f"{reason}. {extension.remark}" if extension.remark else reason)
+    return Status("active", f"{reason}. {' '.join(remarks)}" if remarks else reason)
 
 
-def _apply(extension: Extension) -> ExitStack:
-    for target in (*extension.needs, *(hook.target for hook in extension.hooks)):
+def _apply_parts(name: str, extension: Extension) -> ExitStack:
+    undo = ExitStack()
+    # For each part that is off by its own fault: itself, and the parts that it takes with it.
+    lost: dict[str, list[SteppedAside]] = {}
+    for part in extension.parts:
+        stepped_aside.pop(part.name, None)
+        missing = next((each for each in part.requires if each in stepped_aside), None)
+        try:
+            if not missing:
+                undo.push(_apply(part))
+                continue
+            cause = f"needs {missing}"
+        except Exception as error:
+            cause = _cause(error)
+        entry = stepped_aside[part.name] = SteppedAside(part.name, cause, part.cost)
+        groups = (group for group in lost.values() if any(each.name == missing for each in group))
+        (next(groups, None) or lost.setdefault(part.name, [])).append(entry)
+    for first, *others in lost.values():
+        also = "".join(f" So is {each.name}. {each.cost}" for each in others)
+        _log.warn_once(f"on Ray {_ray_version()}, {first}{also}")
+    parts[name] = frozenset(each.name for each in extension.parts) - stepped_aside.keys()
+    return undo
+
+
+def _apply(hooked: Extension | Part) -> ExitStack:
+    for target in (*hooked.needs, *(hook.target for hook in hooked.hooks)):
         target.resolve()
     with ExitStack() as undo:
-        if extension.on_deactivate:
-            undo.callback(extension.on_deactivate)
-        for hook in extension.hooks:
+        if isinstance(hooked, Extension) and hooked.on_deactivate:
+            undo.callback(hooked.on_deactivate)
+        for hook in hooked.hooks:
             if hook not in _applied:
                 undo.callback(hook.apply())
                 _applied.append(hook)
@@ -147,11 +201,15 @@ def _apply(extension: Extension) -> ExitStack:
         return undo.pop_all()
 
 
-def _unsupported(name: str, error: Exception) -> Status:
-    why = str(error) if isinstance(error, Mismatch) else f"failed to load: {error!r}"
-    reason = f"{why} (Ray {_ray_version()})"
-    _log.warn_once(f"the {name} extension is off, and Serve stays stock: {reason}")
-    return Status("unsupported", reason)
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, Mismatch) else f"failed to load: {error!r}"
+
+
+def _unsupported(name: str, error: Exception, cost: str = "") -> Status:
+    cost = cost or "Serve stays stock there."
+    entry = stepped_aside[name] = SteppedAside(f"the {name} extension", _cause(error), cost)
+    _log.warn_once(f"on Ray {_ray_version()}, {entry}")
+    return Status("unsupported", f"{entry.cause} (Ray {_ray_version()}). {cost}")
 
 
 def _after_import_of(point: EntryPoint, action: Callable[[], None]) -> bool:

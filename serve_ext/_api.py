@@ -21,7 +21,7 @@ from operator import length_hint
 from typing import Any, Literal, TypeVar, overload
 
 from serve_ext import _clock
-from serve_ext._batching import keys, shapes, threads, wrappers
+from serve_ext._batching import columns, keys, shapes, threads, wrappers
 from serve_ext._batching.lists import map_items
 from serve_ext._core.request import PRIORITIES, Asked, asked, terms_in_force
 from serve_ext._core.settings import problems_of_a_part, refuse
@@ -168,7 +168,7 @@ def batch(
     """
     from ray import cloudpickle, serve
 
-    for module in keys, shapes, threads, wrappers:
+    for module in columns, keys, shapes, threads, wrappers:
         cloudpickle.register_pickle_by_value(module)
     for name, function in (("length_fn", length_fn), ("key_fn", key_fn)):
         if function is not None and not callable(function):
@@ -219,8 +219,7 @@ async def warm_up(fn: Batched[Item, Any], item: Item, /, *args: Any, **kwargs: A
     from serve_ext._batching.warm_up import WarmUp
     from serve_ext._ray.batching import queue_here
 
-    function = getattr(fn, "__func__", fn)
-    if not (holder := inspect.isfunction(function) and holder_of(function)):
+    if not (holder := holder_of(fn)):
         raise TypeError(
             "serve_ext.warm_up needs a function under @serve_ext.batch or @serve.batch, such as "
             f"self.embed, and not {getattr(fn, '__qualname__', f'a {type(fn).__name__}')}."

@@ -51,6 +51,20 @@ class Target:
         return found
 
 
+@dataclass(frozen=True)
+class Positional(Target):
+    """A target whose `names` must be its first parameters, in order, as we pass them so."""
+
+    def resolve(self) -> Any:
+        found = super().resolve()
+        present = list(inspect.signature(found).parameters) if self.names else []
+        present = present[present[:1] == ["self"] :]
+        if tuple(present[: len(self.names)]) != self.names:
+            needed = f"{self.module}.{self.path}({', '.join(self.names)}) in that order"
+            raise Mismatch(f"needs {needed}, found ({', '.join(present)})")
+        return found
+
+
 def _has_field(owner: Any, name: str) -> bool:
     """No instance exists yet, so look for a declaration, or for a method that assigns it."""
     classes = getattr(owner, "__mro__", ())
@@ -141,17 +155,17 @@ def wrap(
     return undo
 
 
-def argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str) -> Any:
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:
     """One argument of a wrapped call, whether it came by position or by keyword."""
-    return args[place] if place < len(args) else kwargs[name]
+    return args[position] if position < len(args) else kwargs[name]
 
 
 def with_argument(
-    args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str, value: Any
+    args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, value: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The same arguments, with that one replaced."""
-    if place < len(args):
-        return (*args[:place], value, *args[place + 1 :]), kwargs
+    if position < len(args):
+        return (*args[:position], value, *args[position + 1 :]), kwargs
     return args, {**kwargs, name: value}
 
 
@@ -168,6 +182,23 @@ def after(target: Target, action: Callable[[Any], None]) -> Hook:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some of an extension's hooks, which can step aside while the rest keep working.
+
+    Attributes:
+        name: What the log calls it.
+        cost: A sentence that says what users lose without it.
+        requires: The names of earlier parts of the same extension that must be on.
+    """
+
+    name: str
+    cost: str
+    hooks: tuple[Hook, ...] = ()
+    needs: tuple[Target, ...] = ()
+    requires: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Extension:
     """Hooks that are applied together or not at all.
 
@@ -176,6 +207,7 @@ class Extension:
         requires: The names of extensions that must be active first.
         on_deactivate: Lets go of live objects once the hooks are gone.
         remark: Added to the reason that `status()` gives while it is active.
+        cost: A sentence for the log that says what users lose if it cannot be applied.
     """
 
     hooks: tuple[Hook, ...]
@@ -183,3 +215,6 @@ class Extension:
     requires: tuple[str, ...] = ()
     on_deactivate: Callable[[], None] | None = None
     remark: str = ""
+    cost: str = ""
+    # Only the built-in extensions have these.
+    parts: tuple[Part, ...] = ()

@@ -14,11 +14,12 @@ from weakref import WeakKeyDictionary
 
 from serve_ext._batching.call import Call
 from serve_ext._batching.function import BatchedFunction, Host
+from serve_ext._batching.need import need_of
 from serve_ext._batching.queue import Batcher
-from serve_ext._batching.tuner import Allowance
+from serve_ext._batching.tuner import Limits
 from serve_ext._batching.wrappers import Extras
 from serve_ext._deploy.limits import BatchShape
-from serve_ext._replica.window import Window, need_of
+from serve_ext._replica.window_policy import WindowPolicy
 from testkit.simulation import now, on_virtual_clock
 
 CEILING, WAIT_S, DEFAULT_LIMIT = 32, 0.01, 5
@@ -143,7 +144,7 @@ class Replica(Host):
         adaptive: bool | str,
         timeouts: Mapping[str, float],
     ) -> None:
-        self.window = Window(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * requests))
+        self.window = WindowPolicy(DEFAULT_LIMIT, max(DEFAULT_LIMIT, 2 * requests))
         self.ongoing = self.proven = 0
         self._limit, self._adaptive, self._timeouts = limit, adaptive, timeouts
         self._outside: deque[asyncio.Future] = deque()
@@ -151,10 +152,8 @@ class Replica(Host):
     def limit(self) -> float:
         return self._limit or self.window.bound().requests
 
-    def allowance(self, loop) -> Allowance:
-        return Allowance(
-            self.limit(), self._limit or DEFAULT_LIMIT, not self._limit, self._adaptive
-        )
+    def limits(self, loop) -> Limits:
+        return Limits(self.limit(), self._limit or DEFAULT_LIMIT, not self._limit, self._adaptive)
 
     def fit_window(self, tuner, concurrency: int) -> float:
         if self._limit:

@@ -14,7 +14,7 @@ from ray.serve._private import router
 from ray.serve._private.replica_result import ActorReplicaResult, gRPCReplicaResult
 
 from serve_ext._hooks import wrap
-from serve_ext._ray.request_router import ReplicaLink
+from serve_ext._ray.request_router.link import ReplicaLink
 from testkit.actors import inside
 
 

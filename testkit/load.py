@@ -1,8 +1,6 @@
-"""Load generators. Each is bounded in time, and measures only what ends after the warm-up."""
+"""Measures a server under load. Each run is bounded in time, and leaves out its warm-up."""
 
 import asyncio
-import itertools
-import random
 import statistics
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+
+from serve_ext._tune import loops
 
 # Sends request number n.
 Send = Callable[[int], Awaitable[Any]]
@@ -34,22 +34,23 @@ class Result:
 
 async def closed_loop(send: Send, clients: int, seconds: float, warm_up_s: float = 2) -> Result:
     """The rate is taken from answer to answer, so that it matters little where a batch ends."""
-    result, numbers = Result(seconds), itertools.count()
+    result = Result(seconds)
     since = time.monotonic()
     begin = since + warm_up_s
 
-    async def client() -> None:
+    async def request(number: int, start: float) -> None:
         nonlocal since
-        while (start := time.monotonic()) < begin + seconds:
-            answer = await send(next(numbers))
-            if (now := time.monotonic()) < begin:
-                since = now
-            elif now < begin + seconds:
-                result.latencies.append(now - start)
-                result.answers.append(answer)
-                result.seconds = now - since
+        answer = await send(number)
+        if (now := time.monotonic()) < begin:
+            since = now
+        elif now < begin + seconds:
+            result.latencies.append(now - start)
+            result.answers.append(answer)
+            result.seconds = now - since
 
-    await _finish([asyncio.create_task(client()) for _ in range(clients)], warm_up_s + seconds)
+    await loops.closed_loop(
+        request, clients, lambda _: time.monotonic() < begin + seconds, warm_up_s + seconds
+    )
     return result
 
 
@@ -77,24 +78,10 @@ async def fixed_rate(
             if due >= begin:
                 result.latencies.append(time.monotonic() - due)
 
-    # At random moments, as independent users send them, but the same ones in every run.
-    chance, span_s, tasks = random.Random(0), warm_up_s + seconds, []
-    starts = [chance.uniform(0, span_s) for _ in range(int(rate * span_s / burst))]
-    for number, at in enumerate(sorted(starts * burst)):
-        due = begin - warm_up_s + at
-        await asyncio.sleep(due - time.monotonic())
-        tasks.append(asyncio.create_task(request(number, due)))
-    await _finish(tasks, grace_s)
+    span_s = warm_up_s + seconds
+    moments = loops.random_moments(int(rate * span_s / burst), span_s)
+    await loops.open_loop(request, sorted(moments * burst), patience_s=grace_s)
     return result
-
-
-async def _finish(tasks: list[asyncio.Task], timeout_s: float) -> None:
-    done, pending = await asyncio.wait(tasks, timeout=timeout_s)
-    for task in pending:
-        task.cancel()
-    await asyncio.gather(*pending, return_exceptions=True)
-    for task in done:
-        task.result()
 
 
 def session(**how: Any) -> aiohttp.ClientSession:

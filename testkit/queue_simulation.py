@@ -11,6 +11,7 @@ from serve_ext._core import request as core
 from serve_ext._core.cost import CostModel
 from serve_ext._core.request import NORMAL, Terms
 from serve_ext._core.wait_queue import WaitQueue
+from serve_ext._core.waiter import Waiter
 from testkit.simulation import now
 
 
@@ -65,7 +66,7 @@ class Server:
         request.ended_at = now()
 
     async def _serve(self, request: Request) -> None:
-        own = core.Request()
+        own = Waiter()
         own.terms = Terms(now() + request.budget_s, request.priority, request.shed)
         turn = own.future = asyncio.get_running_loop().create_future()
         own.since, own.cost = now(), self._cost

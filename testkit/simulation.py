@@ -22,9 +22,9 @@ from serve_ext import _clock
 from serve_ext._core.request import Terms
 from serve_ext._core.settings import Settings
 from serve_ext._ray.bundles.result import BundledResult
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.metadata import routed
 from serve_ext._ray.profile import Profile
-from serve_ext._ray.request_router import RequestRouterHooks
+from serve_ext._ray.request_router.hooks import FEATURES, RequestRouterHooks
 from serve_ext._replica.waitlist import Waitlist
 from serve_ext._routing.pool import NoWaitlist
 
@@ -114,7 +114,7 @@ class Replica:
         await self.awake.wait()
 
     def admit(self, metadata: Any) -> bool:
-        router = request_of(metadata).router
+        router = routed(metadata).router
         if self.ongoing >= self.limit or (self.waitlist and not self.waitlist.admits(router)):
             return False
         self.ongoing += 1
@@ -192,7 +192,7 @@ class Router:
         replicas: list[Replica],
         plugin: bool = True,
         kind: type = PowerOfTwoChoicesRequestRouter,
-        features: frozenset[str] = frozenset(("router", "admission")),
+        features: frozenset[str] = FEATURES,
         eject: bool | str = "auto",
         **deadline: Any,
     ) -> None:
@@ -236,7 +236,7 @@ class Router:
         metadata = RequestMetadata(name, number, multiplexed_model_id=model, session_id=session)
         metadata.is_streaming, metadata._by_reference = way.is_grpc_stream, not way.is_grpc_stream
         if terms:
-            request_of(metadata).terms = terms
+            routed(metadata).terms = terms
         pending, is_retry = PendingRequest([*args], {}, metadata), False
         while True:
             replica = (await inner._choose_replica_for_request(pending, is_retry=is_retry)).replica

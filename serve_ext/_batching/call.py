@@ -6,15 +6,16 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from serve_ext._core.request import Request
-from serve_ext._core.timeline import CODE
+from serve_ext._core.timeline import CODE, Timeline
+from serve_ext._core.waiter import Waiter
+from serve_ext._replica.served import Admitted
 
 Reason = Literal["full", "length", "limit", "timeout", "quiet", "budget"]
 _STOPPED = "The batch queue stopped before this call ended. The next call starts a new one."
 
 
 @dataclass(eq=False, repr=False)
-class Call(Request):
+class Call(Waiter):
     """A request in a batch queue."""
 
     future: asyncio.Future[Any]
@@ -37,6 +38,9 @@ class Call(Request):
     length: float = field(init=False, default=0)
     # The queue's callback on its future, while it waits.
     on_leaving: Callable[[Any], None] | None = field(init=False, default=None)
+    # These two are copied from the request that made the call.
+    admitted: Admitted | None = field(init=False, default=None)
+    timeline: Timeline | None = field(init=False, default=None)
     # Where it is on its request's timeline, if that has one.
     part: int = field(init=False, default=CODE)
 
@@ -84,8 +88,8 @@ def fail(call: Call, error: BaseException) -> None:
     if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
         cause, error = error, RuntimeError(f"The batched call ended with {type(error).__name__}.")
         error.__cause__ = cause
-    if call.admission:
-        call.admission.has_failed_elsewhere = True
+    if call.admitted:
+        call.admitted.has_failed_elsewhere = True
     call.future.set_exception(error)
     # If the caller has left, asyncio need not log the error as unseen.
     call.future.exception()

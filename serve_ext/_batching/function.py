@@ -12,7 +12,7 @@ from serve_ext._batching import threads
 from serve_ext._batching.arguments import Binder
 from serve_ext._batching.call import Call
 from serve_ext._batching.measure import Measure
-from serve_ext._batching.tuner import Allowance, Tuner
+from serve_ext._batching.tuner import Limits, Tuner
 from serve_ext._batching.wrappers import Extras
 from serve_ext._core.stats import STATS, Family
 from serve_ext._core.wait_queue import Report
@@ -36,8 +36,8 @@ class Host:
     # None where budgets and priorities are switched off.
     admission_report: Report | None = None
 
-    def allowance(self, loop: asyncio.AbstractEventLoop) -> Allowance:
-        return Allowance()
+    def limits(self, loop: asyncio.AbstractEventLoop) -> Limits:
+        return Limits()
 
     def is_full(self) -> bool:
         """Whether the replica holds as many requests as it admits."""

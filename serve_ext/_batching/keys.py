@@ -1,14 +1,18 @@
 """Keeps calls with different keys apart when Ray's queue, which knows no keys, has mixed them.
 
-This module is pickled by value with the user's class, so it imports nothing of ours.
+This module is pickled by value with the user's class, so it imports only others that are.
 """
 
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-Columns = tuple[tuple[Any, ...], dict[str, list[Any]]]
+from serve_ext._batching.columns import Columns
+
+# Positional and keyword. Stored pickles call `call_apart` and `stream_apart` with such a pair.
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Failed(NamedTuple):
@@ -31,26 +35,20 @@ def key_of(key_fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Has
 class _Groups:
     """A mixed batch's calls by key, and the result of each."""
 
-    def __init__(self, handler: Callable[..., Any], key_fn: Callable[..., Any], given: Columns):
-        args, kwargs = given
-        receiver = args[:1] if args and type(args[0]) is not list else ()
-        args = args[len(receiver) :]
-        self.results: list[Any] = [StopIteration] * len([*args, *kwargs.values()][0])
-
-        def pick(part: Callable[[list[Any]], Any]) -> tuple[list[Any], dict[str, Any]]:
-            return list(map(part, args)), {name: part(each) for name, each in kwargs.items()}
-
+    def __init__(self, handler: Callable[..., Any], key_fn: Callable[..., Any], arguments: Arguments):
+        given = Columns(*arguments)
+        self.results: list[Any] = [StopIteration] * given.rows
         by_key: dict[Hashable, list[int]] = {}
         for row in range(len(self.results)):
             try:
-                key = key_of(key_fn, *pick(lambda column: column[row]))  # noqa: B023
+                key = key_of(key_fn, *given.each(itemgetter(row)))
                 by_key.setdefault(key, []).append(row)
             except Exception as error:
                 self.results[row] = Failed(error)
         self.runs: dict[tuple[int, ...], Callable[[], Any]] = {}
         for rows in by_key.values():
-            columns, named = pick(lambda column: [column[row] for row in rows])  # noqa: B023
-            self.runs[tuple(rows)] = partial(handler, *receiver, *columns, **named)
+            columns, named = given.each(lambda column: [column[row] for row in rows])  # noqa: B023
+            self.runs[tuple(rows)] = partial(handler, *given.receiver, *columns, **named)
 
     async def fill(self, rows: tuple[int, ...], step: Callable[[], Any]) -> bool:
         """False if these calls have ended."""
@@ -58,8 +56,8 @@ class _Groups:
             results = await step()
             if len(results) != len(rows):
                 raise ValueError(f"The handler gave {len(results)} results for {len(rows)} inputs.")
-            for place, row in enumerate(rows):
-                self.results[row] = results[place]
+            for position, row in enumerate(rows):
+                self.results[row] = results[position]
             return True
         except Exception as error:
             for row in rows:
@@ -68,7 +66,7 @@ class _Groups:
             return False
 
 
-async def call_apart(handler: Callable[..., Any], key_fn: Any, given: Columns) -> list[Any]:
+async def call_apart(handler: Callable[..., Any], key_fn: Any, given: Arguments) -> list[Any]:
     groups = _Groups(handler, key_fn, given)
     for rows, run in groups.runs.items():
         await groups.fill(rows, run)
@@ -76,7 +74,7 @@ async def call_apart(handler: Callable[..., Any], key_fn: Any, given: Columns) -
 
 
 async def stream_apart(
-    handler: Callable[..., Any], key_fn: Any, given: Columns
+    handler: Callable[..., Any], key_fn: Any, given: Arguments
 ) -> AsyncIterator[list[Any]]:
     """Ray wants a chunk for every caller at each step, so the keys' streams advance together."""
     groups = _Groups(handler, key_fn, given)

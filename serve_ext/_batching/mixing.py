@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from serve_ext._batching.call import Call
-from serve_ext._core.stats import Recent
+from serve_ext._core.averages import Recent
 
 _MEMORY = 4
 _SHORTEST_REST, _LONGEST_REST = 8, 128

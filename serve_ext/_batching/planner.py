@@ -15,7 +15,7 @@ from serve_ext._batching.call import Batch, Call, Reason
 from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.mixing import by_model
 from serve_ext._batching.padding import similar_to_oldest
-from serve_ext._batching.tuner import LOOKAHEAD, Allowance
+from serve_ext._batching.tuner import LOOKAHEAD, Limits
 from serve_ext._core.overload import start_by
 from serve_ext._core.request import Flow
 from serve_ext._core.wait_queue import WaitQueue
@@ -33,7 +33,7 @@ class Planner:
         # How many calls of each admitted request wait, and the lists that have sent any.
         self._owners: dict[Hashable, int] = {}
         self._flows: set[Flow] = set()
-        # Groups that have changed, and a heap of (when one must go, its place, the group).
+        # Groups that have changed, and a heap of (when one must go, its position, the group).
         self._changed: dict[Hashable, None] = {}
         self._urgent: list[tuple[float, tuple[int, int], int, Hashable]] = []
         self._entries = count()
@@ -61,14 +61,14 @@ class Planner:
         self,
         ceiling: int,
         wait_s: float,
-        allowance: Allowance,
+        limits: Limits,
         running: list[Batch],
         now: float,
         most: float = math.inf,
     ) -> Batch | float:
         """The batch to run now, of no more than `most`, or else the time at which to ask again."""
         tuner, groups = self._tuner, self._waiting.groups
-        tuner.prepare(ceiling, wait_s, allowance, now)
+        tuner.prepare(ceiling, wait_s, limits, now)
         if len(groups) == 1:
             candidates: Iterable[Hashable] = groups
             self._changed = dict.fromkeys(groups)
@@ -86,7 +86,7 @@ class Planner:
             reason: Reason = "full"
             if self._is_full(calls, size):
                 due_at = now
-            elif self._is_at_the_limit(allowance.limit, running):
+            elif self._is_at_the_limit(limits.limit, running):
                 due_at, reason = now, "limit"
             else:
                 due_at, reason = self._due(group, calls, size, wait_s, now)
@@ -115,7 +115,7 @@ class Planner:
         oldest = self._waiting.oldest(group)
         due_at = timeout_at = oldest + wait_s
         if linger := self._tuner.linger:
-            due_at = linger.due_at(oldest, wait_s, self._tuner.leeway.shorter_wait, now)
+            due_at = linger.due_at(oldest, wait_s, self._tuner.tunable.shorter_wait, now)
         if due_at > now and (go_by := self._go_by(calls, size)) < due_at:
             return go_by, "budget"
         return due_at, "timeout" if now >= timeout_at else "quiet"
@@ -172,16 +172,16 @@ class Planner:
         return None
 
     def _list(self, group: Hashable) -> None:
-        due_at, place = self._urgency(group)
+        due_at, position = self._urgency(group)
         if due_at < self._listed_for.get(group, math.inf):
             self._listed_for[group] = due_at
-            heapq.heappush(self._urgent, (due_at, place, next(self._entries), group))
+            heapq.heappush(self._urgent, (due_at, position, next(self._entries), group))
 
     def _urgency(self, group: Hashable) -> tuple[float, tuple[int, int]]:
         if not (calls := self._upcoming(group)):
             return math.inf, (0, 0)
-        size, place = self._tuner.full_size(), (calls[0].terms.priority, calls[0].number)
-        return -math.inf if self._is_full(calls, size) else self._go_by(calls, size), place
+        size, position = self._tuner.full_size(), (calls[0].terms.priority, calls[0].number)
+        return -math.inf if self._is_full(calls, size) else self._go_by(calls, size), position
 
     # Which of a group's calls go.
 
@@ -223,7 +223,7 @@ class Planner:
     def _of_similar_length(self, calls: list[Call], most: int) -> list[Call]:
         padding, lengths = self._tuner.cost.padding, [call.length for call in calls]
         # An endless overhead asks for full batches, still of the nearest lengths.
-        is_free = self._tuner.leeway.size
+        is_free = self._tuner.tunable.size
         overhead = padding.overhead(sum(lengths) / len(lengths)) if is_free else math.inf
         chosen = similar_to_oldest(lengths, most, overhead, is_free and padding.is_known)
         return [calls[index] for index in chosen]

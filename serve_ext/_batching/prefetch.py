@@ -10,16 +10,17 @@ meanwhile. There are two ways to get ahead of that:
   backoff, for a handler that blocks the loop, as the answers would wait for its whole run.
 """
 
+import asyncio
 from contextvars import Context
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from serve_ext._batching.call import Batch, Call
 from serve_ext._batching.executor import Results
+from serve_ext._batching.function import BatchedFunction
+from serve_ext._batching.runner import Runner
 from serve_ext._batching.threads import Job
+from serve_ext._core.wait_queue import WaitQueue
 from serve_ext._log import contained
-
-if TYPE_CHECKING:
-    from serve_ext._batching.queue import BatchQueue
 
 # The answers are held this long, so that the model's thread need not fight them for the GIL.
 _HEAD_START_S, _HEAD_START_SHARE = 0.003, 0.05
@@ -29,10 +30,26 @@ _HELD_UP_SHARE = 0.5
 _REST_GROWTH, _LONGEST_REST = 4, 1024
 
 
+class Queue(Protocol):
+    """What a prefetcher needs of the batch queue that owns it."""
+
+    function: BatchedFunction
+    loop: asyncio.AbstractEventLoop
+    waiting: WaitQueue[Call]
+    runner: Runner
+    arrived_at: float
+
+    def is_stopped(self) -> bool: ...
+
+    def start_batches(self, only_full: bool) -> object: ...
+
+    def take(self, batch: Batch, now: float) -> None: ...
+
+
 class Prefetch:
     """Gets one queue's next batch under way."""
 
-    def __init__(self, queue: "BatchQueue") -> None:
+    def __init__(self, queue: Queue) -> None:
         self._queue, self._function = queue, queue.function
         self._has_jobs = bool(queue.function.threads and not queue.runner.executor.streams)
         self._offered: Batch | None = None

@@ -19,6 +19,7 @@ from serve_ext._batching.runner import Runner, move
 from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, asked, current, terms_in_force
 from serve_ext._core.timeline import BATCH_QUEUE, CODE, MODEL
 from serve_ext._core.wait_queue import WaitQueue
+from serve_ext._replica.served import Served
 
 # Loops do not signal each other, so one that waits for another's batch looks again this often.
 _OTHER_LOOP_S = 0.002
@@ -65,8 +66,9 @@ class BatchQueue:
             loop, function.clock, function.host.admission_report, self._refuse
         )
         self.planner = Planner(function, self.waiting)
-        self.runner = Runner(self)
+        self.runner = Runner(function, loop, self.waiting, self.wake, self.is_stopped)
         self.prefetch = Prefetch(self) if function.extras.overlap else None
+        self.runner.prefetch = self.prefetch
         self.arrived_at = 0.0
         # The calls since the driver last looked, and how the latest of them was grouped.
         self._arrivals: list[Call] = []
@@ -98,9 +100,9 @@ class BatchQueue:
         elif not self._group(call):
             return
         request, block = current.get(), asked.get()
-        if request:
-            if admission := request.admission:
-                call.admission = admission
+        if type(request) is Served:
+            if request.admitted:
+                call.admitted = request.admitted
                 function.host.weigh(call)
             if request.timeline:
                 call.timeline = request.timeline
@@ -252,9 +254,9 @@ class BatchQueue:
                 look_again_s = None if self._blocked_since == math.inf else _OTHER_LOOP_S
                 if not (has_slot or (prefetch and prefetch.may_offer(len(self._siblings)))):
                     return look_again_s
-                allowance, running = function.host.allowance(self.loop), self.runner.holders
+                limits, running = function.host.limits(self.loop), self.runner.holders
                 batch = self.planner.plan(
-                    self._ceiling, self._wait_s, allowance, running, now, cleared
+                    self._ceiling, self._wait_s, limits, running, now, cleared
                 )
                 if not isinstance(batch, Batch):
                     self._is_filling = has_slot

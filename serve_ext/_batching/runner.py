@@ -10,17 +10,16 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from serve_ext import _log
 from serve_ext._batching.call import Batch, Call, abort, has_given_up
-from serve_ext._batching.executor import Executor
+from serve_ext._batching.executor import Executor, Results
+from serve_ext._batching.function import BatchedFunction
 from serve_ext._batching.mixing import by_model
 from serve_ext._batching.threads import READING_TURNS, Job
 from serve_ext._core.timeline import CODE
-
-if TYPE_CHECKING:
-    from serve_ext._batching.queue import BatchQueue
+from serve_ext._core.wait_queue import WaitQueue
 
 # Starting the next batch takes two turns more.
 _TURNS_BEFORE_RELEASE = READING_TURNS - 2
@@ -29,28 +28,48 @@ _LEARNING = "learning from a batch"
 
 
 def move(calls: list[Call], part: int, now: float) -> None:
-    """Those whose requests are being timed go on to another part of their timelines."""
+    """Move the calls whose requests are being timed on to another part of their timelines."""
     for call in calls:
         if timeline := call.timeline:
             timeline.move(call.part, part, now)
             call.part = part
 
 
-class Runner:
-    """One queue's batches, from their start until their slots are free."""
+class Ahead(Protocol):
+    """What a runner needs of `prefetch.py`, which gets the next batch under way early."""
 
-    def __init__(self, queue: "BatchQueue") -> None:
-        self.executor = Executor(queue.function, queue.is_stopped)
+    def claim(self) -> Job | None: ...
+
+    def starts_next_first(
+        self, batch: Batch, calls: list[Call], results: Results | None, run_s: float
+    ) -> bool: ...
+
+
+class Runner:
+    """Runs one queue's batches, from their start until their slots are free."""
+
+    def __init__(
+        self,
+        function: BatchedFunction,
+        loop: asyncio.AbstractEventLoop,
+        waiting: WaitQueue[Call],
+        wake: Callable[[], None],
+        is_stopped: Callable[[], bool],
+    ) -> None:
+        """`wake` tells the queue that a slot is free, and `is_stopped` asks if it has ended."""
+        self.executor = Executor(function, is_stopped)
+        self.prefetch: Ahead | None = None
+        # The batches that hold a slot.
         self.holders: list[Batch] = []
         # Those whose handler has not returned, with the wall-clock time of their start.
         self.running: dict[Batch, float] = {}
-        self._queue, self._function, self._loop = queue, queue.function, queue.loop
+        self._function, self._loop, self._waiting, self._wake = function, loop, waiting, wake
         # When a slot last came free after all had been taken.
         self._free_since = -math.inf
 
     def start(self, batch: Batch, now: float, job: Job | None = None) -> None:
         """With a `job`, a thread has begun the batch already."""
-        function, calls, prefetch = self._function, batch.calls, self._queue.prefetch
+        function, calls, prefetch = self._function, batch.calls, self.prefetch
         batch.report = function.host.start(function.tuner.padded(batch.size))
         if job is None and function.threads and not self.executor.streams:
             job = self.executor.job_for(batch, prefetch.claim if prefetch else None)
@@ -78,7 +97,7 @@ class Runner:
                 self._release(each)
 
     async def _run(self, batch: Batch, parts: list[list[Call]], job: Job | None) -> None:
-        function, calls, prefetch = self._function, batch.calls, self._queue.prefetch
+        function, calls, prefetch = self._function, batch.calls, self.prefetch
         if not job:
             batch.started_at = function.clock()
         if len(parts) == 1:
@@ -148,8 +167,8 @@ class Runner:
         if len(self.holders) >= self._function.concurrency:
             self._free_since = self._function.clock()
         self.holders.remove(batch)
-        if self._queue.waiting.size:
-            self._queue.wake()
+        if self._waiting.size:
+            self._wake()
 
     # What is counted and learned.
 
@@ -172,30 +191,26 @@ class Runner:
 
     def _has_backlog(self, batch: Batch) -> bool:
         """Whether more requests wanted to come in than the replica let in."""
-        function, waiting = self._function, self._queue.waiting.size
-        is_at_the_limit = waiting + batch.count >= function.host.allowance(self._loop).limit
+        function, waiting = self._function, self._waiting.size
+        is_at_the_limit = waiting + batch.count >= function.host.limits(self._loop).limit
         return waiting >= function.ceiling or is_at_the_limit or function.host.is_full()
 
     def _ended(
         self, batch: Batch, calls: list[Call], has_succeeded: bool, run_s: float, now: float
     ) -> None:
-        function, waiting = self._function, self._queue.waiting
-        try:
+        function, waiting = self._function, self._waiting
+        with _log.contained(_LEARNING):
             function.inside_s += now * len(calls) - sum([call.since for call in calls])
             if function.has_met_terms or waiting.losses.occasions:
                 for call in calls:
                     waiting.ended(call, now, has_given_up(call))
             function.tuner.ended(batch, has_succeeded, run_s, now)
             function.tuner.answered(batch, run_s, function.concurrency, waiting.size, now)
-        except Exception as error:
-            _log.fault(_LEARNING, error)
 
     def learn(self, batch: Batch, seconds: float | None, had_backlog: bool) -> None:
         function, tuner = self._function, self._function.tuner
-        try:
+        with _log.contained(_LEARNING):
             if seconds is not None:
                 tuner.succeeded(batch, seconds, had_backlog)
             if tuner.cost.curve.observations:
                 tuner.largest = function.host.fit_window(tuner, function.concurrency)
-        except Exception as error:
-            _log.fault(_LEARNING, error)

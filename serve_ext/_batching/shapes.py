@@ -1,7 +1,7 @@
 """`sizes`: the handler of a compiled model sees batches of these sizes only.
 
 Padding is added around the handler itself, so no queue knows of it, and Ray's own pads too. This
-module is pickled by value with the user's class, so it imports nothing of ours.
+module is pickled by value with the user's class, so it imports only others that are.
 """
 
 import functools
@@ -13,6 +13,8 @@ from numbers import Integral
 from typing import Any
 
 from starlette.requests import Request
+
+from serve_ext._batching.columns import Columns
 
 
 def checked(sizes: Any, max_batch_size: Any, has_size_fn: bool) -> tuple[int, ...]:
@@ -69,17 +71,16 @@ class _Padding:
     """One batch's arguments, filled up with copies of its first call."""
 
     def __init__(self, sizes: Sequence[int], args: Any, kwargs: dict[str, Any]) -> None:
-        receiver = args[:1] if args and type(args[0]) is not list else ()
-        columns = args[len(receiver) :]
-        self._calls = len([*columns, *kwargs.values()][0])
+        given = Columns(args, kwargs)
+        self._calls = given.rows
         self._size = holding(sizes, self._calls)
         if self._calls > self._size:
             raise ValueError(
                 f"A batch of {self._calls} is larger than any of sizes={list(sizes)}. "
                 f"Keep max_batch_size at {self._size} or below."
             )
-        self.args = (*receiver, *map(self._filled, columns))
-        self.kwargs = {name: self._filled(column) for name, column in kwargs.items()}
+        columns, self.kwargs = given.each(self._filled)
+        self.args = (*given.receiver, *columns)
 
     async def read_shared_bodies(self) -> None:
         """A request keeps its body once that has been read, but allows only one first reader."""

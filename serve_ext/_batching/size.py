@@ -210,7 +210,10 @@ class SizeLearner:
                 return other < len(sizes) and sizes[other] <= min(backlog, self.largest)
             if other < stock and self._cost.curve.observations < ENOUGH_BATCHES:
                 return False
-            return self.unit <= sizes[other] < backlog >= self.stock - self.unit
+            holds_a_call, leaves_some = self.unit <= sizes[other], sizes[other] < backlog
+            # With a shorter queue, no size would serve more requests than arrive.
+            has_backlog = backlog >= self.stock - self.unit
+            return holds_a_call and leaves_some and has_backlog
 
         return [
             sizes[each]

@@ -9,9 +9,9 @@ from serve_ext._batching.call import Batch, Call
 from serve_ext._batching.mixing import Mixing
 from serve_ext._batching.size import SizeLearner
 from serve_ext._batching.wait import Linger
+from serve_ext._core.averages import Recent
 from serve_ext._core.cost import CostModel, Observation
 from serve_ext._core.failures import FailureGuard
-from serve_ext._core.stats import Recent
 
 RAYS_WAIT_S = 0.01
 # Grouping by length or by model id looks this many batches deep.
@@ -21,8 +21,8 @@ _MEMORY_DOUBLES_EVERY_S = 3600.0
 _SAMPLED_EVERY_S = 0.01
 
 
-class Allowance(NamedTuple):
-    """What the replica around the queue allows now."""
+class Limits(NamedTuple):
+    """The settings of the replica around a batch queue, as they are now."""
 
     # How many requests it admits at once, and how many it would without the plugin.
     limit: float = math.inf
@@ -32,8 +32,8 @@ class Allowance(NamedTuple):
     adaptive: bool | str = "auto"
 
 
-class Leeway(NamedTuple):
-    """What the queue may choose for itself. The rest is as the user set it, or as on stock."""
+class Tunable(NamedTuple):
+    """Which settings a queue may tune. The rest stay as the user set them, or as on stock."""
 
     size: bool = False
     # Whether a size below stock's needs no clear gain.
@@ -42,10 +42,10 @@ class Leeway(NamedTuple):
     longer_wait: bool = False
 
     @classmethod
-    def under(cls, allowance: Allowance, wait_s: float, knows_lengths: bool) -> "Leeway":
-        if allowance.adaptive != "auto":
-            return cls(*[bool(allowance.adaptive)] * 4)
-        is_default = allowance.has_default_limit
+    def under(cls, limits: Limits, wait_s: float, knows_lengths: bool) -> "Tunable":
+        if limits.adaptive != "auto":
+            return cls(*[bool(limits.adaptive)] * 4)
+        is_default = limits.has_default_limit
         return cls(
             size=knows_lengths or is_default,
             any_gain=knows_lengths,
@@ -66,7 +66,7 @@ class Tuner:
         self.failures = FailureGuard()
         # None while the wait is as the user set it.
         self.linger: Linger | None = None
-        self.ceiling, self.leeway = 1, Leeway()
+        self.ceiling, self.tunable = 1, Tunable()
         # The largest size that the replica has time for, and that has not ended a replica.
         self.largest: float = math.inf
         # Any larger size has yet to be tried, and may be the end of the replica.
@@ -88,21 +88,21 @@ class Tuner:
         """How many batches' worth of calls the next one is chosen from."""
         return LOOKAHEAD if self.knows_lengths or self.has_models else 1
 
-    def prepare(self, ceiling: int, wait_s: float, allowance: Allowance, now: float) -> None:
+    def prepare(self, ceiling: int, wait_s: float, limits: Limits, now: float) -> None:
         """Take up the settings that hold for the next batch."""
-        if (settings := (ceiling, wait_s, allowance[1:])) != self._settings:
-            before = self.ceiling, self._stock_limit, self.leeway.any_gain
+        if (settings := (ceiling, wait_s, limits[1:])) != self._settings:
+            before = self.ceiling, self._stock_limit, self.tunable.any_gain
             self._settings, self.ceiling, self._wait_s = settings, ceiling, wait_s
-            self._stock_limit = allowance.stock_limit
-            self.leeway = leeway = Leeway.under(allowance, wait_s, self.knows_lengths)
-            may_linger = leeway.shorter_wait or leeway.longer_wait
+            self._stock_limit = limits.stock_limit
+            self.tunable = tunable = Tunable.under(limits, wait_s, self.knows_lengths)
+            may_linger = tunable.shorter_wait or tunable.longer_wait
             self.linger = (self.linger or Linger()) if may_linger else None
-            self._fit_the_ladder(before != (ceiling, self._stock_limit, leeway.any_gain))
+            self._fit_the_ladder(before != (ceiling, self._stock_limit, tunable.any_gain))
         self._bound_the_size(now)
 
     def keeps_whole(self, calls: list[Call]) -> bool:
         """A few large requests form as large a batch as they would on stock."""
-        if not self.leeway.size:
+        if not self.tunable.size:
             return True
         if self.sizes.size() < self.sizes.stock:
             return False
@@ -115,13 +115,13 @@ class Tuner:
 
     def full_size(self) -> int:
         """The size that counts as full: the ceiling, or a better one below it."""
-        if not self.leeway.size:
+        if not self.tunable.size:
             return self.ceiling
         return self.sizes.next_size() if self.sizes.is_growing else self.sizes.size()
 
     def size_to_take(self, backlog: float, is_whole: bool) -> tuple[int, float | None]:
         """For the next batch. If that is a trial, also the size that would have run otherwise."""
-        if not self.leeway.size:
+        if not self.tunable.size:
             return self.ceiling, None
         sizes = self.sizes
         usual, size = sizes.size(), sizes.to_take(backlog, self._last_size)
@@ -155,7 +155,7 @@ class Tuner:
         if not self.cost.curve.observations:
             return None
         largest = max(1.0, min(self.ceiling, most_calls * self.size_of_a_call()))
-        rate = self.sizes.best_rate(largest, self.leeway.size)
+        rate = self.sizes.best_rate(largest, self.tunable.size)
         return self._work.mean / self._work_calls.mean / rate
 
     # What happens to a batch.
@@ -172,7 +172,7 @@ class Tuner:
 
     def ended(self, batch: Batch, has_succeeded: bool, run_s: float, now: float) -> None:
         self.cost.ran(run_s, has_succeeded)
-        if self.leeway.size:
+        if self.tunable.size:
             is_beyond = self.is_beyond_stock(batch.requests)
             size = self.sizes.rung_size(batch.size) if is_beyond else math.ceil(batch.size) or 1
             self.failures.observe(size, is_beyond, not has_succeeded, batch.requests)
@@ -181,7 +181,7 @@ class Tuner:
     def ran_out_of_memory(self, size: float, is_beyond_stock: bool, now: float) -> float | None:
         """Multiplicative decrease. Returns the new bound, if there is one."""
         half = max(1, size // 2)
-        may_shrink = self.leeway.any_gain or (self.leeway.size and is_beyond_stock)
+        may_shrink = self.tunable.any_gain or (self.tunable.size and is_beyond_stock)
         if not (may_shrink and half < self._fits_in_memory(now)):
             return None
         self._fitting, self._fitting_since = half, now
@@ -190,7 +190,7 @@ class Tuner:
     def answered(self, batch: Batch, run_s: float, slots: int, waiting: int, now: float) -> None:
         if linger := self.linger:
             linger.answered(batch.count, run_s, now)
-            may_hold = self._wait_s and self.leeway.longer_wait and self.cost.curve.observations
+            may_hold = self._wait_s and self.tunable.longer_wait and self.cost.curve.observations
             loop = linger.closed_loop
             if (
                 may_hold
@@ -215,7 +215,7 @@ class Tuner:
         self._work.add(work)
         self._work_calls.add(batch.count)
         # Where we do not choose the size, only capacity is read from the curve. A sample will do.
-        if self._unseen_s < _SAMPLED_EVERY_S and not (self.leeway.size or self.cost.is_cold):
+        if self._unseen_s < _SAMPLED_EVERY_S and not (self.tunable.size or self.cost.is_cold):
             self._unseen_s += seconds
             return
         self._unseen_s = seconds
@@ -248,7 +248,7 @@ class Tuner:
         stock, ceiling = self.padded(stock), int(self.padded(self.ceiling))
         is_first = not self.cost.curve.observations
         if have_settings_changed or is_first or not 1 / 2 < stock / self.sizes.stock < 2:
-            self.sizes = SizeLearner(self.cost, ceiling, stock, self.leeway.any_gain, self.fixed)
+            self.sizes = SizeLearner(self.cost, ceiling, stock, self.tunable.any_gain, self.fixed)
 
     def _fits_in_memory(self, now: float) -> float:
         doublings = min((now - self._fitting_since) // _MEMORY_DOUBLES_EVERY_S, 32)
@@ -256,9 +256,9 @@ class Tuner:
 
     def _bound_the_size(self, now: float) -> None:
         largest, stock = min(self.largest, self._fits_in_memory(now)), self.sizes.stock
-        if not self.leeway.any_gain:
+        if not self.tunable.any_gain:
             largest = max(largest, stock)
-        if self.failures.largest < stock and self.leeway.shorter_wait:
+        if self.failures.largest < stock and self.tunable.shorter_wait:
             # With a short wait, stock seldom gets all its requests into one batch.
             stock -= stock // 5
         largest = min(largest, max(self.failures.largest, stock))

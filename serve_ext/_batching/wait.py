@@ -7,7 +7,7 @@ would take turns at the model for good, so the first group is given time to rejo
 
 import math
 
-from serve_ext._core.stats import Recent
+from serve_ext._core.averages import Recent
 
 # Arrivals are quiet after this many times the longest recent gap.
 _MARGIN = 3.0

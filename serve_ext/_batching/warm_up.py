@@ -44,8 +44,8 @@ class WarmUp:
             return
         async with queue.runner.alone():
             function = queue.function
-            allowance = function.host.allowance(queue.loop)
-            function.tuner.prepare(function.ceiling, function.wait_s, allowance, function.clock())
+            limits = function.host.limits(queue.loop)
+            function.tuner.prepare(function.ceiling, function.wait_s, limits, function.clock())
             for count in self._counts():
                 await self._compile(count)
                 function.host.has_warmed_up(self._size(count))

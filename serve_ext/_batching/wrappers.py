@@ -1,7 +1,7 @@
 """What `serve_ext.batch` adds to `serve.batch`, all of which is pickled with the user's class.
 
 That is its own settings, and wrappers with which Ray's queue serves the function rightly too. This
-module, `keys`, `shapes` and `threads` are pickled by value, so a pickle names nothing private.
+module and those that it imports are pickled by value, so a pickle names nothing private.
 """
 
 import functools

@@ -12,7 +12,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from serve_ext._core.stats import Recent
+from serve_ext._core.averages import Recent
 
 _MEAN_GAIN, _DEVIATION_GAIN = 1 / 8, 1 / 4
 # A size is measured, and no longer inferred, after this many batches.

@@ -7,7 +7,7 @@ Errors that strike all sizes alike must cost no gain. A sequential likelihood ra
 import math
 from collections import defaultdict
 
-from serve_ext._core.stats import Recent
+from serve_ext._core.averages import Recent
 
 # So few failures are no reason to keep to a smaller size.
 _TOLERANCE = 0.01

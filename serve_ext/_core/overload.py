@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from serve_ext._core.request import Request
+from serve_ext._core.waiter import Waiter
 
 # This share of a budget is left for what no queue sees, such as the answer's way back.
 _MARGIN = 0.2
@@ -19,15 +19,15 @@ _REMEMBERED_WAITS = 32
 _MEMORY = 2
 
 
-def budget_s(request: Request) -> float:
+def budget_s(request: Waiter) -> float:
     return max(0.0, request.terms.deadline - request.since)
 
 
-def is_near_its_deadline(request: Request, now: float) -> bool:
+def is_near_its_deadline(request: Waiter, now: float) -> bool:
     return now - request.since >= (1 - _MARGIN) * budget_s(request)
 
 
-def start_by(request: Request, run_s: float = 0.0) -> float:
+def start_by(request: Waiter, run_s: float = 0.0) -> float:
     """The last moment at which it can safely start. With no history, it waits half its time."""
     if not request.cost.is_known:
         return request.since + budget_s(request) / 2
@@ -54,20 +54,20 @@ class Outlook(NamedTuple):
     is_overloaded: bool = False
     patience: Patience = Patience()
 
-    def is_late(self, request: Request) -> bool:
+    def is_late(self, request: Waiter) -> bool:
         if self.last_chance(request) < self.now < request.terms.deadline + _LAPSE_S:
             return True
         waited_s, (usual_s, outlasted_s) = self.now - request.since, self.patience
         return (1 - _MARGIN) * usual_s - request.cost.most_s < waited_s < outlasted_s
 
-    def last_chance(self, request: Request) -> float:
+    def last_chance(self, request: Waiter) -> float:
         if request.terms.deadline == math.inf:
             return math.inf
         if self.is_overloaded and request.cost.is_known:
             return start_by(request)
         return request.terms.deadline - request.cost.least_s
 
-    def is_hopeless(self, request: Request) -> bool:
+    def is_hopeless(self, request: Waiter) -> bool:
         return self.now > request.terms.deadline - request.cost.least_s
 
 

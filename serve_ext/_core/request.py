@@ -1,30 +1,16 @@
 """The one record of a request, and the terms that are in force where code runs."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from serve_ext._core.protocol import STOCK
-
-if TYPE_CHECKING:
-    from asyncio import Future
-
-    from serve_ext._core.cost import CostModel
-    from serve_ext._core.settings import AdmissionSettings
-    from serve_ext._core.stats import Tally
-    from serve_ext._core.timeline import Timeline
-    from serve_ext._core.wait_queue import Line
-    from serve_ext._routing.outliers import Watched
-    from serve_ext._routing.pool import Replica
-    from serve_ext._routing.replica_view import Stamp
-    from serve_ext._transport.receiver import Bundled
+from serve_ext._core.settings import AdmissionSettings
 
 PRIORITIES = ("high", "normal", "low")
 HIGH, NORMAL, LOW = range(len(PRIORITIES))
 OUT_OF_TIME = "The request's budget ran out before it was answered."
-
-Phase = Literal["waiting", "started", "returned"]
 
 
 class Terms(NamedTuple):
@@ -43,8 +29,8 @@ class Terms(NamedTuple):
     def ending_by(self, cutoff: float) -> "Terms":
         return self._replace(deadline=min(self.deadline, cutoff), cutoff=min(self.cutoff, cutoff))
 
-    def under(self, settings: "AdmissionSettings", is_from_outside: bool, now: float) -> "Terms":
-        """With the options of the deployment that the request has come to."""
+    def under(self, settings: AdmissionSettings, is_from_outside: bool, now: float) -> "Terms":
+        """These terms, with the options of the deployment that the request has come to."""
         terms = self.ending_by(now + settings.timeout_s) if settings.timeout_s else self
         if is_from_outside and terms.priority != NORMAL and settings.priority_header != "any":
             may_stay = settings.priority_header == "lower" and terms.priority > NORMAL
@@ -69,69 +55,17 @@ class Flow:
     has_more = True
 
 
-class Admission:
-    """What a replica's window keeps about one request that it has let in."""
-
-    # How long its handler has run on the event loop.
-    loop_s = 0.0
-    # A batch or another deployment has failed it, and that failure is weighed there.
-    has_failed_elsewhere = False
-
-    def __init__(self, held: int) -> None:
-        # How many requests the replica held, with this one.
-        self.held = held
-
-
 class Request:
-    """One request in one process, or one call of a batched function.
+    """What travels with a request from one process to the next.
 
-    Every field has its default on the class, so a request pays only for those that it sets.
+    Each step extends this with its own state: `Routed` in a router, `Served` in a replica, and
+    `Call` in a batch queue. A plain `Request` only puts its terms in force for some code.
     """
 
     terms = NO_TERMS
-    # When it came to this process's queue, and when it left that to be served.
-    since = 0.0
-    started_at = math.inf
-    phase: Phase = "waiting"
-
-    # While it waits in a `WaitQueue`. Requests of one group may be served together.
-    future: "Future[Any]"
-    cost: "CostModel"
-    group: Hashable = None
-    flow: Flow | None = None
-    line: "Line[Any] | None" = None
-    # Its place: in which round it is due, and how many came before it.
-    turn = 0.0
-    number = 0
-
-    # In a router. The first three travel with it.
+    # The name of the router that has sent it, and how many attempts that router has made.
     router = STOCK
     attempt = 0
-    tally: "Tally | None" = None
-    # Where the latest attempt went.
-    replica: "Replica | None" = None
-    stamp: "Stamp | None" = None
-    # An earlier attempt's replica may have taken part of the HTTP body.
-    may_be_fetched = False
-    watched: "Watched | None" = None
-    # The attempts that may have run, whether the latest was acknowledged, and where they failed.
-    runs = 0
-    is_acknowledged = False
-    avoids: frozenset[Hashable] = frozenset()
-
-    # In a replica. What the router's tally said: see `Tally.take`.
-    offered: tuple[int, float, int, int] | None = None
-    # How long it had waited in the router, and what that process's clock read as it was sent.
-    sent: tuple[float, float] | None = None
-    timeline: "Timeline | None" = None
-    admission: Admission | None = None
-    bundle: "Bundled | None" = None
-    # Copies a result before the next batch can overwrite it.
-    keep: Callable[[Any], Any] | None = None
-
-    def advance(self, phase: Phase) -> bool:
-        """Two threads may race to start it and to give it back. True for the one that wins."""
-        return bool(vars(self).setdefault("phase", phase) == phase)
 
 
 class Asked(NamedTuple):
@@ -148,7 +82,7 @@ asked: ContextVar[Asked | None] = ContextVar("serve_ext_asked", default=None)
 
 
 def terms_in_force() -> Terms:
-    """Those of a call that is made here and now."""
+    """The terms that a call gets if it is made here and now."""
     request, block = current.get(), asked.get()
     terms = request.terms if request else NO_TERMS
     if terms.cutoff < math.inf:

@@ -1,20 +1,14 @@
 """All that a process counts. The metrics are an export of it, and the doctor reads it whole."""
 
-from bisect import bisect_left
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import suppress
-from contextvars import Context
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
 
 from serve_ext import _log
+from serve_ext._core.averages import Recent
 from serve_ext._core.request import PRIORITIES
 from serve_ext._core.wait_queue import Outcome, Report
-
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
 
 
 class Metric(NamedTuple):
@@ -74,32 +68,8 @@ METRICS = {
         "counter", "Probes that missed their deadline.", is_of_a_replica=False
     ),
 }
-_EXPORTING = "recording a metric"
-# In case the loop with the timer is blocked.
-_MOST_WAITING = 10_000
+EXPORTING = "recording a metric"
 Record = Callable[[float], object]
-
-
-class Recent:
-    """The mean of roughly the last `memory` values."""
-
-    def __init__(self, memory: int = 200) -> None:
-        self.count = 0
-        self.mean = 0.0
-        self._memory = memory
-
-    def add(self, value: float) -> None:
-        self.count += 1
-        self.mean += (value - self.mean) / min(self.count, self._memory)
-
-
-def percentiles(weighted: Iterable[tuple[float, float]]) -> list[float]:
-    """The 1st to the 100th, of values that each have a weight."""
-    values, weights = zip(*sorted(weighted), strict=True)
-    sums = list(accumulate(weights))
-    return [
-        values[bisect_left(sums, sums[-1] * rank / 100, hi=len(sums) - 1)] for rank in range(1, 101)
-    ]
 
 
 class Series(Recent):
@@ -119,47 +89,13 @@ class Series(Recent):
         self.mean += (value - self.mean) / (count if count < self._memory else self._memory)
         self.total, self.last = self.total + value, value
         if self.export:
-            try:
+            with _log.contained(EXPORTING):
                 self.export(value)
-            except Exception as error:
-                _log.fault(_EXPORTING, error)
 
     def set(self, value: float) -> None:
         """For a gauge, which keeps its reading."""
         if value != self.last:
             self.add(value)
-
-
-class Backlog:
-    """Values that wait to be recorded, as Serve's own do, so that no request waits for that."""
-
-    def __init__(
-        self, interval_s: float, running_loop: Callable[[], "AbstractEventLoop | None"]
-    ) -> None:
-        self._interval_s, self._running_loop = interval_s, running_loop
-        self._waiting: deque[tuple[Record, float]] = deque()
-        # The loop whose timer will record them.
-        self._loop: AbstractEventLoop | None = None
-
-    def add(self, record: Record, value: float) -> None:
-        """Any thread may call this."""
-        self._waiting.append((record, value))
-        if loop := self._loop:
-            if not loop.is_running() or len(self._waiting) >= _MOST_WAITING:
-                self._record_all()
-        elif self._interval_s and (loop := self._running_loop()):
-            self._loop = loop
-            loop.call_later(self._interval_s, self._record_all, context=Context())
-        else:
-            self._record_all()
-
-    def _record_all(self) -> None:
-        self._loop = None
-        with suppress(IndexError):
-            while True:
-                record, value = self._waiting.popleft()
-                with _log.contained(_EXPORTING):
-                    record(value)
 
 
 class Tally:
@@ -203,7 +139,7 @@ class Stats:
     def series(self, name: str, **tags: str) -> Series:
         series = Series(name, tags)
         if self.exporter and name in METRICS:
-            with _log.contained(_EXPORTING):
+            with _log.contained(EXPORTING):
                 series.export = self.exporter(name, tags)
         self._series.add(series)
         return series

@@ -13,18 +13,18 @@ No step walks all the requests or all the groups.
 
 import heapq
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextvars import Context
 from itertools import chain, count, islice, takewhile
 from operator import attrgetter
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol
 
 from serve_ext._core.overload import Losses, Outlook, budget_s, is_near_its_deadline
-from serve_ext._core.request import PRIORITIES, Flow, Request
+from serve_ext._core.request import PRIORITIES
+from serve_ext._core.waiter import Lane, Line, W, Waiter
 from serve_ext._log import contained
 
-R = TypeVar("R", bound=Request)
 Outcome = Literal["passed_over", "refused", "late"]
 # Counts one request of a priority.
 Report = Callable[[Outcome, int], None]
@@ -34,9 +34,7 @@ SHARE = 1 / 16
 _TRIED_FOR_S = 0.02
 _DRAIN_MEMORY_S = 2.0
 
-_place = attrgetter("turn", "number")
-# A line's priority, whether its requests have been passed over, and their list.
-_Lane = tuple[int, bool, Flow | None]
+_position = attrgetter("turn", "number")
 
 
 class Timer(Protocol):
@@ -45,44 +43,38 @@ class Timer(Protocol):
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any: ...
 
 
-class Line(OrderedDict[R, None]):
-    """Requests of one group that are served first come, first served."""
-
-    lane: _Lane
-
-
-class WaitQueue(Generic[R]):
-    """The requests that wait in one place."""
+class WaitQueue(Generic[W]):
+    """The requests that wait for one router, replica or batched function."""
 
     def __init__(
         self,
         timer: Timer,
         clock: Callable[[], float],
         report: Report | None,
-        refuse: Callable[[R], None] | None = None,
+        refuse: Callable[[W], None] | None = None,
     ) -> None:
         """Without a `report`, admission is switched off, and losses change no order."""
         self.size = 0
         # For each priority.
         self.waiting = [0] * len(PRIORITIES)
-        self.groups: dict[Hashable, dict[_Lane, Line[R]]] = {}
+        self.groups: dict[Hashable, dict[Lane, Line[W]]] = {}
         self.losses = Losses()
         self._timer, self._clock, self._report, self._refuse = timer, clock, report, refuse
         self._owed = [0.0] * len(PRIORITIES)
         self._numbers = count(1)
         self._round = self._in_lists = self._served = 0
         self._has_deadlines = False
-        # While there are several groups: their lines, by the place of the first in each.
-        self._heaps: dict[tuple[bool, int], list[tuple[Any, int, Line[R]]]] | None = None
+        # While there are several groups: their lines, by the position of the first in each.
+        self._heaps: dict[tuple[bool, int], list[tuple[Any, int, Line[W]]]] | None = None
         # How quickly it moves while requests wait: two sums that decay exponentially.
         self._drained = self._busy_s = self._drained_at = 0.0
-        self._checks: dict[R, Any] = {}
+        self._checks: dict[W, Any] = {}
         # Until then, a request that was shed would still be waiting.
         self._shed_until = -math.inf
 
     # Coming and going.
 
-    def add(self, request: R, is_retry: bool = False) -> None:
+    def add(self, request: W, is_retry: bool = False) -> None:
         terms = request.terms
         if not self.size:
             self._drained_at = self._clock()
@@ -101,14 +93,14 @@ class WaitQueue(Generic[R]):
         line = request.line = self._line_for(request, (terms.priority, False, flow))
         line[request] = None
         if is_retry:
-            # Its old place is behind only those that are older still, such as other retries.
+            # Its old position is behind only those that are older still, such as other retries.
             older = list(takewhile(lambda each: each.since < request.since, line))
             for each in (request, *reversed(older)):
                 line.move_to_end(each, last=False)
         self.waiting[terms.priority] += 1
         self.size += 1
 
-    def serve(self, requests: Collection[R], now: float) -> None:
+    def serve(self, requests: Collection[W], now: float) -> None:
         """These leave, to be worked on together. Some may have left already."""
         had_lists = self._in_lists
         for request in requests:
@@ -126,7 +118,7 @@ class WaitQueue(Generic[R]):
         else:
             self._emptied()
 
-    def leave(self, request: R, has_given_up: bool) -> None:
+    def leave(self, request: W, has_given_up: bool) -> None:
         """A request goes unserved. Nothing happens if it has left already."""
         if request.line is not None:
             self._remove([request])
@@ -135,15 +127,15 @@ class WaitQueue(Generic[R]):
             if not self.size:
                 self._emptied()
 
-    def refuse(self, request: R, answer: Callable[[R], None] | None = None) -> None:
-        """`answer` takes the place of the one for a request that is shed."""
+    def refuse(self, request: W, answer: Callable[[W], None] | None = None) -> None:
+        """`answer` takes the position of the one for a request that is shed."""
         answer = answer or self._refuse
         assert answer is not None
         self.leave(request, has_given_up=False)
         self._count("refused", request)
         answer(request)
 
-    def ended(self, request: R, now: float, has_given_up: bool) -> None:
+    def ended(self, request: W, now: float, has_given_up: bool) -> None:
         """The work for a request that was served is over."""
         if request.since < request.terms.deadline < now:
             self._count("late", request)
@@ -154,10 +146,10 @@ class WaitQueue(Generic[R]):
 
     # Who is next.
 
-    def next(self, group: Hashable = None) -> R | None:
+    def next(self, group: Hashable = None) -> W | None:
         return next(iter(self.upcoming(1, group)), None)
 
-    def upcoming(self, most: int, group: Hashable = None) -> list[R]:
+    def upcoming(self, most: int, group: Hashable = None) -> list[W]:
         """The requests of a group that should go next, in order."""
         if not (lines := self.groups.get(group)):
             return []
@@ -166,10 +158,12 @@ class WaitQueue(Generic[R]):
             (line,) = lines.values()
             if not line.lane[1]:
                 return list(islice(line, most))
-        in_time: dict[int, list[R]] = {}
+        in_time: dict[int, list[W]] = {}
         for line in sorted(lines.values(), key=_passed_first):
             in_time.setdefault(line.lane[0], []).extend(self._in_time(line, most, outlook))
-        queues = {priority: deque(sorted(each, key=_place)) for priority, each in in_time.items()}
+        queues = {
+            priority: deque(sorted(each, key=_position)) for priority, each in in_time.items()
+        }
         chosen = list(islice(self._by_priority(queues), most))
         if len(chosen) == most:
             return chosen
@@ -181,15 +175,15 @@ class WaitQueue(Generic[R]):
         # An estimate may be wrong, so something always goes.
         return ((chosen + plausible) or spare)[:most]
 
-    def leaders(self) -> list[R]:
+    def leaders(self) -> list[W]:
         """The first request of each priority, from whatever group. The best comes first."""
         outlook, heads = self._outlook(), list(self._heads())
         late = {head for head in heads if outlook and outlook.is_late(head)}
         rivals = [head for head in heads if head not in late]
 
-        def rank(head: R) -> tuple[Any, ...]:
+        def rank(head: W) -> tuple[Any, ...]:
             is_due = _is_due(head, self._owed, rivals)
-            return head in late, not is_due, head.terms.priority, _place(head)
+            return head in late, not is_due, head.terms.priority, _position(head)
 
         return sorted(heads, key=rank) if len(heads) > 1 else heads
 
@@ -197,19 +191,19 @@ class WaitQueue(Generic[R]):
         """When the request came that has waited longest in that group."""
         return min([next(iter(line)).since for line in self.groups[group].values()])
 
-    def least_urgent(self) -> R | None:
+    def least_urgent(self) -> W | None:
         """The newest request of the lowest priority."""
         lines = (line for lines in self.groups.values() for line in lines.values())
         last = (next(reversed(line)) for line in lines)
         return max(last, key=lambda each: (each.terms.priority, each.number), default=None)
 
-    def __iter__(self) -> Iterator[R]:
+    def __iter__(self) -> Iterator[W]:
         """In no particular order."""
         return (each for lines in self.groups.values() for line in lines.values() for each in line)
 
     # The lines.
 
-    def _line_for(self, request: R, lane: _Lane) -> Line[R]:
+    def _line_for(self, request: W, lane: Lane) -> Line[W]:
         if (lines := self.groups.get(request.group)) is None:
             lines = self.groups[request.group] = {}
         if (line := lines.get(lane)) is None:
@@ -219,12 +213,12 @@ class WaitQueue(Generic[R]):
                 self._index(line, request)
         return line
 
-    def _close(self, line: Line[R], group: Hashable) -> None:
+    def _close(self, line: Line[W], group: Hashable) -> None:
         del (lines := self.groups[group])[line.lane]
         if not lines:
             del self.groups[group]
 
-    def _remove(self, requests: Collection[R]) -> list[int]:
+    def _remove(self, requests: Collection[W]) -> list[int]:
         """Returns how many of each priority were still here."""
         removed = [0] * len(PRIORITIES)
         for request in requests:
@@ -251,11 +245,11 @@ class WaitQueue(Generic[R]):
         if self.losses.occasions and self._clock() >= self._shed_until:
             self.losses.forget()
 
-    def _index(self, line: Line[R], first: R) -> None:
+    def _index(self, line: Line[W], first: W) -> None:
         assert self._heaps is not None
-        heapq.heappush(self._heaps[line.lane[1], line.lane[0]], (_place(first), id(line), line))
+        heapq.heappush(self._heaps[line.lane[1], line.lane[0]], (_position(first), id(line), line))
 
-    def _heads(self) -> Iterator[R]:
+    def _heads(self) -> Iterator[W]:
         """For each priority, the first that is in time and the first that has been passed over."""
         if self._heaps is None:
             self._heaps = {(passed, at): [] for passed in (False, True) for at in range(3)}
@@ -265,21 +259,21 @@ class WaitQueue(Generic[R]):
         for heap in self._heaps.values():
             # An entry is brought up to date only when it reaches the top.
             while heap:
-                place, _, line = heap[0]
+                position, _, line = heap[0]
                 if outlook and not line.lane[1]:
                     self._in_time(line, 1, outlook)
                 if not line:
                     heapq.heappop(heap)
-                elif _place(first := next(iter(line))) != place:
-                    heapq.heapreplace(heap, (_place(first), id(line), line))
+                elif _position(first := next(iter(line))) != position:
+                    heapq.heapreplace(heap, (_position(first), id(line), line))
                 else:
                     yield first
                     break
         if len(self.groups) < 2:
             self._heaps = None
 
-    def _advance_the_round(self, served: Collection[R]) -> None:
-        if first := min(self._heads(), key=_place, default=None):
+    def _advance_the_round(self, served: Collection[W]) -> None:
+        if first := min(self._heads(), key=_position, default=None):
             has_moved = first.flow and any(each.flow and each.turn <= first.turn for each in served)
             # Unless the lists have moved, those who come from now on go behind one call of each.
             reached = math.floor(first.turn) + (not has_moved)
@@ -289,7 +283,7 @@ class WaitQueue(Generic[R]):
 
     # Priority.
 
-    def _by_priority(self, queues: dict[int, deque[R]]) -> Iterator[R]:
+    def _by_priority(self, queues: dict[int, deque[W]]) -> Iterator[W]:
         owed = self._owed[:]
         while len(firsts := [queue[0] for queue in queues.values() if queue]) > 1:
             due = (first for first in firsts if _is_due(first, owed, firsts))
@@ -316,15 +310,15 @@ class WaitQueue(Generic[R]):
             return self.losses.outlook(self._served, self._clock())
         return None
 
-    def _in_time(self, line: Line[R], most: int, outlook: Outlook | None) -> list[R]:
+    def _in_time(self, line: Line[W], most: int, outlook: Outlook | None) -> list[W]:
         """The first of a line that are not late. Those before them are passed over."""
         if not outlook:
             return list(islice(line, most))
         if line.lane[1]:
-            # One that was passed over is back in its old place once the reason has gone.
+            # One that was passed over is back in its old position once the reason has gone.
             return list(islice(takewhile(lambda each: not outlook.is_late(each), line), most))
-        useful: list[R] = []
-        late: list[R] = []
+        useful: list[W] = []
+        late: list[W] = []
         for request in line:
             if len(useful) == most:
                 break
@@ -338,29 +332,29 @@ class WaitQueue(Generic[R]):
             self._close(line, late[0].group)
         return useful
 
-    def _lost(self, request: R, now: float) -> None:
+    def _lost(self, request: W, now: float) -> None:
         if self._report:
             hung_up = not is_near_its_deadline(request, now)
             self.losses.lost(now - request.since, hung_up, self._served, now)
 
-    def _count(self, outcome: Outcome, request: R) -> None:
+    def _count(self, outcome: Outcome, request: W) -> None:
         if self._report:
             self._report(outcome, request.terms.priority)
 
-    def _check_in(self, delay_s: float, request: R, place: int) -> None:
+    def _check_in(self, delay_s: float, request: W, position: int) -> None:
         self._checks[request] = self._timer.call_later(
-            delay_s, self._shed_if_too_late, request, place, context=Context()
+            delay_s, self._shed_if_too_late, request, position, context=Context()
         )
 
-    def _shed_if_too_late(self, request: R, place: int) -> None:
-        """`place`: how many requests will have been served when its turn comes."""
+    def _shed_if_too_late(self, request: W, position: int) -> None:
+        """`position`: how many requests will have been served when its turn comes."""
         del self._checks[request]
         with contained("shedding a request"):
             outlook = self.losses.outlook(self._served, now := self._clock())
             last_chance = outlook.last_chance(request)
-            ahead = max(0, min(place - self._served, self.size - 1))
+            ahead = max(0, min(position - self._served, self.size - 1))
             if now + (self._drained and ahead * self._busy_s / self._drained) <= last_chance:
-                self._check_in(max(last_chance - now, _TRIED_FOR_S), request, place)
+                self._check_in(max(last_chance - now, _TRIED_FOR_S), request, position)
             else:
                 self.losses.lost(budget_s(request), False, self._served, now)
                 self._shed_until = max(self._shed_until, request.terms.deadline)
@@ -371,7 +365,7 @@ def _passed_first(line: Line[Any]) -> tuple[int, bool]:
     return line.lane[0], not line.lane[1]
 
 
-def _is_due(request: Request, owed: Sequence[float], rivals: Iterable[Request]) -> bool:
+def _is_due(request: Waiter, owed: Sequence[float], rivals: Iterable[Waiter]) -> bool:
     priority = request.terms.priority
     higher = (rival for rival in rivals if rival.terms.priority < priority)
     return owed[priority] >= 1 and all(request.since <= rival.since for rival in higher)

@@ -19,8 +19,9 @@ _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purel
 
 
 def holder_of(function: Any) -> Any:
-    """The object in which Ray keeps a batched function's settings, or None."""
-    setter = vars(function).get("set_max_batch_size")
+    """The object in which Ray keeps the settings of a batched function or method, or None."""
+    function = function.__func__ if inspect.ismethod(function) else function
+    setter = vars(function).get("set_max_batch_size") if inspect.isfunction(function) else None
     holder = getattr(setter, "__self__", None)
     return holder if hasattr(holder, "handle_batch_func") else None
 

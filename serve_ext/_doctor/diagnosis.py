@@ -53,11 +53,15 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
     # HAProxy has no router, so the plugin has nothing to do there.
     proxies = [p for p in cluster.proxies if deployment.has_route and not p.seen.get("is_haproxy")]
     places: dict[str, list[str]] = {"active": [], "inactive": [], "unknown": []}
+    off: dict[str, dict[str, Any]] = {}
     callers = _callers(cluster, deployment)
     for process in (cluster.controller, *proxies, *callers, *deployment.replicas):
         is_active = deployment.imported and process.seen.get("extensions")
         state = "unknown" if process.problem else "active" if is_active else "inactive"
         places[state].append(process.name)
+        for part, cause, cost in process.seen.get("off", ()) if deployment.imported else ():
+            entry = off.setdefault(part, {"part": part, "cause": cause, "cost": cost, "in": []})
+            entry["in"].append(process.name)
     batches = [_batch(deployment, shape) for shape in deployment.shapes()]
     timed = times.describe(deployment, any(batch["blocked_ms"] for batch in batches))
     load = _load(deployment, sum(each["queued"] for each in routers))
@@ -67,7 +71,7 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
     return {
         "application": deployment.application,
         "name": deployment.name,
-        "plugin": {"imported": deployment.imported, **places},
+        "plugin": {"imported": deployment.imported, **places, "off": list(off.values())},
         "max_ongoing_requests": {"value": deployment.limit, "set_by": deployment.limit_set_by},
         "limit_kept": deployment.why_kept,
         "window": _window(deployment),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from serve_ext._core.stats import percentiles
+from serve_ext._core.averages import percentiles
 from serve_ext._doctor.facts import Deployment
 from serve_ext._replica.traffic import SPAN_S
 

@@ -1,10 +1,8 @@
 """Applies the limit policy: to an app as it is built, and again under the controller's YAML."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from ray.dag.py_obj_scanner import _PyObjScanner
-from ray.serve._private.constants import DEFAULT_TARGET_ONGOING_REQUESTS
 from ray.serve.handle import DeploymentHandle
 
 from serve_ext import _log
@@ -13,6 +11,7 @@ from serve_ext._deploy import discovery, limits
 from serve_ext._deploy.obstacle import Obstacle
 from serve_ext._deploy.reading import live
 from serve_ext._ray import marker
+from serve_ext._ray.names import DEFAULT_TARGET_ONGOING_REQUESTS, PyObjScanner
 from serve_ext._ray.profile import raw, settings_of
 
 # What stands for the verdict of a note that an earlier release wrote.
@@ -82,19 +81,28 @@ def misnamed(node: limits.Node) -> list[str]:
     return [f"{node.name}: {each.message}" for each in found]
 
 
-def _plan(configs: dict[str, Any]) -> tuple[list[limits.Node], dict[str, limits.Verdict]]:
+class Refusals(NamedTuple):
+    """The faults that must fail a deploy."""
+
+    bad_options: list[str]
+    conflicts: list[str]
+
+
+def _plan(
+    configs: dict[str, Any], may_raise: bool
+) -> tuple[list[limits.Node], dict[str, limits.Verdict]]:
     notes = ((name, config, marker.read_note(config)) for name, config in configs.items())
     nodes = [node(name, config, note) for name, config, note in notes if note]
-    return nodes, limits.plan(nodes)
+    return nodes, limits.plan(nodes, may_raise)
 
 
-def apply(configs: dict[str, Any], as_built: dict[str, Any] | None = None) -> list[str]:
-    """Set the limits and log what is new. Return the faults that must fail the deploy."""
-    already_said = {
-        each for verdict in _plan(as_built or {})[1].values() for each in verdict.remarks
-    }
-    nodes, verdicts = _plan(configs)
-    refusals = []
+def apply(
+    configs: dict[str, Any], may_raise: bool, as_built: dict[str, Any] | None = None
+) -> Refusals:
+    """Set the limits, and log what has not been said already of the app `as_built`."""
+    earlier = _plan(as_built or {}, may_raise)[1].values()
+    already_said = {each for verdict in earlier for each in verdict.remarks}
+    (nodes, verdicts), refusals = _plan(configs, may_raise), Refusals([], [])
     for each in nodes:
         verdict, config = verdicts[each.name], configs[each.name]
         if config.max_ongoing_requests != verdict.limit:
@@ -102,17 +110,17 @@ def apply(configs: dict[str, Any], as_built: dict[str, Any] | None = None) -> li
         kept = next((remark.message for remark in verdict.remarks if remark.kind == "kept"), None)
         decided = {"follows": verdict.follows, "kept": kept}
         marker.write_note(config, {**marker.read_note(config), **decided})
-        refusals += misnamed(each)
+        refusals.bad_options.extend(misnamed(each))
         for remark in verdict.remarks:
             if remark.is_a_conflict and each.options.on_conflict == "error":
-                refusals.append(f"serve_ext: {remark.message}")
+                refusals.conflicts.append(f"serve_ext: {remark.message}")
             elif remark not in already_said:
                 (_log.info if remark.kind in ("sized", "hint") else _log.warn)(remark.message)
     return refusals
 
 
 def _callees(app: Any, deployment: Any) -> list[str]:
-    scanner = _PyObjScanner(source_type=DeploymentHandle)
+    scanner = PyObjScanner(source_type=DeploymentHandle)
     try:
         handles = scanner.find_nodes((deployment.init_args, deployment.init_kwargs))
         return sorted({name for each in handles if (name := _callee(app, each))})

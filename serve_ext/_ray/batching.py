@@ -10,22 +10,23 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from ray import serve
-from ray._raylet import async_task_id  # type: ignore[attr-defined]
 from ray.serve import context
-from ray.serve._private.tracing_utils import BatchTraceContextManager
 from ray.serve.exceptions import RayServeException
 
 from serve_ext import _activation, _clock, _log
 from serve_ext._batching import wrappers
 from serve_ext._batching.call import Call, current_batch
 from serve_ext._batching.function import BatchedFunction, Host
+from serve_ext._batching.need import need_of
 from serve_ext._batching.queue import Batcher, BatchQueue
-from serve_ext._batching.tuner import LOOKAHEAD, Allowance, Tuner
+from serve_ext._batching.tuner import LOOKAHEAD, Limits, Tuner
 from serve_ext._batching.wrappers import Extras
 from serve_ext._core.settings import FunctionSettings
 from serve_ext._core.stats import STATS, admission_report
 from serve_ext._deploy import discovery, limits
 from serve_ext._deploy.discovery import shape_of
+from serve_ext._ray import features
+from serve_ext._ray.names import BatchTraceContextManager, async_task_id
 from serve_ext._ray.profile import settings_of
 from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import SHED, backpressure
@@ -44,9 +45,6 @@ _said: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 _changes: list[object] = []
 # In local testing mode, many deployments share this process, each with a loop of its own.
 _adaptive_on: WeakKeyDictionary[asyncio.AbstractEventLoop, bool | str] = WeakKeyDictionary()
-# The shapes of call that have fitted. Each keeps its parameters, so that their id stays theirs.
-_fitting: dict[tuple[Any, ...], object] = {}
-_MOST_SHAPES = 256
 
 
 class ServeQueue:
@@ -96,36 +94,38 @@ class ServeHost(Host):
         self._key, self._name = id(holder), shape_of(holder).name
         self._told_of_limits: set[int] = set()
         if "admission" in here.profile.features:
-            callee = here.rays._deployment_id
+            callee = here.ray_replica._deployment_id
             self.admission_report = admission_report(callee.app_name, callee.name, "batch")
-        elif "admission" in _activation.active and not here.rays:
+        elif "admission" in _activation.active and not here.ray_replica:
             self.admission_report = lambda outcome, priority: None
 
-    def allowance(self, loop: asyncio.AbstractEventLoop) -> Allowance:
-        profile, gate = here.profile, here.gate
+    def limits(self, loop: asyncio.AbstractEventLoop) -> Limits:
+        profile, window = here.profile, here.window
         if profile.config is None:
-            return Allowance(adaptive=_adaptive_on.get(loop, "auto"))
+            return Limits(adaptive=_adaptive_on.get(loop, "auto"))
         limit, adaptive = profile.config.max_ongoing_requests, profile.settings.batching.adaptive
-        if gate:
-            return Allowance(gate.limit(), gate.stock_limit, True, adaptive)
-        return Allowance(limit, limit, not profile.has_users_limit, adaptive)
+        if window:
+            return Limits(window.size(), window.stock_limit, True, adaptive)
+        return Limits(limit, limit, not profile.has_users_limit, adaptive)
 
     def is_full(self) -> bool:
-        return bool(here.gate and here.gate.is_full())
+        return bool(here.window and here.window.is_full())
 
     def fit_window(self, tuner: Tuner, concurrency: int) -> float:
-        if not ((gate := here.gate) and (trials := here.trials)):
+        if not ((window := here.window) and (trials := here.trials)):
             return math.inf
         trials.catch_up()
         tuner.proven = trials.known(self._name)
         safe = max(trials.largest(self._name), tuner.sizes.stock)
         tuner.sizes.largest = int(min(tuner.sizes.largest, safe))
-        return min(gate.learned(self._key, tuner, concurrency), safe)
+        need = need_of(tuner, concurrency, window.stock_limit, window.policy.timeouts)
+        window.learned(self._key, need)
+        return min(need.largest_batch, safe)
 
     def weigh(self, call: Call) -> None:
-        if gate := here.gate:
+        if window := here.window:
             with _log.contained("weighing a call's arguments"):
-                gate.weigh(sum(map(bytes_of, call.arguments[1::2])), is_an_argument=True)
+                window.weigh(sum(map(bytes_of, call.arguments[1::2])), is_an_argument=True)
 
     def clear(self, size: float, may_try: bool) -> float:
         if not (trials := here.trials):
@@ -149,7 +149,7 @@ class ServeHost(Host):
             return
         limit = here.profile.config.max_ongoing_requests
         # Beneath the limit, it is the window that ends a batch, and a higher limit would not help.
-        if limit not in self._told_of_limits and not (here.gate and here.gate.limit() < limit):
+        if limit not in self._told_of_limits and not (here.window and here.window.size() < limit):
             self._told_of_limits.add(limit)
             _log.warn(
                 f"{here.name}: max_ongoing_requests={limit} keeps the batches of {self._name} "
@@ -169,17 +169,6 @@ class ServeHost(Host):
         context._set_batch_request_context([call.request_context for call in calls])
         scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace_context)
         return scope
-
-
-def validate(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
-    """Ray binds each call's arguments, but whether they fit depends only on number and names."""
-    if kwargs or "transport" not in here.profile.features:
-        wrapped(*args, **kwargs)
-    elif (shape := (id(args[0]), len(args[1]), *args[2])) not in _fitting:
-        wrapped(*args, **kwargs)
-        if len(_fitting) >= _MOST_SHAPES:
-            _fitting.clear()
-        _fitting[shape] = args[0]
 
 
 # The wrappers on Ray's holder.
@@ -252,12 +241,12 @@ def _extras_of(holder: Any) -> Extras | None:
 @contextmanager
 def while_settings_change(is_first: bool = False) -> Iterator[None]:
     """Judge the settings only after the user's code has had its turn to change them too."""
-    if "batching" not in here.profile.features:
+    if features.BATCH_QUEUE not in here.profile.features:
         yield
         return
     with _log.contained("finding a replica's batched functions"):
         if is_first:
-            own = discovery.batch_holders(here.rays._user_callable_wrapper._deployment_def)
+            own = discovery.batch_holders(here.ray_replica._user_callable_wrapper._deployment_def)
             # Its imports may have made other deployments' too. Any that it calls come back.
             in_use = [each for each in holders if _QUEUE in vars(each)]
             holders.clear()
@@ -304,7 +293,7 @@ def _check(holder: Any) -> None:
 
 def queue_here(holder: Any) -> BatchQueue | None:
     """On this event loop. None where the function has Ray's queue."""
-    is_ours = "batching" in _activation.active and here.wants_our_queue()
+    is_ours = _activation.is_on(features.BATCH_QUEUE) and here.wants_our_queue()
     if is_ours and isinstance(ours := holder.queue, ServeQueue):
         return ours.batcher.queue_on(asyncio.get_running_loop())
     return None
@@ -354,8 +343,8 @@ def _describe(holder: Any) -> dict[str, Any]:
         "isolated_errors": int(stats.isolated_errors.total),
         "extra_runs": int(stats.extra_runs.total),
         "reasons": {reason: int(each.total) for (reason,), each in stats.reasons.copy().items()},
-        "quicker_size": None if tuner.leeway.size else tuner.sizes.quicker_size(),
-        "keeps_its_wait": not tuner.leeway.shorter_wait,
+        "quicker_size": None if tuner.tunable.size else tuner.sizes.quicker_size(),
+        "keeps_its_wait": not tuner.tunable.shorter_wait,
     }
     return {**shape, "measured": measured}
 

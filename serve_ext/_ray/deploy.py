@@ -9,7 +9,7 @@ from serve_ext import _activation
 from serve_ext._core.settings import OptionsError
 from serve_ext._hooks import argument
 from serve_ext._log import contained
-from serve_ext._ray import app_limits, controller, ignored_keys, marker, profile
+from serve_ext._ray import app_limits, controller, features, ignored_keys, marker, profile
 
 
 def deployments_of(app: Any) -> list[Any]:
@@ -21,7 +21,7 @@ def deployments_of(app: Any) -> list[Any]:
 
 def build(wrapped: Any, app: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
-    deployments, refusals, misnamed = [], [], []
+    deployments, refusals = [], app_limits.Refusals([], [])
     with contained("marking an app"):
         deployments = deployments_of(app)
         for deployment in deployments if _activation.is_asked_for() else ():
@@ -34,14 +34,12 @@ def build(wrapped: Any, app: Any, args: Any, kwargs: Any) -> None:
     with contained("sizing an app's limits"):
         sized = _having("batching", configs)
         for deployment in (each for each in deployments if each.name in sized):
-            config, note = sized[deployment.name], app_limits.survey(app, deployment)
-            marker.write_note(config, note)
-            misnamed += app_limits.misnamed(app_limits.node(deployment.name, config, note))
-        refusals = app_limits.apply(sized)
-    if misnamed:
-        raise OptionsError(" ".join(misnamed))
-    if refusals:
-        raise RayServeException(" ".join(refusals))
+            marker.write_note(sized[deployment.name], app_limits.survey(app, deployment))
+        refusals = app_limits.apply(sized, _activation.is_on(features.WINDOW))
+    if refusals.bad_options:
+        raise OptionsError(" ".join(refusals.bad_options))
+    if refusals.conflicts:
+        raise RayServeException(" ".join(refusals.conflicts))
     with contained("looking for ignored keys"):
         ignored_keys.warn_for_code(_having("config_warnings", configs))
 
@@ -69,7 +67,11 @@ def apply_yaml(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     infos = wrapped(*args, **kwargs)
     with contained("applying options under a YAML config"):
         configs, has_policy = _configs_of(infos), getattr(application, "autoscaling_policy", None)
-        refusals = app_limits.apply(_having("batching", configs), _having("batching", built))
+        may_raise = _activation.is_on(features.WINDOW)
+        found = app_limits.apply(
+            _having("batching", configs), may_raise, _having("batching", built)
+        )
+        refusals = [*found.bad_options, *found.conflicts]
         refusals += [f"serve_ext: {each}" for each in _conflicts(configs, bool(has_policy))]
     if refusals:
         # Ray catches this around the call, and fails this one app.

@@ -1,15 +1,16 @@
-"""Our one wrapper on each of Ray's functions, and the seven extensions that share them.
+"""Our one wrapper on each of Ray's functions, and the seven extensions and their parts.
 
-A shared wrapper takes an extension's steps only where that is active, and the app was built with
-it. Never hook `ReplicaActor`: the controller copies that class for every app.
+A wrapper that several parts share takes a part's steps only where that is among the deployment's
+features. Never hook `ReplicaActor`: the controller copies that class for every app.
 """
 
 from serve_ext._core.stats import STATS
-from serve_ext._hooks import Extension, Hook, InnerHook, Target, Wrapper, after
+from serve_ext._hooks import Extension, Hook, InnerHook, Part, Positional, Target, Wrapper, after
 from serve_ext._ray import (
     batching,
     controller,
     deploy,
+    features,
     handlers,
     ignored_keys,
     ledger,
@@ -18,11 +19,10 @@ from serve_ext._ray import (
     proxy,
     replica,
     router,
-    stand_ins,
     targets,
 )
 from serve_ext._ray.bundles import codec, receiving, result
-from serve_ext._ray.stand_ins import assignment, ingress, logs, streams
+from serve_ext._ray.stand_ins import assignment, ingress, logs, signatures, streams
 from serve_ext._ray.targets import BATCHING, CONFIG, HANDLE, LOCAL, PROXY, REPLICA, ROUTER, SCALING
 from serve_ext._ray.this_replica import here
 
@@ -30,18 +30,21 @@ STATS.exporter = metrics.exporter
 
 
 def _on(module: str, path: str, parameters: str, wrapper: Wrapper, kind: type[Hook] = Hook) -> Hook:
-    return kind(Target(module, path, tuple(parameters.split())), wrapper)
+    """`parameters` are the function's first ones, up to the last that the wrapper reads."""
+    return kind(Positional(module, path, tuple(parameters.split())), wrapper)
 
 
 def _let_go() -> None:
     router.let_go()
     batching.let_go()
     logs.let_go()
+    receiving.let_go()
     here.close()
 
 
-_SETUP = "setup_request_context_and_handle"
 _USER = "UserCallableWrapper"
+
+# The hooks that several parts share.
 
 _YAML = _on(
     "ray.serve._private.application_state",
@@ -50,24 +53,32 @@ _YAML = _on(
     deploy.apply_yaml,
 )
 _OFFER = _on(ROUTER, "RouterMetricsManager.wrap_request_assignment", "request_meta", router.offer)
-_IN_ROUTERS = (
+_ROUTERS_LIFE = (
     _on(ROUTER, "AsyncioRouter.request_router", "", router.request_router),
     _on(ROUTER, "AsyncioRouter.update_deployment_config", "deployment_config", router.configure),
-    _on(ROUTER, "AsyncioRouter.route_and_send_request", "pr", router.route),
 )
-_IN_REPLICAS = (
+_IN_ROUTERS = (
+    *_ROUTERS_LIFE,
+    _on(ROUTER, "AsyncioRouter.route_and_send_request", "pr", router.route),
+    _on(ROUTER, "replace", "", metadata.copy),
+)
+_REPLICAS_LIFE = (
     _on(REPLICA, "Replica.initialize", "", replica.initialize),
     _on(REPLICA, "Replica.reconfigure", "deployment_config", replica.reconfigure),
+)
+_START = _on(REPLICA, "Replica._start_request", "request_metadata", replica.start_request)
+_IN_REPLICAS = (
+    *_REPLICAS_LIFE,
     _on(REPLICA, "Replica._can_accept_request", "request_metadata", replica.can_accept),
     _on(REPLICA, "Replica.get_num_ongoing_requests", "", replica.count),
-    _on(REPLICA, "Replica._start_request", "request_metadata", replica.start_request),
+    _START,
 )
 _MESSAGES = _on(REPLICA, "Replica.reserve_slot", "request_metadata slot_token", replica.hear)
 _PLAIN_CALLS = _on(REPLICA, "Replica.handle_request", "request_metadata", replica.handle_plainly)
 _RECORD = _on(
     REPLICA,
     "Replica._record_errors_and_metrics",
-    "user_exception status_code request_metadata",
+    "user_exception status_code latency_ms request_metadata",
     replica.record,
 )
 _UNPACK = _on(REPLICA, "Replica._unpack_proxy_args", "request_metadata", replica.unpack)
@@ -88,7 +99,6 @@ PROPAGATION = Extension(
             Target("ray.serve._private.deployment_info", "DeploymentInfo.__init__"),
             deploy.load_in_routers,
         ),
-        _on(ROUTER, "replace", "", metadata.copy),
     ),
     needs=targets.PROPAGATION,
     # The others require this one, so it is the last to go.
@@ -96,105 +106,225 @@ PROPAGATION = Extension(
 )
 
 ROUTER_EXTENSION = Extension(
-    hooks=(
-        *_IN_ROUTERS,
-        *_IN_REPLICAS,
-        _MESSAGES,
-        _on(PROXY, "HTTPProxy.receive_asgi_messages", "request_metadata", proxy.fetch_body),
-        _on(PROXY, "gRPCProxy.receive_grpc_messages", "session_id", proxy.fetch_message),
-    ),
-    needs=targets.ROUTING,
+    hooks=_ROUTERS_LIFE,
+    needs=targets.ROUTERS,
     requires=("propagation",),
+    parts=(
+        Part(
+            features.PROBE_DEADLINE,
+            "Probes keep Ray's deadline.",
+            needs=targets.PROBE_DEADLINE,
+        ),
+        Part(
+            features.ROUTER_QUEUE,
+            "Routers sleep while replicas are full, and throw late probes away.",
+            hooks=(*_IN_ROUTERS, *_IN_REPLICAS, _MESSAGES),
+            needs=targets.ROUTER_QUEUE,
+        ),
+        Part(
+            features.EJECTION,
+            "A broken replica keeps getting requests, and retry.attempts does nothing.",
+            needs=targets.EJECTION,
+            requires=(features.ROUTER_QUEUE,),
+        ),
+        Part(
+            features.REPLAY,
+            "A request that Ray sends again may wait for its body for ever.",
+            hooks=(
+                _on(PROXY, "HTTPProxy.receive_asgi_messages", "request_metadata", proxy.fetch_body),
+                _on(PROXY, "gRPCProxy.receive_grpc_messages", "session_id", proxy.fetch_message),
+            ),
+            needs=targets.REPLAY,
+            requires=(features.ROUTER_QUEUE,),
+        ),
+    ),
 )
 
+# With none of its parts, it still warns at build time about a limit that cannot fill a batch.
 BATCHING_EXTENSION = Extension(
-    hooks=(
-        _YAML,
-        *_IN_REPLICAS,
-        _UNPACK,
-        _PLAIN_CALLS,
-        _RECORD,
-        _on(REPLICA, "Replica.perform_graceful_shutdown", "", replica.shut_down),
-        _on(
-            REPLICA,
-            f"{_USER}.__init__",
-            "local_testing_mode deployment_config",
-            batching.start_locally,
-        ),
-        _on(REPLICA, f"{_USER}.call_user_method", "", handlers.call, InnerHook),
-        _on(REPLICA, f"{_USER}._call_user_generator", "enqueue", handlers.call_stream, InnerHook),
-        _on(
-            REPLICA,
-            f"{_USER}._call_http_entrypoint",
-            "scope receive",
-            handlers.call_http,
-            InnerHook,
-        ),
-        _on(REPLICA, f"{_USER}.call_reconfigure", "", handlers.call_reconfigure, InnerHook),
-        _on(REPLICA, f"{_USER}.set_sync_method_threadpool_limit", "limit", replica.limit_threads),
-        _on(
-            "ray.serve._private.deployment_scheduler",
-            "DeploymentScheduler.on_deployment_deleted",
-            "deployment_id",
-            ledger.forget,
-        ),
-        _on(REPLICA, f"{_USER}._call_func_or_gen", "", handlers.keep_result),
-        _on(HANDLE, "DeploymentHandle.remote", "", handlers.call_handle),
-        *_RESPONSES,
-        _on(BATCHING, "_LazyBatchQueueWrapper.queue", "", batching.queue),
-        # Not the setters themselves: wrapping those makes the user's class unpicklable.
-        _on(BATCHING, "_LazyBatchQueueWrapper.__setattr__", "", batching.change_setting),
-        _on(BATCHING, "_LazyBatchQueueWrapper.__reduce_ex__", "", batching.pickle_holder),
-    ),
-    needs=targets.BATCH_QUEUES,
+    hooks=(),
+    needs=targets.LIMITS,
     requires=("propagation",),
+    parts=(
+        Part(features.YAML_LIMITS, "A limit in YAML gets no warning.", hooks=(_YAML,)),
+        Part(
+            features.BATCH_QUEUE,
+            "Batches are formed by Ray's queue, which learns nothing and groups nothing.",
+            hooks=(
+                *_REPLICAS_LIFE,
+                _START,
+                _PLAIN_CALLS,
+                _on(REPLICA, f"{_USER}.__init__", "", batching.start_locally),
+                _on(REPLICA, f"{_USER}._call_user_generator", "", handlers.call_stream, InnerHook),
+                _on(REPLICA, f"{_USER}._call_func_or_gen", "", handlers.keep_result),
+                _on(REPLICA, f"{_USER}.call_reconfigure", "", handlers.call_reconfigure, InnerHook),
+                _on(BATCHING, "_LazyBatchQueueWrapper.queue", "", batching.queue),
+                # Not the setters themselves: wrapping those makes the user's class unpicklable.
+                _on(BATCHING, "_LazyBatchQueueWrapper.__setattr__", "", batching.change_setting),
+                _on(BATCHING, "_LazyBatchQueueWrapper.__reduce_ex__", "", batching.pickle_holder),
+            ),
+            needs=targets.BATCH_QUEUE,
+        ),
+        Part(
+            features.WINDOW,
+            "max_ongoing_requests is not raised, so set it yourself.",
+            hooks=(
+                *_IN_REPLICAS,
+                *_RESPONSES,
+                _UNPACK,
+                _RECORD,
+                _on(REPLICA, "Replica.perform_graceful_shutdown", "", replica.shut_down),
+                _on(REPLICA, f"{_USER}.call_user_method", "", handlers.call, InnerHook),
+                _on(
+                    REPLICA,
+                    f"{_USER}._call_http_entrypoint",
+                    "user_method_info scope receive",
+                    handlers.call_http,
+                    InnerHook,
+                ),
+                _on(
+                    REPLICA,
+                    f"{_USER}.set_sync_method_threadpool_limit",
+                    "limit",
+                    replica.limit_threads,
+                ),
+                _on(HANDLE, "DeploymentHandle.remote", "", handlers.call_handle),
+                _on(
+                    "ray.serve._private.deployment_scheduler",
+                    "DeploymentScheduler.on_deployment_deleted",
+                    "deployment_id",
+                    ledger.forget,
+                ),
+            ),
+            needs=targets.WINDOW,
+            requires=(features.BATCH_QUEUE, features.YAML_LIMITS),
+        ),
+    ),
 )
 
-_STAND_INS = (
-    _on("ray._common.signature", "validate_args", "args kwargs", batching.validate),
-    _on(ROUTER, "SingletonThreadRouter.assign_request", "request_meta", assignment.assign),
-    _on(ROUTER, "CurrentLoopRouter.assign_request", "request_meta", assignment.assign),
-    _on(REPLICA, "ASGIDIReceiveProxy", "scope receive user_event_loop", ingress.listen),
-    _on(targets.HTTP, "MessageQueue.fetch_messages_from_queue", "", streams.from_the_handler),
-    _on(
-        targets.RESPONSES,
-        "ProxyResponseGenerator._get_next_streaming_result",
-        "",
-        streams.from_the_replica,
-    ),
-)
+_BOOKKEEPING = "Serve does that work itself, which takes more CPU."
 
 TRANSPORT = Extension(
-    hooks=(
-        *_IN_ROUTERS,
-        *_IN_REPLICAS,
-        _MESSAGES,
-        _UNPACK,
-        _PLAIN_CALLS,
-        _RECORD,
-        _on(REPLICA, "Replica.handle_request_streaming", "", receiving.serve_channel),
-        _on(
-            REPLICA,
-            "Replica.handle_request_with_rejection",
-            "request_metadata",
-            receiving.hand_over,
-        ),
-        _on(REPLICA, "Replica._drain_ongoing_requests", "", receiving.drain),
-        _on(HANDLE, "DeploymentResponseGenerator._to_object_ref_gen", "", result.await_references),
-        _on("ray.exceptions", "RayTaskError.__init__", "", codec.keep_encodable),
-        _on("ray.remote_function", "RemoteFunction._remote", "", receiving.adopt_task),
-        _on("ray.actor", "ActorHandle._actor_method_call", "", receiving.adopt_task),
-        *(_STAND_INS if stand_ins.APPLY else ()),
-    ),
-    needs=(*targets.TRANSPORT, *(targets.STAND_INS if stand_ins.APPLY else ())),
-    remark=stand_ins.REMARK,
+    hooks=(),
     requires=("propagation",),
+    parts=(
+        Part(
+            features.BUNDLES,
+            "Each request and chunk travels alone, which takes several times the CPU.",
+            hooks=(
+                *_IN_ROUTERS,
+                *_REPLICAS_LIFE,
+                _START,
+                _MESSAGES,
+                _UNPACK,
+                _PLAIN_CALLS,
+                _on(
+                    REPLICA,
+                    "Replica.handle_request_streaming",
+                    "request_metadata",
+                    receiving.serve_channel,
+                ),
+                _on(
+                    REPLICA,
+                    "Replica.handle_request_with_rejection",
+                    "request_metadata",
+                    receiving.hand_over,
+                ),
+                _on(REPLICA, "Replica._drain_ongoing_requests", "", receiving.drain),
+                _on(
+                    HANDLE,
+                    "DeploymentResponseGenerator._to_object_ref_gen",
+                    "",
+                    result.await_references,
+                ),
+                _on("ray.exceptions", "RayTaskError.__init__", "", codec.keep_encodable),
+                _on("ray.remote_function", "RemoteFunction._remote", "", receiving.adopt_task),
+                _on("ray.actor", "ActorHandle._actor_method_call", "", receiving.adopt_task),
+            ),
+            needs=targets.BUNDLES,
+        ),
+        Part(
+            features.ASSIGNMENT,
+            _BOOKKEEPING,
+            hooks=(
+                _on(
+                    ROUTER,
+                    "SingletonThreadRouter.assign_request",
+                    "request_meta",
+                    assignment.assign,
+                ),
+                _on(ROUTER, "CurrentLoopRouter.assign_request", "request_meta", assignment.assign),
+            ),
+            needs=targets.ASSIGNMENT,
+            requires=(features.BUNDLES,),
+        ),
+        Part(
+            features.PROXY_MESSAGES,
+            _BOOKKEEPING,
+            hooks=(
+                _on(
+                    targets.RESPONSES,
+                    "ProxyResponseGenerator._get_next_streaming_result",
+                    "",
+                    streams.from_the_replica,
+                ),
+            ),
+            needs=targets.PROXY_MESSAGES,
+            requires=(features.ASSIGNMENT,),
+        ),
+        Part(
+            features.REPLICA_MESSAGES,
+            _BOOKKEEPING,
+            hooks=(
+                *_REPLICAS_LIFE,
+                _on(
+                    targets.HTTP,
+                    "MessageQueue.fetch_messages_from_queue",
+                    "",
+                    streams.from_the_handler,
+                ),
+            ),
+            needs=targets.REPLICA_MESSAGES,
+        ),
+        Part(
+            features.DISCONNECTS,
+            _BOOKKEEPING,
+            hooks=(
+                *_REPLICAS_LIFE,
+                _on(REPLICA, "ASGIDIReceiveProxy", "scope receive user_event_loop", ingress.listen),
+            ),
+            needs=targets.DISCONNECTS,
+        ),
+        Part(
+            features.LOG_LINES,
+            _BOOKKEEPING,
+            hooks=(*_REPLICAS_LIFE, _RECORD),
+            needs=targets.LOG_LINES,
+        ),
+        Part(
+            features.SIGNATURES,
+            _BOOKKEEPING,
+            hooks=(
+                *_REPLICAS_LIFE,
+                _on(
+                    "ray._common.signature",
+                    "validate_args",
+                    "signature_parameters args kwargs",
+                    signatures.validate,
+                ),
+            ),
+            needs=targets.SIGNATURES,
+        ),
+    ),
 )
+
+_SETUP = "setup_request_context_and_handle"
+_SETUP_PARAMETERS = "app_name handle route proxy_request"
 
 ADMISSION = Extension(
     hooks=(
-        _on(PROXY, f"HTTPProxy.{_SETUP}", "proxy_request", proxy.receive),
-        _on(PROXY, f"gRPCProxy.{_SETUP}", "proxy_request", proxy.receive),
+        _on(PROXY, f"HTTPProxy.{_SETUP}", _SETUP_PARAMETERS, proxy.receive),
+        _on(PROXY, f"gRPCProxy.{_SETUP}", _SETUP_PARAMETERS, proxy.receive),
         _on(
             "ray.serve.grpc_util",
             "RayServegRPCContext.__init__",
@@ -205,10 +335,16 @@ ADMISSION = Extension(
         _OFFER,
         *_IN_ROUTERS,
         _on(ROUTER, "AsyncioRouter._pick_and_reserve_replica", "pr", router.reserve),
-        _on(ROUTER, "AsyncioRouter._dispatch_to_marked_selection", "request_meta", router.dispatch),
+        _on(
+            ROUTER,
+            "AsyncioRouter._dispatch_to_marked_selection",
+            "selection request_meta",
+            router.dispatch,
+        ),
         _on(ROUTER, "AsyncioRouter.broadcast", "request_meta", router.broadcast),
         _on(LOCAL, "LocalRouter.assign_request", "request_meta", router.assign_locally),
-        *_IN_REPLICAS,
+        *_REPLICAS_LIFE,
+        _START,
         _on(REPLICA, "Replica._parse_request_timeout", "headers", replica.read_headers),
         _on(REPLICA, f"{_USER}.call_user_method", "", handlers.enforce_timeout),
         _on(REPLICA, f"{_USER}.handle_exception", "exc", handlers.answer_error),
@@ -221,6 +357,7 @@ ADMISSION = Extension(
     ),
     needs=targets.ADMISSION,
     requires=("propagation",),
+    cost="Budgets and priorities do nothing.",
 )
 
 AUTOSCALING = Extension(
@@ -249,6 +386,7 @@ AUTOSCALING = Extension(
     ),
     needs=targets.AUTOSCALING,
     requires=("propagation",),
+    cost="Ray's own policy scales the replicas, and the doctor cannot measure load or time.",
 )
 
 CONFIG_WARNINGS = Extension(
@@ -258,8 +396,9 @@ CONFIG_WARNINGS = Extension(
             for model in ignored_keys.SECTIONS
         ),
         _on(CONFIG, "DeploymentConfig.__setattr__", "", ignored_keys.note_assignment),
-        _YAML,
     ),
     needs=targets.SCHEMA,
     requires=("propagation",),
+    cost="A deploy does not warn about ignored keys.",
+    parts=(Part(features.YAML_WARNINGS, "Use serve-ext check for that.", hooks=(_YAML,)),),
 )

@@ -21,29 +21,35 @@ from starlette.routing import Mount
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_ext._batching.exclusion import EXCLUSION
-from serve_ext._core.request import OUT_OF_TIME, Request, current
+from serve_ext._core.request import OUT_OF_TIME, current
 from serve_ext._core.timeline import DOWNSTREAM
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
+from serve_ext._ray import features
 from serve_ext._ray.bundles import codec
 from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import is_out_of_time, within
-from serve_ext._replica.gate import Gate
 from serve_ext._replica.payloads import bytes_of
+from serve_ext._replica.served import Served, being_served
 from serve_ext._replica.traffic import spending
+from serve_ext._replica.window import Window
 
 Keeper = Callable[[Any], Any]
 
 
-def keeper(rays: Any, meta: Any, request: Request) -> Keeper | None:
+def keeper(ray_replica: Any, meta: Any, request: Served) -> Keeper | None:
     """How this request's results are copied."""
     # An HTTP response is bytes before it leaves the handler's task.
-    if meta.is_http_request or "batching" not in here.profile.features:
+    if meta.is_http_request or features.BATCH_QUEUE not in here.profile.features:
         return None
     if meta._by_reference and not meta.is_grpc_request:
         return request.keep or codec.seal
     # So is one for gRPC, unless it must first cross to another thread.
-    return copy.deepcopy if rays._user_callable_wrapper._run_user_code_in_separate_thread else None
+    return (
+        copy.deepcopy
+        if ray_replica._user_callable_wrapper._run_user_code_in_separate_thread
+        else None
+    )
 
 
 def enforce_timeout(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -107,16 +113,16 @@ def call(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def call_http(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if not (gate := here.gate):
+    if not (window := here.window):
         return wrapped(*args, **kwargs)
-    weighed = _WeighedReceive(argument(args, kwargs, 3, "receive"), gate)
+    weighed = _WeighedReceive(argument(args, kwargs, 3, "receive"), window)
     args, kwargs = with_argument(args, kwargs, 3, "receive", weighed)
     return _admitted(partial(wrapped, *args, **kwargs))
 
 
 def call_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    request = current.get()
-    if not (request and (request.keep or request.admission)):
+    request = being_served()
+    if not (request and (request.keep or request.admitted)):
         return wrapped(*args, **kwargs)
     keep = request.keep
     if enqueue := kwargs.get("enqueue"):
@@ -124,10 +130,10 @@ def call_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             kwargs = {**kwargs, "enqueue": lambda chunk: enqueue(_kept(keep, chunk))}
         return _admitted(partial(wrapped, *args, **kwargs))
 
-    async def on_this_loop(request: Request) -> Any:
+    async def on_this_loop(request: Served) -> Any:
         chunks = await wrapped(*args, **kwargs)
-        if request.admission and (gate := here.gate):
-            chunks = gate.handler_loop().relay(request, request.admission, chunks)
+        if request.admitted and (window := here.window):
+            chunks = window.handler_loop().relay(request, request.admitted, chunks)
         return _all_kept(keep, chunks) if keep else chunks
 
     return on_this_loop(request)
@@ -135,12 +141,12 @@ def call_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def call_reconfigure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     work = wrapped(*args, **kwargs)
-    return EXCLUSION.alone(work) if "batching" in here.profile.features else work
+    return EXCLUSION.alone(work) if features.BATCH_QUEUE in here.profile.features else work
 
 
 def keep_result(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """In the very step in which the handler returns."""
-    request, call = current.get(), wrapped(*args, **kwargs)
+    request, call = being_served(), wrapped(*args, **kwargs)
     return _keeping(request.keep, call) if request and request.keep else call
 
 
@@ -150,10 +156,10 @@ async def _keeping(keep: Keeper, call: Any) -> Any:
 
 
 def _admitted(start: Callable[[], Any]) -> Any:
-    if (gate := here.gate) and (request := current.get()) and (admission := request.admission):
+    if (window := here.window) and (request := being_served()) and (admitted := request.admitted):
 
         async def on_this_loop() -> Any:
-            return await gate.handler_loop().call(request, admission, start)
+            return await window.handler_loop().call(request, admitted, start)
 
         return on_this_loop()
     return start()
@@ -175,9 +181,9 @@ async def _all_kept(keep: Keeper, chunks: Any) -> AsyncIterator[Any]:
 class _WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
     """ASGI's `receive`. It weighs the bytes that arrive, as a header can claim anything."""
 
-    def __init__(self, receive: Any, gate: Gate) -> None:
+    def __init__(self, receive: Any, window: Window) -> None:
         super().__init__(receive)
-        self._self_gate, self._self_bytes = gate, 0
+        self._self_window, self._self_bytes = window, 0
 
     async def __call__(self) -> Any:
         message = await self.__wrapped__()
@@ -185,7 +191,7 @@ class _WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
             self._self_bytes += len(message.get("body", b""))
             if not message.get("more_body"):
                 with contained("weighing a body"):
-                    self._self_gate.weigh(self._self_bytes)
+                    self._self_window.weigh(self._self_bytes)
         return message
 
 
@@ -194,14 +200,14 @@ class _WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
 
 def call_handle(wrapped: Any, handle: Any, args: Any, kwargs: Any) -> Any:
     """If this deployment was sized for that one, the arguments are on their way to a batch."""
-    if (gate := here.gate) and handle.deployment_name in gate.followed:
+    if (window := here.window) and handle.deployment_name in window.followed:
         with contained("weighing a call's arguments"):
-            gate.weigh(sum(map(bytes_of, (*args, *kwargs.values()))), is_an_argument=True)
+            window.weigh(sum(map(bytes_of, (*args, *kwargs.values()))), is_an_argument=True)
     return wrapped(*args, **kwargs)
 
 
 def _is_noted() -> bool:
-    return bool((request := current.get()) and (request.timeline or request.admission))
+    return bool((request := being_served()) and (request.timeline or request.admitted))
 
 
 @contextmanager
@@ -210,8 +216,8 @@ def waiting_downstream() -> Iterator[None]:
         with spending(DOWNSTREAM):
             yield
     except (RayTaskError, RayActorError):
-        if (request := current.get()) and request.admission:
-            request.admission.has_failed_elsewhere = True
+        if (request := being_served()) and request.admitted:
+            request.admitted.has_failed_elsewhere = True
         raise
 
 

@@ -11,14 +11,16 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray._common.utils import get_system_memory
-from ray._private.utils import get_used_memory
 from ray.exceptions import RayError
-from ray.experimental import internal_kv
-from ray.serve._private.constants import SERVE_NAMESPACE
 
 from serve_ext._hooks import argument
 from serve_ext._log import contained
+from serve_ext._ray.names import (
+    SERVE_NAMESPACE,
+    get_system_memory,
+    get_used_memory,
+    internal_kv_get_gcs_client,
+)
 from serve_ext._replica.trials import AFTER_A_DEATH_S, Entry, LedgerDown, Pause
 
 _NAMESPACE = b"serve_ext"
@@ -100,7 +102,7 @@ def _prefix_of(deployment: Any) -> bytes:
 
 
 def _ask(verb: str, *arguments: Any) -> Any:
-    method = getattr(internal_kv.internal_kv_get_gcs_client(), f"internal_kv_{verb}")
+    method = getattr(internal_kv_get_gcs_client(), f"internal_kv_{verb}")
     try:
         return method(*arguments, namespace=_NAMESPACE, timeout=_LONGEST_WAIT_S)
     except RayError as error:

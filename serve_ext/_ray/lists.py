@@ -39,8 +39,7 @@ def callee_of(function: Any) -> Callee:
     name = getattr(inner, "__qualname__", f"a {type(inner).__name__}")
     if callable(inner) and not inspect.isroutine(inner):
         inner = inner.__call__
-    inner = getattr(inner, "__func__", inner)
-    if not (holder := inspect.isfunction(inner) and holder_of(inner)):
+    if not (holder := holder_of(inner)):
         raise TypeError(
             f"serve_ext.map cannot map {name}. Pass a function under @serve_ext.batch or "
             "@serve.batch, or a handle's method such as handle.embed, without .remote."
@@ -68,9 +67,9 @@ class BatchedCallee:
         return await self._function(item)
 
     def count(self, items: int) -> None:
-        if items and (gate := here.gate):
+        if items and (window := here.window):
             with contained("counting a list's items"):
-                gate.note_list(items)
+                window.note_list(items)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Carries a `Request` on Ray's metadata, as one attribute that stock Ray ignores."""
+"""Carries our record of a request on Ray's metadata, as one attribute that stock Ray ignores."""
 
 import copyreg
 from typing import Any
@@ -7,15 +7,26 @@ from serve_ext import _clock
 from serve_ext._core import protocol
 from serve_ext._core.request import NO_TERMS, Request, Terms, terms_in_force
 from serve_ext._log import contained
+from serve_ext._replica.served import Served
+from serve_ext._routing.routed import Routed
 
 _ATTRIBUTE = "_serve_ext"
 
 
-def request_of(metadata: Any) -> Request:
+def routed(metadata: Any) -> Routed:
+    """The record of a request that this process sends."""
+    request: Routed | None = vars(metadata).get(_ATTRIBUTE)
+    if type(request) is not Routed:
+        request = vars(metadata)[_ATTRIBUTE] = Routed()
+    return request
+
+
+def served(metadata: Any) -> Served:
+    """The record of a request whose metadata has come from another process."""
     carried = vars(metadata).get(_ATTRIBUTE)
-    if type(carried) is Request:
+    if type(carried) is Served:
         return carried
-    request = vars(metadata)[_ATTRIBUTE] = Request()
+    request = vars(metadata)[_ATTRIBUTE] = Served()
     if carried and carried[0] == protocol.TOKEN:
         _, request.router, request.attempt, request.offered, request.sent, terms = carried
         if terms:
@@ -28,24 +39,30 @@ def has_request(metadata: Any) -> bool:
     return _ATTRIBUTE in vars(metadata)
 
 
-def _as_sent(request: Request) -> tuple[Any, ...]:
-    """A plain tuple, which needs no plugin to load, with the time that remains at this moment."""
+def _as_tuple(request: Request, offered: object = None, sent: object = None) -> tuple[Any, ...]:
+    """Pickles it as a plain tuple, which needs no plugin to load, with the time that is left."""
     now, (deadline, priority, shed, _, is_repeat) = _clock.now(), request.terms
     terms = None if request.terms is NO_TERMS else (deadline - now, priority, shed, is_repeat)
-    offered = request.tally.take(now) if request.tally else None
-    sent = (now - request.since, now) if request.since else None
     return tuple, ((protocol.TOKEN, request.router, request.attempt, offered, sent, terms),)
 
 
-copyreg.pickle(Request, _as_sent)
+def _as_sent(request: Routed) -> tuple[Any, ...]:
+    now = _clock.now()
+    offered = request.tally.take(now) if request.tally else None
+    return _as_tuple(request, offered, (now - request.since, now) if request.since else None)
+
+
+copyreg.pickle(Routed, _as_sent)
+# A replica sends the metadata back to the proxy, to fetch the request's body.
+copyreg.pickle(Served, _as_tuple)
 
 
 def stamp(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """Runs in the caller's own thread, as it makes a call."""
+    """Gives a call the terms that are in force. It runs in the caller's own thread."""
     metadata = wrapped(*args, **kwargs)
     with contained("giving a call its budget"):
         if (terms := terms_in_force()) != NO_TERMS:
-            request_of(metadata).terms = terms
+            routed(metadata).terms = terms
     return metadata
 
 
@@ -54,5 +71,5 @@ def copy(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     copied = wrapped(*args, **kwargs)
     with contained("copying a request's metadata"):
         if has_request(args[0]):
-            vars(copied)[_ATTRIBUTE] = request_of(args[0])
+            vars(copied)[_ATTRIBUTE] = routed(args[0])
     return copied

@@ -4,10 +4,11 @@ import asyncio
 from functools import partial
 
 from ray.serve import metrics as serve_metrics
-from ray.serve._private import constants
 from ray.util import metrics
 
-from serve_ext._core.stats import METRICS, Backlog, Record
+from serve_ext._core.stats import METRICS, Record
+from serve_ext._ray.backlog import Backlog
+from serve_ext._ray.names import constants
 
 _RECORDED_BY = {"counter": "inc", "gauge": "set", "histogram": "observe"}
 _INTERVAL_S = getattr(constants, "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS", 0) / 1000

@@ -19,7 +19,7 @@ class Profile:
 
     def __init__(self) -> None:
         self.config: Any = None
-        # The extensions that the app was built with, and that are active in this process too.
+        # The extensions that the app was built with and that are active here, and their parts.
         self.features: frozenset[str] = frozenset()
         self.settings = DEFAULTS
         self.note: dict[str, Any] = {}
@@ -40,7 +40,10 @@ class Profile:
                     marker.read_note(config),
                     marker.has_users_limit(config),
                 )
-                self.features = frozenset(n for n in self._active if marker.is_marked(config, n))
+                marked = [name for name in self._active if marker.is_marked(config, name)]
+                self.features = frozenset(marked).union(
+                    *(_activation.parts.get(n, ()) for n in marked)
+                )
         return self
 
 

@@ -12,19 +12,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ray.serve._private.common import gRPCStreamingRequest
-from ray.serve._private.constants import SERVE_HTTP_REQUEST_TIMEOUT_S_HEADER
-from ray.serve._private.http_util import parse_request_timeout_header
-
 from serve_ext import _clock
 from serve_ext._core.request import NO_TERMS, NORMAL, PRIORITIES, Terms, enter, with_terms
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
-from serve_ext._ray.metadata import has_request, request_of
+from serve_ext._ray.metadata import has_request, served
+from serve_ext._ray.names import TIMEOUT_HEADER, gRPCStreamingRequest, parse_request_timeout_header
 from serve_ext._routing.replay import KEPT_BYTES, Replay
 
 _PRIORITY_HEADER = "x-request-priority"
-_HEADERS = {_PRIORITY_HEADER.encode(), SERVE_HTTP_REQUEST_TIMEOUT_S_HEADER.encode()}
+_HEADERS = {_PRIORITY_HEADER.encode(), TIMEOUT_HEADER.encode()}
 # On Ray's copy of a gRPC context, which leaves the deadline out.
 _TIME_REMAINING = "_serve_ext_time_remaining"
 # On the proxy's own record of one request, so that the two end together.
@@ -102,7 +99,7 @@ def fetch_body(wrapped: Any, proxy: Any, args: Any, kwargs: Any) -> Any:
     with contained("keeping a request's body"):
         metadata = argument(args, kwargs, 0, "request_metadata")
         # Only our routers count attempts, so other apps' requests go straight through.
-        if has_request(metadata) and (attempt := request_of(metadata).attempt):
+        if has_request(metadata) and (attempt := served(metadata).attempt):
             queue = proxy.asgi_receive_queues.get(metadata.internal_request_id)
             if queue is not None:
                 if _REPLAY not in vars(queue):

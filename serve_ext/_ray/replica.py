@@ -13,16 +13,18 @@ from typing import Any
 
 from serve_ext import _clock
 from serve_ext._core import protocol
-from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, Request, current, enter, with_terms
+from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, current, enter, with_terms
 from serve_ext._core.timeline import CODE, REPLICA
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
-from serve_ext._ray import batching, controller, handlers, outcomes, proxy, stand_ins
+from serve_ext._ray import batching, controller, features, handlers, proxy
 from serve_ext._ray.bundles import receiving
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.metadata import served
+from serve_ext._ray.outcomes.kinds import brief
 from serve_ext._ray.stand_ins import logs
 from serve_ext._ray.this_replica import here
 from serve_ext._replica.payloads import bytes_of
+from serve_ext._replica.served import Served
 
 # 1. The replica accepts the request or refuses it, and tells the router its load.
 
@@ -33,7 +35,7 @@ def can_accept(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return has_a_slot
     with contained("admitting a request"):
         meta = argument(args, kwargs, 0, "request_metadata")
-        request, gate, waitlist = request_of(meta), here.gate, here.waitlist
+        request, window, waitlist = served(meta), here.window, here.waitlist
         here.replying_to = None if meta.is_direct_ingress else request
         # What our router says counts even if the request is refused. Any other sends it again.
         if here.gauge and (request.offered or meta.is_direct_ingress):
@@ -41,24 +43,25 @@ def can_accept(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return (
             has_a_slot
             and (
-                not gate or gate.has_room_for(meta.multiplexed_model_id, not meta.is_direct_ingress)
+                not window
+                or window.has_room_for(meta.multiplexed_model_id, not meta.is_direct_ingress)
             )
             and (not waitlist or waitlist.admits(request.router))
         )
     return has_a_slot
 
 
-def count(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
+def count(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
     ongoing = wrapped(*args, **kwargs)
     request, here.replying_to = here.replying_to, None
     with contained("reporting a replica's load"):
         if here.waitlist and not request:
             here.waitlist.probed()
-        if (gate := here.gate) and request and request.router != protocol.STOCK:
-            return gate.report(ongoing).pack()
+        if (window := here.window) and request and request.router != protocol.STOCK:
+            return window.report(ongoing).pack()
         # A replica that is draining waits for this same count to reach 0.
-        if gate and not rays._shutting_down:
-            return ongoing + max(0, here.profile.config.max_ongoing_requests - gate.limit())
+        if window and not ray_replica._shutting_down:
+            return ongoing + max(0, here.profile.config.max_ongoing_requests - window.size())
     return ongoing
 
 
@@ -67,12 +70,12 @@ def count(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
 
 def unpack(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     unpacked = wrapped(*args, **kwargs)
-    if here.gate or here.bundles:
+    if here.window or receiving.bundles:
         with contained("looking at a request's arguments"):
             meta, (given, named, *rest) = argument(args, kwargs, 0, "request_metadata"), unpacked
-            if not meta.is_http_request and here.gate:
-                here.gate.weigh(sum(map(bytes_of, (*given, *named.values()))))
-            if meta.is_http_request and (bundled := request_of(meta).bundle):
+            if not meta.is_http_request and here.window:
+                here.window.weigh(sum(map(bytes_of, (*given, *named.values()))))
+            if meta.is_http_request and (bundled := served(meta).bundle):
                 return (given[0], receiving.receive_for(bundled, given[1])), named, *rest
     return unpacked
 
@@ -80,26 +83,26 @@ def unpack(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 # 3. It is served.
 
 
-def start_request(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
+def start_request(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
     slot = wrapped(*args, **kwargs)
-    if here.rays is None:
+    if here.ray_replica is None:
         # The plugin has been activated in a replica that was running already.
-        _configure(rays, rays._deployment_config)
+        _configure(ray_replica, ray_replica._deployment_config)
     if not here.profile.features:
         return slot
-    return _serve(rays, argument(args, kwargs, 0, "request_metadata"), slot)
+    return _serve(ray_replica, argument(args, kwargs, 0, "request_metadata"), slot)
 
 
 @asynccontextmanager
-async def _serve(rays: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
+async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
     """The steps in a replica, in order."""
-    request, was_cancelled, gate, gauge = request_of(meta), False, None, None
+    request, was_cancelled, window, gauge = served(meta), False, None, None
     traffic, timed = here.gauge and here.gauge.traffic, None
     with contained("beginning a request"):
         # Its terms come into force, for the queues ahead and for the calls that it makes.
-        _apply_terms(rays, meta, request)
+        _apply_terms(ray_replica, meta, request)
         enter(request)
-        request.keep = handlers.keeper(rays, meta, request) if batching.holders else None
+        request.keep = handlers.keeper(ray_replica, meta, request) if batching.holders else None
         if timed := traffic and traffic.begin(request, now := _clock.now()):
             timed.timeline.move(CODE, REPLICA, now)
     try:
@@ -114,8 +117,8 @@ async def _serve(rays: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                 if gauge := here.gauge:
                     gauge.hear(request)
                     gauge.meter.begin(now)
-                if gate := here.gate:
-                    gate.enter(request, meta.multiplexed_model_id)
+                if window := here.window:
+                    window.enter(request, meta.multiplexed_model_id)
             try:
                 # Its handler runs (`handlers.py`), and may call a batched function (`batching.py`).
                 yield
@@ -126,8 +129,8 @@ async def _serve(rays: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                 with contained("ending a request"):
                     if gauge:
                         gauge.meter.end(_clock.now())
-                    if gate:
-                        gate.leave(request, meta.multiplexed_model_id)
+                    if window:
+                        window.leave(request, meta.multiplexed_model_id)
                     if here.slots:
                         here.slots.ended(request, was_cancelled)
     finally:
@@ -141,7 +144,7 @@ async def _serve(rays: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
         request.terms = NO_TERMS
 
 
-def _apply_terms(rays: Any, meta: Any, request: Request) -> None:
+def _apply_terms(ray_replica: Any, meta: Any, request: Served) -> None:
     if "admission" not in here.profile.features:
         request.terms = NO_TERMS
         return
@@ -150,7 +153,9 @@ def _apply_terms(rays: Any, meta: Any, request: Request) -> None:
         if here.slots:
             here.slots.order_waiters()
         if not meta.is_http_request:
-            stated = proxy.grpc_terms(meta.grpc_context, rays._grpc_options.request_timeout_s)
+            stated = proxy.grpc_terms(
+                meta.grpc_context, ray_replica._grpc_options.request_timeout_s
+            )
         elif arrived := current.get():
             stated = arrived.terms
     if stated is NO_TERMS and not (admission.timeout_s or admission.shed):
@@ -163,13 +168,13 @@ def _apply_terms(rays: Any, meta: Any, request: Request) -> None:
         )
 
 
-def read_headers(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
+def read_headers(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
     """Under HAProxy, in the proxy's place. Returns the timeout that Ray enforces."""
     timeout_s = wrapped(*args, **kwargs)
     if "admission" in here.profile.features:
         with contained("reading a request's headers"):
             headers = argument(args, kwargs, 0, "headers")
-            terms = proxy.http_terms(headers, rays._http_options.request_timeout_s)
+            terms = proxy.http_terms(headers, ray_replica._http_options.request_timeout_s)
             if terms is not NO_TERMS or current.get():
                 enter(with_terms(terms))
             if own_s := here.profile.settings.admission.timeout_s:
@@ -185,7 +190,7 @@ def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if (meta := argument(args, kwargs, 0, "request_metadata")).call_method == protocol.TOKEN:
             return hear_by_grpc()
         # Java calls this way, and could not open a result that we had sealed.
-        request_of(meta).keep = copy.deepcopy
+        served(meta).keep = copy.deepcopy
     return wrapped(*args, **kwargs)
 
 
@@ -193,18 +198,18 @@ def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def record(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if stand_ins.APPLY and "transport" in here.profile.features:
+    if features.LOG_LINES in here.profile.features:
         logs.gather_while(lambda: True)
     if here.profile.features:
         with contained("counting a request's failure"):
             error = argument(args, kwargs, 0, "user_exception")
             status = argument(args, kwargs, 1, "status_code")
             has_failed = isinstance(error, Exception) or str(status).startswith("5")
-            if (gate := here.gate) and (has_failed or error is None):
-                gate.ended(request_of(argument(args, kwargs, 3, "request_metadata")), has_failed)
+            if (window := here.window) and (has_failed or error is None):
+                window.ended(served(argument(args, kwargs, 3, "request_metadata")), has_failed)
             if (gauge := here.gauge) and (has_failed or (status == "408" and error is None)):
                 gauge.traffic.failed += 1
-                gauge.traffic.latest_error = outcomes.brief(error) if error else f"HTTP {status}"
+                gauge.traffic.latest_error = brief(error) if error else f"HTTP {status}"
     return wrapped(*args, **kwargs)
 
 
@@ -225,25 +230,25 @@ async def hear(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 # The replica's life.
 
 
-async def initialize(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
-    _configure(rays, rays._deployment_config)
+async def initialize(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
+    _configure(ray_replica, ray_replica._deployment_config)
     with batching.while_settings_change(is_first=True):
         result = await wrapped(*args, **kwargs)
     _configured()
     return result
 
 
-async def reconfigure(wrapped: Any, rays: Any, args: Any, kwargs: Any) -> Any:
-    _configure(rays, argument(args, kwargs, 0, "deployment_config"))
+async def reconfigure(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
+    _configure(ray_replica, argument(args, kwargs, 0, "deployment_config"))
     with batching.while_settings_change():
         result = await wrapped(*args, **kwargs)
     _configured()
     return result
 
 
-def _configure(rays: Any, config: Any) -> None:
+def _configure(ray_replica: Any, config: Any) -> None:
     with contained("reading a replica's options"):
-        here.configure(rays, config, batching.work)
+        here.configure(ray_replica, config, batching.work)
 
 
 def _configured() -> None:
@@ -251,7 +256,7 @@ def _configured() -> None:
         if gauge := here.gauge:
             gauge.is_reported = bool(controller.target_of(here.name, here.profile.config))
             if gauge.is_reported:
-                here.rays._metrics_manager.start_metrics_pusher()
+                here.ray_replica._metrics_manager.start_metrics_pusher()
         if here.slots:
             # The limit may have risen.
             here.slots.wake()
@@ -276,7 +281,7 @@ async def report_load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any
 async def shut_down(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     with contained("ending a replica's trials"):
         here.end_trials()
-    draining = asyncio.ensure_future(here.gate.drain()) if here.gate else None
+    draining = asyncio.ensure_future(here.window.drain()) if here.window else None
     try:
         return await wrapped(*args, **kwargs)
     finally:

@@ -1,7 +1,7 @@
 """A request's steps in a router, which is in the proxy or behind a handle.
 
 Ray's `AsyncioRouter` calls the functions here. Its request router, which chooses the replica, is
-wrapped in `request_router.py`.
+wrapped in `request_router/`.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from serve_ext import _clock
@@ -20,14 +20,13 @@ from serve_ext._core.settings import KEY
 from serve_ext._core.stats import STATS
 from serve_ext._hooks import argument
 from serve_ext._log import contained
-from serve_ext._ray import marker
-from serve_ext._ray.metadata import has_request, request_of
+from serve_ext._ray import features
+from serve_ext._ray.metadata import has_request, routed
 from serve_ext._ray.profile import Profile, settings_of
-from serve_ext._ray.request_router import FEATURES, RequestRouterHooks
+from serve_ext._ray.request_router.hooks import FEATURES, NEED_HOOKS, RequestRouterHooks
+from serve_ext._ray.request_router.rays_probes import RaysProbes
 from serve_ext._ray.timeouts import TimedResult, within
-
-if TYPE_CHECKING:
-    from serve_ext._ray.stand_ins.assignment import Inbox
+from serve_ext._routing.routed import Routed
 
 # On a router's metrics manager, which every wrapper can reach.
 _ATTRIBUTE = "_serve_ext"
@@ -41,7 +40,7 @@ class Router:
         self.hooks: RequestRouterHooks | None = None
         # A new config, before Ray has stored it anywhere.
         self.incoming: Any = None
-        self.inbox: Inbox | None = None
+        self._probes: RaysProbes | None = None
         self._manager, self._profile = manager, Profile()
         self._is_settled = False
         _routers.add(self)
@@ -68,19 +67,27 @@ class Router:
         profile, self._is_settled = self.profile(), True
         if self.hooks and self.hooks.features != profile.features & FEATURES:
             self.let_go()
-        if not self.hooks and profile.features & FEATURES:
+        self._let_go_of_probes()
+        if not self.hooks and profile.features & NEED_HOOKS:
             self.hooks = RequestRouterHooks(owner, request_router, profile.features & FEATURES)
         if self.hooks:
             self.hooks.configure(profile)
+        has_our_queue, deadline = self.hooks and self.hooks.has_our_queue, profile.settings.deadline
+        if (
+            features.PROBE_DEADLINE in profile.features
+            and deadline.model_fields_set
+            and not has_our_queue
+        ):
+            self._probes = RaysProbes(request_router, deadline)
 
-    def count_in(self, request: Request, meta: Any) -> None:
+    def count_in(self, request: Routed, meta: Any) -> None:
         """Once for each request, however often it is offered."""
-        features, admission = self._profile.features, self._profile.settings.admission
-        if "autoscaling" in features and not request.tally:
+        on, admission = self._profile.features, self._profile.settings.admission
+        if "autoscaling" in on and not request.tally:
             # It counts as load, even if it is refused.
             request.tally = STATS.tallies[self._manager._deployment_id]
             request.tally.requests += 1
-        if "admission" in features:
+        if "admission" in on:
             is_from_outside = meta.is_http_request or meta.is_grpc_request
             request.terms = request.terms.under(admission, is_from_outside, _clock.now())
 
@@ -88,6 +95,12 @@ class Router:
         hooks, self.hooks = self.hooks, None
         if hooks:
             hooks.detach()
+        self._let_go_of_probes()
+
+    def _let_go_of_probes(self) -> None:
+        probes, self._probes = self._probes, None
+        if probes:
+            probes.detach()
 
 
 # 1. The router is offered the request.
@@ -97,13 +110,13 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     """Wraps Ray's check of `max_queued_requests`."""
     check = wrapped(*args, **kwargs)
     router = Router.of(manager)
-    if not (features := (profile := router.profile()).features):
+    if not (profile := router.profile()).features:
         return check
     with contained("admitting a request to a router"):
-        request = request_of(meta := argument(args, kwargs, 0, "request_meta"))
+        request = routed(meta := argument(args, kwargs, 0, "request_meta"))
         router.count_in(request, meta)
         if 0 <= profile.config.max_queued_requests <= manager.num_queued_requests:
-            hooks = router.hooks if "admission" in features else None
+            hooks = router.hooks if "admission" in profile.features else None
             if hooks and hooks.queue.displace_one_below(request.terms.priority):
                 return _passing(check, manager)
             if request.tally:
@@ -143,14 +156,14 @@ async def _route(
     again: Callable[[], Awaitable[Any]],
 ) -> Any:
     """The steps in a router, in order."""
-    request, bundler = request_of(pending.metadata), hooks and hooks.bundler
+    request, bundler = routed(pending.metadata), hooks and hooks.bundler
 
     async def attempt() -> Any:
         # It may share a bundle with others that are on their way.
         if bundler:
             bundler.expect(request, pending.metadata, again)
         try:
-            # It waits for a replica (`RequestRouterHooks.place`) and is sent (`Bundler.send`). Ray
+            # It waits for a replica (`Placement.choose`) and is sent (`Bundler.send`). Ray
             # repeats the two until a replica accepts it.
             result = await until_accepted()
         finally:
@@ -178,12 +191,12 @@ async def _route(
     return result
 
 
-async def _in_time(request: Request, work: Callable[[], Awaitable[Any]]) -> Any:
+async def _in_time(request: Routed, work: Callable[[], Awaitable[Any]]) -> Any:
     cutoff = request.terms.cutoff
     return await (work() if cutoff == math.inf else within(cutoff, work))
 
 
-def _timed(request: Request, result: Any) -> Any:
+def _timed(request: Routed, result: Any) -> Any:
     cutoff = request.terms.cutoff
     return result if cutoff == math.inf else TimedResult(result, cutoff, asyncio.get_running_loop())
 
@@ -193,18 +206,18 @@ def _timed(request: Request, result: Any) -> Any:
 
 def reserve(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     meta, work = argument(args, kwargs, 0, "pr").metadata, partial(wrapped, *args, **kwargs)
-    return _in_time(request_of(meta), work) if has_request(meta) else work()
+    return _in_time(routed(meta), work) if has_request(meta) else work()
 
 
 async def dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     meta, result = argument(args, kwargs, 1, "request_meta"), await wrapped(*args, **kwargs)
-    return _timed(request_of(meta), result) if has_request(meta) else result
+    return _timed(routed(meta), result) if has_request(meta) else result
 
 
 async def broadcast(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
     """Ray does not check these, and sends them as soon as it knows the deployment."""
     meta, called_at = argument(args, kwargs, 0, "request_meta"), _clock.now()
-    request = request_of(meta) if has_request(meta) else Request()
+    request = routed(meta) if has_request(meta) else Routed()
     results = await _in_time(request, partial(wrapped, *args, **kwargs))
     with contained("giving a broadcast its budget"):
         if "admission" in (profile := Router.of(owner._metrics_manager).profile()).features:
@@ -217,7 +230,7 @@ def assign_locally(wrapped: Any, router: Any, args: Any, kwargs: Any) -> Any:
     terms, callee = NO_TERMS, router._user_callable_wrapper
     with contained("reading a local call's budget"):
         settings = settings_of(router._deployment_id.name, callee._deployment_config)
-        stated = request_of(argument(args, kwargs, 0, "request_meta")).terms
+        stated = routed(argument(args, kwargs, 0, "request_meta")).terms
         terms = stated.under(settings.admission, False, _clock.now())
     if terms == NO_TERMS and not current.get():
         return wrapped(*args, **kwargs)
@@ -257,7 +270,7 @@ def request_router(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
         given = owner._request_router_kwargs
         if KEY in given:
             owner._request_router_kwargs = {key: given[key] for key in given if key != KEY}
-        if owner._request_router is None and marker.is_marked(router.profile().config, "router"):
+        if owner._request_router is None and features.ROUTER_QUEUE in router.profile().features:
             # Until we are attached, or Ray's first probes would double ours.
             withheld, owner._running_replicas = owner._running_replicas, None
     try:

@@ -13,11 +13,10 @@ import ray
 from ray import serve
 from ray.runtime_env import RuntimeEnv
 from ray.serve import config, schema
-from ray.serve._private.config import DeploymentConfig, ReplicaConfig
-from ray.serve._private.utils import validate_route_prefix
 from ray.serve.deployment import Deployment
 
 from serve_ext._deploy.keys import Schema, Section
+from serve_ext._ray.names import DeploymentConfig, ReplicaConfig, validate_route_prefix
 
 # A model that this Ray lacks is None, and its key is then simply unknown.
 MODELS: dict[str, Any] = {

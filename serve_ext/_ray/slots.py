@@ -7,11 +7,11 @@ from typing import Any
 
 from serve_ext import _clock
 from serve_ext._core.cost import CostModel
-from serve_ext._core.request import Request, current
 from serve_ext._core.stats import admission_report
 from serve_ext._core.wait_queue import Report, WaitQueue
 from serve_ext._hooks import wrap
 from serve_ext._log import contained
+from serve_ext._replica.served import Served, being_served
 
 _ORDERING = "ordering a replica's requests"
 
@@ -46,7 +46,7 @@ class Slots:
             report = admission_report(callee.app_name, callee.name, "replica")
             self._semaphore._waiters = _Waiters(report)
 
-    def ended(self, request: Request, was_cancelled: bool) -> None:
+    def ended(self, request: Served, was_cancelled: bool) -> None:
         if isinstance(waiters := self._semaphore._waiters, _Waiters) and request.number:
             request.cost.ran((now := _clock.now()) - request.started_at, not was_cancelled)
             waiters.waiting.ended(request, now, was_cancelled)
@@ -78,8 +78,8 @@ class _Waiters:
     """
 
     def __init__(self, report: Report) -> None:
-        self.waiting: WaitQueue[Request] = WaitQueue(asyncio.get_running_loop(), _clock.now, report)
-        self.requests: dict[asyncio.Future[bool], Request] = {}
+        self.waiting: WaitQueue[Served] = WaitQueue(asyncio.get_running_loop(), _clock.now, report)
+        self.requests: dict[asyncio.Future[bool], Served] = {}
         self._cost = CostModel()
 
     def __len__(self) -> int:
@@ -95,7 +95,7 @@ class _Waiters:
         yield from self.requests
 
     def append(self, waiter: asyncio.Future[bool]) -> None:
-        request = self.requests[waiter] = current.get() or Request()
+        request = self.requests[waiter] = being_served() or Served()
         request.future, request.since, request.cost = waiter, _clock.now(), self._cost
         with contained(_ORDERING):
             self.waiting.add(request)
@@ -106,7 +106,7 @@ class _Waiters:
         with contained(_ORDERING):
             self._settle(request)
 
-    def _settle(self, request: Request) -> None:
+    def _settle(self, request: Served) -> None:
         if request.future.done() and not request.future.cancelled():
             self.waiting.serve([request], _clock.now())
         else:

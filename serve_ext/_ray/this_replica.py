@@ -4,26 +4,26 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
 from ray.serve import context
 
-from serve_ext._core.request import Request
 from serve_ext._deploy import discovery
 from serve_ext._log import contained
-from serve_ext._ray import app_limits, ledger, marker
+from serve_ext._ray import app_limits, features, ledger, marker
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.slots import Slots
-from serve_ext._replica.gate import Gate
 from serve_ext._replica.memory import PeakMemory
 from serve_ext._replica.meter import LoadGauge, Work
+from serve_ext._replica.served import Served
 from serve_ext._replica.trials import Trials
 from serve_ext._replica.waitlist import Waitlist
+from serve_ext._replica.window import Window
 
-if TYPE_CHECKING:
-    from serve_ext._ray.bundles.receiving import Bundles
+# These count, order or bound the requests that hold a replica's slots.
+_USE_SLOTS = frozenset((features.ROUTER_QUEUE, features.WINDOW, "admission", "autoscaling"))
 
 
 class ThisReplica:
@@ -31,23 +31,22 @@ class ThisReplica:
 
     def __init__(self) -> None:
         # Ray's `Replica`. Its context keeps the old config until the user's reconfigure() returns.
-        self.rays: Any = None
+        self.ray_replica: Any = None
         self.profile = Profile()
         self.slots: Slots | None = None
         self.waitlist: Waitlist | None = None
         self.gauge: LoadGauge | None = None
-        self.bundles: Bundles | None = None
         # Only a limit that we sized has a window beneath it.
-        self.gate: Gate | None = None
+        self.window: Window | None = None
         self.trials: Trials | None = None
         self._ledger_prefix = b""
         # Ray counts the requests once after each admission, for its reply to this one.
-        self.replying_to: Request | None = None
+        self.replying_to: Served | None = None
         self._request_timeout_s: float | None = None
 
     @property
     def name(self) -> str:
-        return str(self.rays._deployment_id.name)
+        return str(self.ray_replica._deployment_id.name)
 
     def wants_our_queue(self) -> bool:
         """False in a replica of an app that did not import the plugin."""
@@ -63,83 +62,87 @@ class ThisReplica:
         is_sized = profile.features and profile.config.max_ongoing_requests > limit
         return limit if is_sized and not profile.has_users_limit else None
 
-    def gate_for(self, callee: Any) -> Gate | None:
-        """The gate, if that deployment is of this replica's app."""
+    def window_for(self, callee: Any) -> Window | None:
+        """This replica's window, if that deployment is of this replica's app."""
         return (
-            self.gate
-            if self.gate and callee.app_name == self.rays._deployment_id.app_name
+            self.window
+            if self.window and callee.app_name == self.ray_replica._deployment_id.app_name
             else None
         )
 
-    def configure(self, rays: Any, config: Any, work: Callable[[float], Iterable[Work]]) -> None:
+    def configure(
+        self, ray_replica: Any, config: Any, work: Callable[[float], Iterable[Work]]
+    ) -> None:
         """`work` gives the load of the batched functions, for so many calls in the replica."""
-        self.rays = rays
-        features = self.profile.follow(self.name, config).features
-        if not features:
+        self.ray_replica = ray_replica
+        on = self.profile.follow(self.name, config).features
+        if not on & _USE_SLOTS:
             self.close_parts()
             return
-        slots = self.slots = self.slots or Slots(rays._semaphore, rays._deployment_id)
-        if "router" in features and not self.waitlist:
+        slots = self.slots = self.slots or Slots(ray_replica._semaphore, ray_replica._deployment_id)
+        if features.ROUTER_QUEUE in on and not self.waitlist:
             self.waitlist = Waitlist(
                 # As in every count that routers get, the part that a window has closed is in use.
-                ongoing=lambda: slots.held() + rays.max_ongoing_requests - slots.limit(),
-                limit=lambda: 0 if rays._quiescing else rays.max_ongoing_requests,
+                ongoing=lambda: slots.held() + ray_replica.max_ongoing_requests - slots.limit(),
+                limit=lambda: 0 if ray_replica._quiescing else ray_replica.max_ongoing_requests,
             )
             slots.on_free = self.waitlist.slot_freed
-        if "autoscaling" in features and not self.gauge:
+        if "autoscaling" in on and not self.gauge:
             self.gauge = LoadGauge(
                 slots.limit,
-                lambda calls: work(calls * rays.max_ongoing_requests),
-                rays._user_callable_wrapper.event_loop,
+                lambda calls: work(calls * ray_replica.max_ongoing_requests),
+                ray_replica._user_callable_wrapper.event_loop,
             )
-        self._configure_the_gate(slots, config)
+        self._configure_the_window(slots, config)
 
     def close(self) -> None:
         """Leave the replica as stock Ray made it. Any thread may call this."""
         self.close_parts()
-        self.rays, self.profile, self.bundles = None, Profile(), None
+        self.ray_replica, self.profile = None, Profile()
 
     def close_parts(self) -> None:
-        self._close_the_gate()
+        self._close_the_window()
         if self.gauge:
             self.gauge.close()
         if self.slots:
             self.slots.close()
         self.slots = self.waitlist = self.gauge = None
 
-    def _configure_the_gate(self, slots: Slots, config: Any) -> None:
+    def _configure_the_window(self, slots: Slots, config: Any) -> None:
         profile, floor = self.profile, self.limit_before_sizing()
         is_unread = app_limits.is_unread(self.name, config)
         has_window = profile.settings.batching.adaptive or is_unread
-        if not (floor and has_window and "batching" in profile.features):
-            self._close_the_gate()
+        if not (floor and has_window and features.WINDOW in profile.features):
+            self._close_the_window()
             return
-        if not self.gate:
-            most_models = discovery.most_models(self.rays._user_callable_wrapper._deployment_def)
-            self.gate = Gate(slots, floor, most_models)
-            slots.limit_to(self.gate.limit)
+        if not self.window:
+            most_models = discovery.most_models(
+                self.ray_replica._user_callable_wrapper._deployment_def
+            )
+            self.window = Window(slots, floor, most_models)
+            slots.limit_to(self.window.size)
             self._asking = asyncio.ensure_future(self._ask_for_the_request_timeout())
         self._follow_the_ledger(config)
-        self._bound_the_time(self.gate, config)
+        self._bound_the_time(self.window, config)
         # The first release's notes do not say which callees batch.
         followed = profile.note.get("follows", profile.note["calls"])
-        self.gate.configure(floor if is_unread else config.max_ongoing_requests, followed)
+        self.window.configure(floor if is_unread else config.max_ongoing_requests, followed)
 
     def _follow_the_ledger(self, config: Any) -> None:
-        rays = self.rays
+        ray_replica = self.ray_replica
         stored = ledger.StoredLedger(
-            rays._deployment_id, rays._version.code_version, config.user_config
+            ray_replica._deployment_id, ray_replica._version.code_version, config.user_config
         )
         if not (self.trials and self._ledger_prefix == stored.prefix):
             self.end_trials()
-            name, self._ledger_prefix = rays._replica_id.to_full_id_str(), stored.prefix
+            name, self._ledger_prefix = ray_replica._replica_id.to_full_id_str(), stored.prefix
             self.trials = Trials(name, stored, PeakMemory, ledger.free_bytes, time.time)
 
     def end_trials(self) -> None:
         if self.trials:
             self.trials.end_all()
 
-    def _bound_the_time(self, gate: Gate, config: Any) -> None:
+    def _bound_the_time(self, window: Window, config: Any) -> None:
         timeouts = {
             "request_timeout_s": self._request_timeout_s,
             "graceful_shutdown_timeout_s": config.graceful_shutdown_timeout_s,
@@ -147,10 +150,12 @@ class ThisReplica:
             # It is set to bound the wait, so admitted work may take little longer than on stock.
             "max_queued_requests": None if config.max_queued_requests == -1 else 0,
         }
-        gate.bound_by({name: seconds for name, seconds in timeouts.items() if seconds is not None})
+        window.bound_by(
+            {name: seconds for name, seconds in timeouts.items() if seconds is not None}
+        )
 
     async def _ask_for_the_request_timeout(self) -> None:
-        controller = self.rays._controller_handle
+        controller = self.ray_replica._controller_handle
         try:
             asked = controller.get_http_config.remote(), controller.get_grpc_config.remote()
             proxies = await asyncio.gather(*asked)
@@ -159,15 +164,15 @@ class ThisReplica:
         with contained("reading the request timeout"):
             timeouts = [each.request_timeout_s or 0 for each in proxies if each]
             self._request_timeout_s = min((s for s in timeouts if s > 0), default=None)
-            if self.gate:
-                self._bound_the_time(self.gate, self.profile.config)
+            if self.window:
+                self._bound_the_time(self.window, self.profile.config)
 
-    def _close_the_gate(self) -> None:
+    def _close_the_window(self) -> None:
         self.end_trials()
-        gate, self.gate, self.trials = self.gate, None, None
-        if gate and self.slots:
+        window, self.window, self.trials = self.window, None, None
+        if window and self.slots:
             self.slots.limit_to(None)
-            gate.close(self.rays.max_ongoing_requests)
+            window.close(self.ray_replica.max_ongoing_requests)
 
 
 here = ThisReplica()

@@ -14,8 +14,8 @@ from typing import Any
 from anyio.to_thread import current_default_thread_limiter
 
 from serve_ext import _clock
-from serve_ext._core.request import Admission, Request
 from serve_ext._core.timeline import REPLICA
+from serve_ext._replica.served import Admitted, Served
 from serve_ext._replica.traffic import spending
 from serve_ext._steps import timed
 
@@ -34,23 +34,21 @@ class HandlerLoop:
         self._share_in_use = self._counted_at = 0.0
         self._turn_began_at: float | None = None
 
-    async def call(self, request: Request, admission: Admission, start: Callable[[], Any]) -> Any:
+    async def call(self, request: Served, admitted: Admitted, start: Callable[[], Any]) -> Any:
         await self._begin(request)
-        return await self._timed(admission, start())
+        return await self._timed(admitted, start())
 
-    async def relay(
-        self, request: Request, admission: Admission, chunks: Any
-    ) -> AsyncIterator[Any]:
+    async def relay(self, request: Served, admitted: Admitted, chunks: Any) -> AsyncIterator[Any]:
         async with aclosing(chunks):
             await self._begin(request)
             while True:
                 try:
-                    chunk = await self._timed(admission, anext(chunks))
+                    chunk = await self._timed(admitted, anext(chunks))
                 except StopAsyncIteration:
                     return
                 yield chunk
 
-    async def _begin(self, request: Request) -> None:
+    async def _begin(self, request: Served) -> None:
         while self._turn_began_at is not None and _clock.now() - self._turn_began_at > _SLICE_S:
             with spending(REPLICA):
                 await asyncio.sleep(0)
@@ -64,11 +62,11 @@ class HandlerLoop:
     def _end_turn(self) -> None:
         self._turn_began_at = None
 
-    def _timed(self, admission: Admission, work: Awaitable[Any]) -> Awaitable[Any]:
-        return timed(work, _clock.now, partial(self._count_step, admission))
+    def _timed(self, admitted: Admitted, work: Awaitable[Any]) -> Awaitable[Any]:
+        return timed(work, _clock.now, partial(self._count_step, admitted))
 
-    def _count_step(self, admission: Admission, began_at: float, now: float) -> None:
-        admission.loop_s += now - began_at
+    def _count_step(self, admitted: Admitted, began_at: float, now: float) -> None:
+        admitted.loop_s += now - began_at
         # A thread is taken and given back only within some handler's step.
         self.threads_s += self._share_in_use * (now - self._counted_at)
         self._share_in_use = self._threads.borrowed_tokens / self._threads.total_tokens

@@ -7,10 +7,10 @@ from contextvars import Context
 from typing import Any, NamedTuple
 
 from serve_ext import _clock
-from serve_ext._core.request import Request
 from serve_ext._core.stats import STATS
 from serve_ext._log import contained
 from serve_ext._replica.load import METRIC, SPAN, Sample, load_of, total
+from serve_ext._replica.served import Served
 from serve_ext._replica.traffic import Heartbeat, Traffic
 
 _TICK_S = 1.0
@@ -126,7 +126,7 @@ class LoadGauge:
         self._timer.cancel()
         self._watch.read = self.traffic.watch.read = None
 
-    def hear(self, request: Request) -> None:
+    def hear(self, request: Served) -> None:
         """Count what its router has told of, once. One without the plugin tells nothing."""
         if (told := request.offered or (1, 0.0, 0, 0)) is not _NO_NEWS:
             self.meter.offer(*told[:3])

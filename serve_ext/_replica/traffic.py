@@ -10,9 +10,10 @@ from contextvars import Context
 from typing import Any, NamedTuple
 
 from serve_ext import _clock
-from serve_ext._core.request import Request, current
-from serve_ext._core.stats import STATS, percentiles
+from serve_ext._core.averages import percentiles
+from serve_ext._core.stats import STATS
 from serve_ext._core.timeline import CODE, PARTS, REPLICA, Timeline
+from serve_ext._replica.served import Served, being_served
 
 SPAN_S = 10.0
 # About this many requests are timed each second, however many there are.
@@ -26,7 +27,7 @@ _MOST_ROUTERS = 1000
 @contextmanager
 def spending(part: int) -> Iterator[None]:
     """The current request spends this block's time on that part."""
-    if timeline := (request := current.get()) and request.timeline:
+    if timeline := (request := being_served()) and request.timeline:
         timeline.move(CODE, part, _clock.now())
     try:
         yield
@@ -101,7 +102,7 @@ class Traffic:
     def forget(self) -> None:
         self._timed.clear()
 
-    def begin(self, request: Request, now: float) -> Timed | None:
+    def begin(self, request: Served, now: float) -> Timed | None:
         """If the request is to be timed, `end` must follow."""
         self._begun += 1
         weight = max(self._begun, self._begun_before, _TIMED_PER_TICK) / _TIMED_PER_TICK

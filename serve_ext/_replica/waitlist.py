@@ -150,10 +150,10 @@ class FairShare:
         waiting = [item for item in self._routers.items() if item[1].wants]
         waiting.sort(key=lambda item: item[1].served_at)
         grants = {}
-        for place, (router, entry) in enumerate(waiting):
+        for position, (router, entry) in enumerate(waiting):
             if free <= 0:
                 break
-            slots = min(entry.wants, math.ceil(free / (len(waiting) - place)))
+            slots = min(entry.wants, math.ceil(free / (len(waiting) - position)))
             entry.promised = slots + (entry.promised if now < entry.promised_until else 0)
             entry.promised_until = now + (_STOCK_PROMISE_S if router == STOCK else _PROMISE_S)
             entry.wants, entry.waitlisted_at = 0, now

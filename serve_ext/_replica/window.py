@@ -1,199 +1,210 @@
-"""How many requests a replica admits now, beneath the limit that we sized.
+"""Keeps a replica to its window, where we sized its limit."""
 
-The rest wait in the routers, where any replica can take them, and where backpressure and
-cancellation see them. The window opens at Ray's default, and grows to what the batches have earned,
-unless a setting of Serve's, the size of the payloads or more failures allow less.
-"""
-
+import asyncio
 import math
-from bisect import bisect_right
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, Protocol
 
-from serve_ext._core.failures import FailureGuard
-from serve_ext._core.stats import Recent
-from serve_ext._deploy.limits import MOST_SIZED
+from serve_ext import _clock
+from serve_ext._core.protocol import WindowReport
+from serve_ext._core.stats import STATS, Family
+from serve_ext._replica.handler_loop import HandlerLoop
+from serve_ext._replica.served import Admitted, Served
+from serve_ext._replica.window_policy import Bound, Need, WindowPolicy
 
-if TYPE_CHECKING:
-    from serve_ext._batching.tuner import Tuner
-
-# Work for this long is kept in hand, to cover a request's way from the router to the batch queue.
-_REFILL_S = 0.25
-# Admitted work takes at most this share of a timeout.
-_TIMEOUT_SHARE = 0.5
-# Where stock Ray keeps no promise about time, we take at most this many times as long as it does.
-_STOCK_FACTOR = 1.5
-# With each batch. That is enough for one doubling to run while the next gathers.
-_MOST_GROWTH = 3
-PAYLOAD_BYTES = 128 * 2**20
-# The items of lists, and the time outside batches, are averaged over about this many requests.
-_MEMORY = 32
+_GIVE_BACK_AFTER_S = 0.25
+# After a refusal, routers are told for this long that any request may need one more model.
+_CROWDED_S = 2.0
 
 
-class Bound(NamedTuple):
-    """A number of requests, and the name of what sets it."""
+class Slots(Protocol):
+    """The replica's slots, of which the window opens some."""
 
-    requests: int
-    reason: str
+    def held(self) -> int: ...
 
-
-class Need(NamedTuple):
-    """What one batched function asks of the window."""
-
-    bound: Bound
-    largest_batch: float = math.inf
-    # Its time for one item, and for all that a stock replica would hold.
-    item_s: float = 0
-    stock_s: float = 0
-    is_growing: bool = False
-
-
-def need_of(tuner: "Tuner", concurrency: int, floor: int, timeouts: Mapping[str, float]) -> Need:
-    """`timeouts` are Serve's settings that bound how long admitted work may take, by name."""
-    # What a request adds to a batch's size. From here on, sizes are in requests.
-    sizes, ceiling, unit = tuner.sizes, tuner.sizes.ceiling, tuner.size_of_a_request()
-    unit = max(unit, ceiling / MOST_SIZED) if unit != 1 else 1
-
-    def count(size: float) -> int:
-        return max(1, round(size / unit))
-
-    def cost(requests: float) -> float:
-        return tuner.cost.seconds(requests * unit)
-
-    most = count(ceiling)
-    # A stock replica holds `floor` requests: one batch that runs, and one that waits.
-    stock_s = cost(1) + cost(min(most, max(1, floor - 1)))
-    allowed_s, setting = _allowed_s(timeouts, stock_s)
-    largest = most
-    if 2 * cost(most) > allowed_s:
-        largest = max(1, bisect_right(range(1, most + 1), allowed_s / 2, key=cost))
-    # In slow start, the step after the next gathers while that one runs.
-    size, following = (min(count(sizes.next_size(ahead)), largest) for ahead in (1, 2))
-    rate = concurrency * size / cost(size)
-    # Similar lengths can be found only among the calls that have been let in.
-    wanted_s = max(_REFILL_S, tuner.lookahead * size / rate) if tuner.knows_lengths else _REFILL_S
-    in_hand = rate * min(wanted_s, allowed_s - cost(size))
-    requests = concurrency * size + max(following, math.ceil(in_hand))
-    if sizes.is_growing and sizes.next_size() > tuner.proven and not tuner.knows_lengths:
-        # If the trial is fatal, every request in the replica is lost with it.
-        requests = (concurrency + 1) * size
-    if sizes.next_size() == sizes.stock < ceiling and not tuner.knows_lengths:
-        # Nothing has been earned.
-        requests = max(floor, concurrency + 1)
-    bound = Bound(requests, setting if size == largest < most else "batch size")
-    largest_batch = math.inf if largest == most else max(largest, floor) * unit
-    return Need(bound, largest_batch, 1 / rate, stock_s, sizes.is_growing and size < largest)
-
-
-def _allowed_s(timeouts: Mapping[str, float], stock_s: float) -> tuple[float, str]:
-    """How long admitted work may take, and the setting that decides it."""
-
-    def under(timeout_s: float) -> float:
-        if stock_s > timeout_s:
-            return _STOCK_FACTOR * stock_s
-        return max(_TIMEOUT_SHARE * timeout_s, stock_s)
-
-    return min(((under(each), name) for name, each in timeouts.items()), default=(math.inf, ""))
+    def wake(self) -> None:
+        """Let waiting requests in, as more slots are open. Any thread may call this."""
 
 
 class Window:
-    """One replica's window, between Ray's default limit and the one that we sized."""
+    """The slots that a replica has open now, beneath its limit. Any thread may update it."""
 
-    def __init__(self, floor: int, ceiling: int) -> None:
-        self.floor, self.ceiling = floor, ceiling
-        self.needs: dict[Hashable, Need] = {}
-        # For failures outside batches, by how many requests the replica held.
-        self.failures = FailureGuard()
-        self._earned = floor
-        # What the deployments that this one feeds admit, if we sized it for them.
-        self.downstream: int | None = None
-        # Serve's settings that bound how long admitted work may take, by name.
-        self.timeouts: Mapping[str, float] = {}
-        # What requests bring, and what their handlers make of that and pass to a batch.
-        self._payloads, self._arguments = Recent(memory=8), Recent(memory=8)
-        # A request's time on the event loop and in its threads, and the value that is in force.
-        self._outside, self._outside_s = Recent(_MEMORY), 0.0
-        # Until a payload has been seen, none bounds it.
-        self._fitting = MOST_SIZED
-        # Both fade with each request.
-        self._list_items = self._requests = 0.0
+    def __init__(
+        self,
+        slots: Slots,
+        stock_limit: int,
+        most_models: int | None,
+    ) -> None:
+        self.stock_limit = stock_limit
+        # The deployments that this one was sized for.
+        self.followed: Collection[str] = ()
+        self._slots = slots
+        self._handler_loop: HandlerLoop | None = None
+        self._threads_counted_s = 0.0
+        self.policy = WindowPolicy(stock_limit, stock_limit)
+        self._bound = self.policy.bound()
+        self._models = ModelsInUse(most_models) if most_models else None
+        self._admitted: set[Served] = set()
+        # How many requests each callee admits, and whether that is about to grow.
+        self._callees: dict[str, tuple[int, bool]] = {}
+        self._has_served = False
+        self._gauges, self._shown = Family("serve_ext_window", "bound"), Bound(0, "")
+        self._watch = STATS.watch("window", self._describe)
 
-    @property
-    def has_lists(self) -> bool:
-        return self._list_items > 0
+    def configure(self, ceiling: int, followed: Collection[str]) -> None:
+        self.policy.ceiling, self.followed = ceiling, followed
+        self._follow()
 
-    def learn(self, function: Hashable, need: Need) -> None:
-        """A batch has ended."""
-        self._earned = min(self.ceiling, _MOST_GROWTH * self.bound().requests)
-        self.needs[function] = need
+    def bound_by(self, timeouts: Mapping[str, float]) -> None:
+        """Serve's settings that bound how long admitted work may take, by name."""
+        self.policy.timeouts = timeouts
 
-    def note_outcome(self, held: int, has_failed: bool) -> bool:
-        """A request has ended that began as one of `held`. True if the window may have changed."""
-        before = self.failures.largest
-        doublings = math.ceil(math.log2(max(1, held / self.floor)))
-        self.failures.observe(self.floor * 2**doublings, doublings > 0, has_failed)
-        return self.failures.largest != before
+    def close(self, limit: int) -> None:
+        self._watch.read = None
+        self._show(Bound(limit, "ceiling"))
 
-    def note_request(self) -> None:
-        fade = 1 - 1 / _MEMORY
-        self._requests = self._requests * fade + 1
-        self._list_items = self._list_items * fade if self._list_items > 1 else 0.0
+    def size(self) -> int:
+        return self._current().requests
+
+    def report(self, ongoing: int) -> WindowReport:
+        callees = (self._callees.get(name) for name in self.followed)
+        # Until its first request ends, it cannot know.
+        is_growing = self.policy.is_growing or not self._has_served
+        return WindowReport(ongoing, self.size(), is_growing or any(c and c[1] for c in callees))
+
+    # A request's steps.
+
+    def has_room_for(self, model: str, can_go_elsewhere: bool) -> bool:
+        """Asked for each request that is within the window."""
+        models, held = self._models, self._slots.held()
+        # One that cannot go elsewhere waits for a slot, in a queue that knows no model ids.
+        if models and not (
+            can_go_elsewhere and (held < self.stock_limit or models.fits(model, held))
+        ):
+            models.crowd(_clock.now())
+            return not can_go_elsewhere
+        return True
+
+    def weigh(self, payload_bytes: float, is_an_argument: bool = False) -> None:
+        if self.policy.note_payload(payload_bytes, is_an_argument):
+            self._refresh()
+
+    def enter(self, request: Served, model: str) -> None:
+        request.admitted = Admitted(self._slots.held())
+        self.policy.note_request()
+        self._admitted.add(request)
+        if self._models:
+            self._models.start(model)
+
+    def handler_loop(self) -> HandlerLoop:
+        """To be called on the loop of the user's code."""
+        self._handler_loop = self._handler_loop or HandlerLoop()
+        return self._handler_loop
+
+    def leave(self, request: Served, model: str) -> None:
+        self._admitted.discard(request)
+        self._has_served = True
+        if self._models:
+            self._models.end(model)
+        if (loop := self._handler_loop) and request.admitted and request.phase == "started":
+            threads_s = loop.threads_s - self._threads_counted_s
+            self._threads_counted_s += threads_s
+            if self.policy.note_time_outside(request.admitted.loop_s + threads_s):
+                self._refresh()
+
+    def ended(self, request: Served, has_failed: bool) -> None:
+        # Failures in a batch are weighed by the batch, as they all have one cause.
+        if not (admitted := request.admitted) or admitted.has_failed_elsewhere:
+            return
+        if self.policy.note_outcome(admitted.held, has_failed):
+            self._refresh()
+
+    async def drain(self) -> None:
+        """Requests that still wait to start might not end in time, so they go to other replicas."""
+        while True:
+            await asyncio.sleep(_GIVE_BACK_AFTER_S)
+            for request in list(self._admitted):
+                bundle, is_due = request.bundle, _clock.now() - request.since > _GIVE_BACK_AFTER_S
+                if bundle and bundle.may_return() and is_due and request.advance("returned"):
+                    bundle.give_back()
+
+    # What batch queues and routers report.
+
+    def is_full(self) -> bool:
+        """Some of those that it admits may be on their way in or out."""
+        return self._slots.held() >= (size := self.size()) - size // self.stock_limit
+
+    def learned(self, function: Hashable, need: Need) -> None:
+        """A batch of that function has ended, and this is what the function needs now."""
+        self.policy.learn(function, need)
+        self._refresh()
 
     def note_list(self, items: int) -> None:
-        self._list_items += items
+        self.policy.note_list(items)
+        self._refresh()
 
-    def note_time_outside(self, seconds: float) -> bool:
-        """A request has ended that took so long outside batches. True if the window may move."""
-        self._outside.add(seconds)
-        # A change that adds little to the time of a whole window is not worth a new bound.
-        is_news = abs(self._outside.mean - self._outside_s) * self.ceiling > _REFILL_S / 10
-        self._outside_s = self._outside.mean if is_news else self._outside_s
-        return is_news
+    def callee_changed(self, deployment: str, admits: int, is_growing: bool) -> None:
+        self._callees[deployment] = admits, is_growing
+        self._follow()
 
-    def note_payload(self, size: float, is_an_argument: bool = False) -> bool:
-        """True if the window may have changed."""
-        (self._arguments if is_an_argument else self._payloads).add(size)
-        # The larger, and not the sum, as they are often the same object.
-        each, before = max(1, self._payloads.mean, self._arguments.mean), self._fitting
-        self._fitting = min(self.ceiling, int(PAYLOAD_BYTES / each))
-        return self._fitting != before
+    def _current(self) -> Bound:
+        if self._models:
+            most = max(self.stock_limit, self._models.most_requests(_clock.now()))
+            if most < self._bound.requests:
+                return Bound(int(most), "max_num_models_per_replica")
+        return self._bound
 
-    @property
-    def is_growing(self) -> bool:
-        return any(need.is_growing for need in list(self.needs.values()))
+    def _follow(self) -> None:
+        total = sum(self._callees[name][0] for name in self.followed if name in self._callees)
+        self.policy.downstream = total if self.followed else None
+        self._refresh()
 
-    def bound(self) -> Bound:
-        needs = list(self.needs.values())
-        bound = Bound(0, "")
-        if needs:
-            largest = max(need.bound for need in needs)
-            bound = Bound(sum(need.bound.requests for need in needs), largest.reason)
-            bound = min(bound, Bound(self._earned, "slow start"))
-        if self.downstream is not None and self.downstream >= bound.requests:
-            bound = Bound(self.downstream, "downstream")
-        if (in_time := self._in_time(needs)) and in_time.requests < bound.requests:
-            bound = in_time
-        if self._fitting < min(bound.requests, self.ceiling):
-            bound = Bound(self._fitting, "payload bytes")
-        if self.failures.largest < bound.requests:
-            bound = Bound(int(self.failures.largest), "failures")
-        if bound.requests > self.ceiling:
-            return Bound(self.ceiling, "ceiling")
-        if bound.requests > self.floor:
-            return bound
-        return Bound(self.floor, "failures" if bound.reason == "failures" else "Ray's default")
+    def _refresh(self) -> None:
+        before, self._bound = self._bound, self.policy.bound()
+        self._show(self._current())
+        if self._bound.requests > before.requests:
+            self._slots.wake()
 
-    def _in_time(self, needs: list[Need]) -> Bound | None:
-        """The requests that can end in time, where each takes more than one item's share."""
-        items = self._list_items / self._requests if self._requests else 0
-        item_s = max((need.item_s for need in needs), default=0)
-        lists_s = (items - 1) * item_s if items > 1 else 0
-        stock_s = sum(need.stock_s for need in needs) + self.floor * self._outside_s
-        allowed_s = max(_REFILL_S, _allowed_s(self.timeouts, stock_s)[0])
-        # A need has allowed for one item already. What matters here is much more than that.
-        if max(lists_s, self._outside_s) <= item_s / 10 or allowed_s == math.inf:
-            return None
-        requests = int(allowed_s / (item_s + lists_s + self._outside_s))
-        return Bound(
-            requests, "list items" if lists_s > self._outside_s else "work outside batches"
-        )
+    def _show(self, bound: Bound) -> None:
+        """There is a series for each thing that has bounded the window. All but one read 0."""
+        shown, self._shown = self._shown, bound
+        if shown.reason not in ("", bound.reason):
+            self._gauges[shown.reason,].set(0)
+        self._gauges[bound.reason,].set(bound.requests)
+
+    def _describe(self) -> dict[str, Any]:
+        bound = self._current()
+        return {"value": bound.requests, "bounded_by": bound.reason}
+
+
+class ModelsInUse:
+    """Keeps the multiplexed models that admitted requests use within the number that fit."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._requests: Counter[str] = Counter()
+        self._started = 0
+        self._crowded_until = -math.inf
+
+    def start(self, model: str) -> None:
+        self._started += 1
+        if model:
+            self._requests[model] += 1
+
+    def end(self, model: str) -> None:
+        self._started -= 1
+        self._requests -= Counter([model])
+
+    def fits(self, model: str, admitted: int) -> bool:
+        """Of the `admitted` requests, those that have not started may each need a model too."""
+        unknown = max(0, admitted - self._started)
+        return not model or model in self._requests or len(self._requests) + unknown < self._most
+
+    def crowd(self, now: float) -> None:
+        self._crowded_until = now + _CROWDED_S
+
+    def most_requests(self, now: float) -> float:
+        if now >= self._crowded_until:
+            return math.inf
+        return self._started + self._most - len(self._requests)

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, Protocol
 
 from serve_ext import _clock
-from serve_ext._core.request import NO_TERMS, PRIORITIES, Request
+from serve_ext._core.request import NO_TERMS, PRIORITIES
 from serve_ext._core.wait_queue import Report, WaitQueue
+from serve_ext._routing.routed import Routed
 
 # The two groups. A replica that is found for a request of the first may serve any of them.
 ANY_REPLICA, OWN_REPLICA = "any", "own"
@@ -27,14 +28,14 @@ class Unroutable(Exception):
 class Finder(Protocol):
     """Finds replicas for a router's queue."""
 
-    async def find(self, request: Request) -> Any:
+    async def find(self, request: Routed) -> Any:
         """A replica that has room now."""
 
     def most_searches(self, group: Hashable) -> int: ...
 
-    def assign(self, request: Request, replica: Any) -> None: ...
+    def assign(self, request: Routed, replica: Any) -> None: ...
 
-    def unassign(self, request: Request) -> None:
+    def unassign(self, request: Routed) -> None:
         """It was cancelled before it could be sent."""
 
     def keep_headroom(self, is_needed: bool) -> None: ...
@@ -51,24 +52,24 @@ class RouterQueue:
     """Everything here runs on the router's event loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, finder: Finder, report: Report | None):
-        self.waiting: WaitQueue[Request] = WaitQueue(loop, _clock.now, report, self._refuse)
+        self.waiting: WaitQueue[Routed] = WaitQueue(loop, _clock.now, report, self._refuse)
         self._loop, self._finder = loop, finder
         # For each group: the requests that a search is under way for.
-        self._searches: dict[Hashable, dict[Request, asyncio.Task[None]]] = {
+        self._searches: dict[Hashable, dict[Routed, asyncio.Task[None]]] = {
             ANY_REPLICA: {},
             OWN_REPLICA: {},
         }
         # As on stock, these wait for a replica that is found for another request.
-        self._unroutable: set[Request] = set()
+        self._unroutable: set[Routed] = set()
         self._seen_at = [-math.inf] * len(PRIORITIES)
         self._timed, self._sample_after = 0, -math.inf
 
-    def note(self, request: Request) -> None:
+    def note(self, request: Routed) -> None:
         """Hears of every request, whether or not it has to wait."""
         if request.group == ANY_REPLICA:
             self._seen_at[request.terms.priority] = request.since
 
-    async def wait(self, request: Request, is_retry: bool) -> Any:
+    async def wait(self, request: Routed, is_retry: bool) -> Any:
         """The request's replica. None if the queue has closed meanwhile."""
         future = request.future = self._loop.create_future()
         self.waiting.add(request, is_retry)
@@ -89,7 +90,7 @@ class RouterQueue:
         self.waiting.refuse(last, partial(self._refuse, is_displaced=True))
         return True
 
-    def evict(self, request: Request, error: BaseException) -> None:
+    def evict(self, request: Routed, error: BaseException) -> None:
         self.waiting.leave(request, has_given_up=False)
         self._end(request, error)
 
@@ -107,7 +108,7 @@ class RouterQueue:
 
     # How long requests take, which says who is too late.
 
-    def starts_timing(self, request: Request) -> bool:
+    def starts_timing(self, request: Routed) -> bool:
         """Of those with no terms and no wait, a sample is enough. If True, `ended` must follow."""
         if request.terms == NO_TERMS and request.started_at - request.since < _BRIEF_S:
             if self._timed or request.started_at < self._sample_after:
@@ -116,7 +117,7 @@ class RouterQueue:
         self._timed += 1
         return True
 
-    def ended(self, request: Request, now: float, has_completed: bool, has_given_up: bool) -> None:
+    def ended(self, request: Routed, now: float, has_completed: bool, has_given_up: bool) -> None:
         self._timed -= 1
         request.cost.ran(now - request.started_at, has_completed)
         self.waiting.ended(request, now, has_given_up)
@@ -136,16 +137,16 @@ class RouterQueue:
         since = _clock.now() - _HEADROOM_S
         self._finder.keep_headroom(any(seen_at > since for seen_at in self._seen_at[:best]))
 
-    def _unsought(self, group: Hashable) -> Request | None:
+    def _unsought(self, group: Hashable) -> Routed | None:
         searches, unroutable = self._searches[group], self._unroutable
         if len(searches) >= self._finder.most_searches(group):
             return None
         upcoming = self.waiting.upcoming(len(searches) + len(unroutable) + 1, group)
         return next((r for r in upcoming if not (r in searches or r in unroutable)), None)
 
-    async def _search(self, first: Request) -> None:
+    async def _search(self, first: Routed) -> None:
         """It goes on to the next request, which saves a task for each."""
-        request: Request | None = first
+        request: Routed | None = first
         group, searches = first.group, self._searches[first.group]
         while request:
             replica = error = None
@@ -164,7 +165,7 @@ class RouterQueue:
                 searches[request] = task
             self._changed(group)
 
-    def _give(self, sought: Request, replica: Any) -> None:
+    def _give(self, sought: Routed, replica: Any) -> None:
         group = sought.group
         while request := self.waiting.next(group) if group == ANY_REPLICA else sought:
             # A request that has been cancelled hears of it only in the next turn of the loop.
@@ -187,20 +188,20 @@ class RouterQueue:
     def _count_searches(self) -> None:
         self._finder.searches_changed(sum(map(len, self._searches.values())))
 
-    def _stop_searching_for(self, request: Request) -> None:
+    def _stop_searching_for(self, request: Routed) -> None:
         self._unroutable.discard(request)
         if task := self._searches[request.group].pop(request, None):
             task.cancel()
 
-    def _drop(self, request: Request) -> None:
+    def _drop(self, request: Routed) -> None:
         self.waiting.leave(request, has_given_up=True)
         self._stop_searching_for(request)
         self._changed(request.group)
 
-    def _refuse(self, request: Request, is_displaced: bool = False) -> None:
+    def _refuse(self, request: Routed, is_displaced: bool = False) -> None:
         self._end(request, self._finder.refusal(is_displaced))
 
-    def _end(self, request: Request, error: BaseException) -> None:
+    def _end(self, request: Routed, error: BaseException) -> None:
         if not request.future.done():
             request.future.set_exception(error)
         self._drop(request)

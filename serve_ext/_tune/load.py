@@ -2,18 +2,17 @@
 
 import asyncio
 import math
-import random
 import statistics
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
 import aiohttp
 
-from serve_ext._core.stats import percentiles
+from serve_ext._core.averages import percentiles
 from serve_ext._terminal import CannotRun
+from serve_ext._tune import loops
 from serve_ext._tune.inputs import Body
 
 # A trial ends early once this share of all its requests has been late.
@@ -48,71 +47,50 @@ class Answers:
 
 
 class Sender:
-    """Every run begins at the sample's first line, so that runs differ only in what is tried."""
+    """Posts the sample's bodies. Each run begins at the first, so that runs are comparable."""
 
     def __init__(self, url: str, bodies: Sequence[Body]) -> None:
         self._url, self._bodies = url, bodies
 
     async def at_random(self, rate: float, seconds: float, late_s: float) -> Answers:
-        """An open loop. Latency counts from when a request was due, even if it left later."""
-        count, chance = max(1, round(rate * seconds)), random.Random(0)
-        moments, late = sorted(chance.uniform(0, seconds) for _ in range(count)), 0
+        """Run an open loop. Latency counts from when a request was due, even if it left later."""
+        count, answers, late = max(1, round(rate * seconds)), Answers(), 0
 
         async def send(number: int, due: float) -> None:
             nonlocal late
             is_late = await self._send(session, number, due, answers) > late_s
             late += is_late
 
-        async with self._session() as (session, answers, tasks):
-            begin = time.monotonic()
-            for number, moment in enumerate(moments):
-                await asyncio.sleep(begin + moment - time.monotonic())
-                # Or so many wait that most of them must be late, by Little's law.
-                if (
-                    late > _HOPELESS * count
-                    or number - len(answers.ended_at) > 3 * rate * late_s + 10
-                ):
-                    break
-                tasks.append(asyncio.create_task(send(number, begin + moment)))
+        def has_a_chance(sent: int) -> bool:
+            # By Little's law, most of a longer backlog must be late.
+            is_backed_up = sent - len(answers.ended_at) > 3 * rate * late_s + 10
+            return late <= _HOPELESS * count and not is_backed_up
+
+        async with _session() as session:
+            await loops.open_loop(send, loops.random_moments(count, seconds), has_a_chance)
         return answers
 
     async def in_turn(self, clients: int, seconds: float, group: int = 1) -> tuple[Answers, float]:
-        """A closed loop, and its rate. It sends whole groups, and at least 3 for each client."""
-        sent, begin = 0, time.monotonic()
-        stopped_at = math.inf
+        """Run a closed loop, of whole groups and at least 3 rounds. Also returns its rate."""
+        answers, begin, stopped_at = Answers(), time.monotonic(), math.inf
 
-        async def client() -> None:
-            nonlocal sent, stopped_at
-            while sent % group or sent < 3 * clients or time.monotonic() < begin + seconds:
-                sent += 1
-                await self._send(session, sent - 1, time.monotonic(), answers)
+        async def send(number: int, due: float) -> None:
+            await self._send(session, number, due, answers)
+
+        def goes_on(sent: int) -> bool:
+            nonlocal stopped_at
+            if sent % group or sent < 3 * clients or time.monotonic() < begin + seconds:
+                return True
             stopped_at = min(stopped_at, time.monotonic())
+            return False
 
-        async with self._session() as (session, answers, tasks):
-            tasks += [asyncio.create_task(client()) for _ in range(clients)]
-        # From the end of the first round, and between answers of the same place in a group.
+        async with _session() as session:
+            await loops.closed_loop(send, clients, goes_on)
+        # The rate is taken from the end of the first round, and over a whole number of groups.
         ends = answers.ended_at[clients - 1 :]
         count = max(1, sum(at <= stopped_at for at in ends) // group) * group
         count = min(count, len(ends) - 1)
         return answers, count / (ends[count] - ends[0])
-
-    @asynccontextmanager
-    async def _session(
-        self,
-    ) -> AsyncIterator[tuple[aiohttp.ClientSession, Answers, list[asyncio.Task[None]]]]:
-        tasks: list[asyncio.Task[None]] = []
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={"content-type": "application/json"},
-            timeout=aiohttp.ClientTimeout(_TIMEOUT_S),
-        ) as session:
-            try:
-                yield session, Answers(), tasks
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _send(
         self, session: aiohttp.ClientSession, number: int, due: float, answers: Answers
@@ -132,3 +110,11 @@ class Sender:
         answers.latencies_s.append(math.inf if has_failed else now - due)
         answers.ended_at.append(now)
         return answers.latencies_s[-1]
+
+
+def _session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"content-type": "application/json"},
+        timeout=aiohttp.ClientTimeout(_TIMEOUT_S),
+    )

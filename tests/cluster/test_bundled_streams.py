@@ -13,7 +13,8 @@ from ray.serve._private.router import AsyncioRouter
 from starlette.responses import StreamingResponse
 
 import serve_ext
-from serve_ext._ray import stand_ins
+from serve_ext import _activation
+from serve_ext._ray import features
 from serve_ext._ray.stand_ins import assignment
 from serve_ext._transport import sender, wire
 from testkit.actors import inside, proxies, replicas, stats
@@ -22,7 +23,9 @@ from testkit.cluster import wait_until
 from tests.cluster.helpers import HAPROXY
 
 both_transports = pytest.mark.parametrize("by_reference", [True, False], ids=["actor", "gRPC"])
-with_stand_ins = pytest.mark.skipif(not stand_ins.APPLY, reason=stand_ins.REMARK)
+with_stand_ins = pytest.mark.skipif(
+    not _activation.is_on(features.PROXY_MESSAGES), reason="This Ray has not been verified"
+)
 
 
 @serve_ext.options(transport={"bundle": True})

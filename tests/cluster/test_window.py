@@ -364,7 +364,7 @@ def test_a_batch_that_runs_out_of_memory_is_run_again_and_later_ones_stay_small(
 def test_the_window_is_told_of_serves_settings(cluster):
     serve.run(Model.options(max_queued_requests=5, graceful_shutdown_timeout_s=7).bind(0.1))
     timeouts = inside(
-        replicas("Model")[0], lambda: dict(serve_ext._ray.this_replica.here.gate._window.timeouts)
+        replicas("Model")[0], lambda: dict(serve_ext._ray.this_replica.here.window.policy.timeouts)
     )
     assert (timeouts["max_queued_requests"], timeouts["graceful_shutdown_timeout_s"]) == (0, 7)
 

@@ -4,7 +4,7 @@ import functools
 import pytest
 from ray.serve import context
 
-from serve_ext._batching.tuner import Allowance
+from serve_ext._batching.tuner import Limits
 from serve_ext._ray.batching import ServeHost
 from testkit.simulation import on_virtual_clock
 
@@ -58,6 +58,6 @@ def logged(function):
     return wrapper
 
 
-def allow(mocker, **allowance):
+def allow(mocker, **limits):
     """Batch queues see a replica that allows this."""
-    mocker.patch.object(ServeHost, "allowance", lambda host, loop: Allowance(**allowance))
+    mocker.patch.object(ServeHost, "limits", lambda host, loop: Limits(**limits))

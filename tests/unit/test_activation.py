@@ -22,7 +22,7 @@ from serve_ext._ray import app_limits, extensions, marker
 from tests.unit.sizing.test_limits import Batched, bind, limits
 
 EXTENSIONS = [point.load() for point in entry_points(group="serve_ext.extensions")]
-TARGETS = {hook.target for extension in EXTENSIONS for hook in extension.hooks}
+TARGETS = {hook.target for one in EXTENSIONS for part in (one, *one.parts) for hook in part.hooks}
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).parent.parent / "data" / "stored_format_1.pickle"
 MODEL = """
@@ -98,26 +98,6 @@ def test_a_misspelt_switch_is_pointed_out(inactive, monkeypatch, said):
     monkeypatch.setenv("SERVE_EXT_DISABLE", "routr")
     serve_ext.activate()
     assert "names 'routr'" in said[0]
-
-
-def test_on_a_ray_that_differs_it_warns_once_and_leaves_serve_stock(inactive, monkeypatch, said):
-    monkeypatch.setattr("ray.serve.batching._GeneratorResult", lambda value, rest: None)
-    serve_ext.activate()
-    serve_ext.activate()
-    assert (states()["batching"], states()["router"]) == ("unsupported", "active")
-    assert len(said) == 1
-    assert "_GeneratorResult(result, next_future), found (value, rest)" in said[0]
-    assert limits(bind(Batched)) == [5]
-
-
-def test_a_field_that_ray_has_renamed_is_noticed_at_activation(inactive, monkeypatch, said):
-    def constructor(self):
-        self.receive_queues = {}
-
-    monkeypatch.setattr("ray.serve._private.proxy.HTTPProxy.__init__", constructor)
-    serve_ext.activate()
-    assert (states()["batching"], states()["router"]) == ("active", "unsupported")
-    assert "HTTPProxy to have asgi_receive_queues" in said[0]
 
 
 EXTENSION_IN_THE_MANUAL = re.search(

@@ -9,15 +9,16 @@ from pathlib import Path
 import serve_ext
 from serve_ext._core.protocol import TOKEN
 from serve_ext._hooks import InnerHook
-from serve_ext._ray import targets
+from serve_ext._ray import names, targets
 
 PACKAGE = Path(serve_ext.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 EXTENSIONS = [point.load() for point in entry_points(group="serve_ext.extensions")]
-HOOKS = {hook for extension in EXTENSIONS for hook in extension.hooks}
+PARTS = [part for extension in EXTENSIONS for part in (extension, *extension.parts)]
+HOOKS = {hook for part in PARTS for hook in part.hooks}
 TARGETS = {
     *(hook.target for hook in HOOKS),
-    *(target for extension in EXTENSIONS for target in extension.needs),
+    *(target for part in PARTS for target in part.needs),
     *targets.LISTS,
     *targets.BUILDER,
     *targets.DOCTOR,
@@ -47,18 +48,32 @@ def test_every_private_attribute_of_rays_that_we_use_is_a_target():
     # Ours, read from another object of the same class, and the stored names.
     ours = {"_blocked_since", "_manager", "_imported_by_loader", "_set_concurrency"}
     ours |= {"_decorators", "_registry", "_request", "_map", "_options"}
+    # It is used only where Ray has it.
+    ours |= {"_on_ready"}
     for target in TARGETS:
         target.resolve()
     assert private - set().union(*map(declared, TARGETS)) - NOT_RAYS - ours == set()
 
 
-def test_every_name_that_we_import_from_rays_internals_is_a_target():
-    imported = {
+def internal_imports(tree):
+    return {
         (node.module, name.name)
-        for node in nodes(ast.ImportFrom)
-        if re.match(r"ray\b.*\._", node.module)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom)
+        and re.match(r"ray\b.*\._", f"{node.module}.{node.names[0].name}")
         for name in node.names
     }
+
+
+def test_no_hook_imports_one_of_rays_internals_itself():
+    """One that Ray renames would otherwise turn every extension off."""
+    importers = {path for path, tree in TREES.items() if internal_imports(tree)}
+    assert {path for path in importers if "commands" not in path.parts} == set()
+
+
+def test_every_name_that_we_import_from_rays_internals_is_a_target():
+    imported = {(module, name) for name, module in names.MODULES.items()}
+    imported = imported.union(*map(internal_imports, TREES.values()))
     missing = {
         (module, name)
         for module, name in imported

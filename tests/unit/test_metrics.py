@@ -2,7 +2,7 @@
 
 import asyncio
 
-from serve_ext._core.stats import Backlog
+from serve_ext._ray.backlog import Backlog
 from tests.unit.helpers import virtual
 
 

@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.serve._private.constants import SERVE_HTTP_REQUEST_DISCONNECT_DISABLED_HEADER
 
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.metadata import routed
+from serve_ext._ray.names import DISCONNECT_DISABLED_HEADER
 from serve_ext._transport import wire
 from serve_ext._transport.receiver import Bundled
 
-_NO_CANCEL = SERVE_HTTP_REQUEST_DISCONNECT_DISABLED_HEADER.encode()
+_NO_CANCEL = DISCONNECT_DISABLED_HEADER.encode()
 _LASTING_S = 1.0
 
 
@@ -27,7 +27,7 @@ def is_websocket(pending: Any) -> bool:
 
 
 def is_awaited(pending: Any) -> bool:
-    return not (request_of(pending.metadata).may_be_fetched or _messages(pending))
+    return not (routed(pending.metadata).may_be_fetched or _messages(pending))
 
 
 def catch_up(then: Callable[[], None]) -> None:
@@ -43,13 +43,13 @@ def arrived_whole(pending: Any) -> bytes | None:
     is_whole = messages and messages[-1]["type"] == "http.request" and not messages[-1]["more_body"]
     if (
         is_whole
-        and not request_of(pending.metadata).may_be_fetched
+        and not routed(pending.metadata).may_be_fetched
         # Such a request hears of a disconnect only by listening to the proxy all along.
         and _NO_CANCEL not in pending.args[0]
         and sum(len(each["body"]) for each in messages) <= wire.LARGEST_PAYLOAD
     ):
         return b"".join(each["body"] for each in messages)
-    request_of(pending.metadata).may_be_fetched = True
+    routed(pending.metadata).may_be_fetched = True
     return None
 
 

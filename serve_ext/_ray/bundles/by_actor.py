@@ -6,14 +6,18 @@ from collections.abc import AsyncIterator, Hashable
 from contextlib import aclosing
 from typing import Any
 
-from ray._raylet import async_task_id  # type: ignore[attr-defined]
-from ray.exceptions import AsyncioActorExit, RayError, RayTaskError, TaskCancelledError
-from ray.serve._private.common import RequestMetadata, StreamingHTTPRequest
-from ray.serve._private.replica_result import ActorReplicaResult
+from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 
 from serve_ext._core import protocol
 from serve_ext._ray.bundles import codec
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.metadata import served
+from serve_ext._ray.names import (
+    ActorReplicaResult,
+    AsyncioActorExit,
+    RequestMetadata,
+    StreamingHTTPRequest,
+    async_task_id,
+)
 from serve_ext._transport.receiver import Bundled, Receiver
 from serve_ext._transport.sender import Bundle, NotUnderstood
 
@@ -100,7 +104,7 @@ class ActorHost:
     async def handle(self, request: Any, bundled: Bundled) -> None:
         pickled_metadata, packed_args, packed_kwargs, content = request
         metadata, receiver = pickle.loads(pickled_metadata), self._receiver
-        request_of(metadata).bundle, bundled.body = bundled, content
+        served(metadata).bundle, bundled.body = bundled, content
         args = [codec.unpack(each) for each in packed_args]
         kwargs = {name: codec.unpack(each) for name, each in packed_kwargs.items()}
         if metadata.is_http_request or metadata.is_grpc_request:

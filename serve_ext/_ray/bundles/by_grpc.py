@@ -13,12 +13,10 @@ from typing import Any
 
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
-from ray.serve._private.common import RequestMetadata
-from ray.serve._private.request_router.replica_wrapper import gRPCReplicaWrapper
-from ray.serve.generated.serve_pb2 import ASGIRequest, ASGIResponse
 
 from serve_ext._core import protocol
 from serve_ext._ray.bundles.by_actor import ActorLink
+from serve_ext._ray.names import ASGIRequest, ASGIResponse, RequestMetadata, gRPCReplicaWrapper
 from serve_ext._transport import wire
 from serve_ext._transport.receiver import Bundled, Receiver
 from serve_ext._transport.reply import Reply

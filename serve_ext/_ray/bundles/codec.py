@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import cloudpickle
-from ray._raylet import MessagePackSerializer  # type: ignore[attr-defined]
 from ray.exceptions import RayError, RaySystemError, RayTaskError, TaskCancelledError
 from ray.serve import context
 
 from serve_ext._ray.marker import Call, is_marked
+from serve_ext._ray.names import MessagePackSerializer
 from serve_ext._transport import wire
 
 

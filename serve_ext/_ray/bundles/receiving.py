@@ -9,17 +9,18 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.serve._private.common import ReplicaQueueLengthInfo
 
 from serve_ext._core import protocol
-from serve_ext._core.request import current
 from serve_ext._core.stats import STATS
 from serve_ext._log import contained
+from serve_ext._ray import features
 from serve_ext._ray.bundles import body
 from serve_ext._ray.bundles.by_actor import ActorHost
 from serve_ext._ray.bundles.by_grpc import GrpcHost
 from serve_ext._ray.bundles.relay import Relays
+from serve_ext._ray.names import ReplicaQueueLengthInfo
 from serve_ext._ray.this_replica import here
+from serve_ext._replica.served import being_served
 from serve_ext._transport.receiver import Bundled, Receiver
 
 _DRAIN_POLL_S = 0.01
@@ -37,10 +38,20 @@ class Bundles:
         self.sizes = STATS.series("serve_ext_bundle_size")
 
 
+# This replica's, from when a router has first greeted it.
+bundles: Bundles | None = None
+
+
+def let_go() -> None:
+    global bundles
+    bundles = None
+
+
 def hear(verb: str, router: str, *details: Any) -> Any:
-    if verb == protocol.GREET and not here.bundles and "transport" in here.profile.features:
-        here.bundles = Bundles(here.rays)
-    if not (bundles := here.bundles):
+    global bundles
+    if verb == protocol.GREET and not bundles and features.BUNDLES in here.profile.features:
+        bundles = Bundles(here.ray_replica)
+    if not bundles:
         if verb == protocol.GREET:
             return False
         raise RuntimeError("This replica no longer takes bundles.")
@@ -61,7 +72,7 @@ def hear(verb: str, router: str, *details: Any) -> Any:
 
 
 def serve_channel(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if not ((bundles := here.bundles) and args and args[0].call_method == protocol.TOKEN):
+    if not (bundles and args and args[0].call_method == protocol.TOKEN):
         return wrapped(*args, **kwargs)
     metadata, verb, router, detail = args
     if verb == protocol.RELAY:
@@ -79,7 +90,7 @@ def hand_over(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             async for result in steps:
                 yield result
 
-    if (bundles := here.bundles) and args and args[0].call_method == protocol.TOKEN:
+    if bundles and args and args[0].call_method == protocol.TOKEN:
         return outputs(bundles.receiver)
     return wrapped(*args, **kwargs)
 
@@ -94,7 +105,7 @@ def receive_for(bundled: Bundled, from_proxy: Any) -> Any:
 
 def adopt_task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     submitted = wrapped(*args, **kwargs)
-    if (bundles := here.bundles) and (request := current.get()) and (parent := request.bundle):
+    if bundles and (request := being_served()) and (parent := request.bundle):
         with contained("noting a request's task"):
             if parent.adopts:
                 bundles.tasks.adopt(parent, submitted)
@@ -104,7 +115,7 @@ def adopt_task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 async def drain(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     """A request stops counting when it ends, which is before its answer has left in a group."""
     await wrapped(*args, **kwargs)
-    while (bundles := here.bundles) and bundles.receiver.owes_answers():
+    while bundles and bundles.receiver.owes_answers():
         await asyncio.sleep(_DRAIN_POLL_S)
 
 

@@ -11,13 +11,12 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError, TaskCancelledError
 from ray.serve import context
-from ray.serve._private.common import ReplicaQueueLengthInfo
-from ray.serve._private.replica_result import ActorReplicaResult, ReplicaResult
 from ray.serve.exceptions import RequestCancelledError
 
-from serve_ext._core.request import current
 from serve_ext._ray.bundles import codec, relay
 from serve_ext._ray.bundles.by_actor import ActorLink
+from serve_ext._ray.names import ActorReplicaResult, ReplicaQueueLengthInfo, ReplicaResult
+from serve_ext._replica.served import being_served
 from serve_ext._transport.reply import Reply
 from serve_ext._transport.sender import Sender
 
@@ -33,7 +32,7 @@ class BundledResult(ReplicaResult):  # type: ignore[misc]
         self._relayed: Any = None
         self.relay_start: Future[None] | None = None
         self._has_raised = False
-        if parent := (served := current.get()) and served.bundle:
+        if parent := (served := being_served()) and served.bundle:
             parent.adopt(cancel := partial(_cancel, sender, reply))
             reply.when_ended(lambda _: parent.release(cancel))
         if (request := context._get_serve_request_context()).cancel_on_parent_request_cancel:

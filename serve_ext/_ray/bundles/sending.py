@@ -10,20 +10,21 @@ from functools import cached_property, partial
 from typing import Any
 
 import ray
-from ray._raylet import async_task_id  # type: ignore[attr-defined]
 from ray.serve import context
-from ray.util.tracing import tracing_helper
 
 from serve_ext import _clock
-from serve_ext._core.request import Request, current
 from serve_ext._hooks import argument, wrap
 from serve_ext._log import contained
+from serve_ext._ray import features
 from serve_ext._ray.bundles import body, codec
 from serve_ext._ray.bundles.by_actor import ActorLink
 from serve_ext._ray.bundles.by_grpc import BundlingStub, Prepared
 from serve_ext._ray.bundles.result import BundledResult
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.metadata import routed
+from serve_ext._ray.names import async_task_id, is_core_tracing_enabled
 from serve_ext._ray.profile import Profile
+from serve_ext._replica.served import being_served
+from serve_ext._routing.routed import Routed
 from serve_ext._transport import wire
 from serve_ext._transport.sender import Outgoing, Sender
 
@@ -40,21 +41,21 @@ Again = Callable[[], Awaitable[Any]]
 
 
 class Bundler:
-    """One router's bundles."""
+    """Puts one router's requests in bundles, where that pays."""
 
     def __init__(self) -> None:
         self.is_wanted = self._is_forced = False
         self._asked_at, self._went_alone = -math.inf, 0
         # The requests that no replica has accepted yet: the Ray task that made each, and the way
         # to route it again. Only one task's requests can share a bundle.
-        self._expected: dict[Request, tuple[Hashable, Again]] = {}
+        self._expected: dict[Routed, tuple[Hashable, Again]] = {}
         self._by_parent: Counter[Hashable] = Counter()
 
     def configure(self, profile: Profile) -> None:
         bundle, note = profile.settings.transport.bundle, profile.note
         batches = note.get("batches") or note.get("follows")
         self._is_forced = bundle is True
-        self.is_wanted = "transport" in profile.features and bool(
+        self.is_wanted = features.BUNDLES in profile.features and bool(
             batches if bundle == "auto" else bundle
         )
 
@@ -67,12 +68,12 @@ class Bundler:
     def is_likely_to_carry(self) -> bool:
         return self._went_alone < _LONE_STREAK
 
-    def expect(self, request: Request, metadata: Any, again: Again) -> None:
+    def expect(self, request: Routed, metadata: Any, again: Again) -> None:
         if self.is_wanted:
             self._expected[request] = (parent := _parent_of(metadata)), again
             self._by_parent[parent] += 1
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: Routed) -> None:
         if expected := self._expected.pop(request, None):
             self._by_parent[parent := expected[0]] -= 1
             if not self._by_parent[parent]:
@@ -87,7 +88,7 @@ class Bundler:
     def _send(self, wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
         prepared = None
         with contained("bundling a request"):
-            request = request_of((pending := argument(args, kwargs, 0, "pr")).metadata)
+            request = routed((pending := argument(args, kwargs, 0, "pr")).metadata)
             # An argument that we do not know may mean something on Ray's path.
             is_usual = len(args) + len(kwargs) == 2 and argument(args, kwargs, 1, "with_rejection")
             if is_usual and request in self._expected:
@@ -156,7 +157,7 @@ class Bundler:
 
 
 class _Ways:
-    """To one replica, by each of Ray's two transports."""
+    """The senders of bundles to one replica, one for each of Ray's two transports."""
 
     def __init__(self, replica: Any, unwrap: Callable[[], object]) -> None:
         self._replica, self.unwrap = replica, unwrap
@@ -170,7 +171,7 @@ class _Ways:
 
 def _parent_of(metadata: Any) -> Hashable:
     """The Ray task that makes this call, if only Ray can tell when that is cancelled."""
-    served = current.get()
+    served = being_served()
     if metadata.is_http_request or metadata.is_grpc_request or (served and served.bundle):
         return None
     if not metadata._by_reference:
@@ -181,13 +182,13 @@ def _parent_of(metadata: Any) -> Hashable:
 
 async def _resend(pending: Any, again: Again, made_in: Context) -> Any:
     pending.reset_future()
-    request_of(pending.metadata).runs -= 1
+    routed(pending.metadata).runs -= 1
     return await made_in.run(lambda: asyncio.ensure_future(again()))
 
 
 def _can_carry(metadata: Any) -> bool:
     # Ray's own tracing makes a span of each actor call.
-    if tracing_helper._is_tracing_enabled():
+    if is_core_tracing_enabled():
         return False
     if metadata.is_http_request or metadata.is_grpc_request:
         return bool(metadata._by_reference)

@@ -24,7 +24,7 @@ from serve_ext._core.finding import Finding
 from serve_ext._core.settings import KEY, OptionsError
 from serve_ext._deploy import limits, scaling
 from serve_ext._hooks import wrap
-from serve_ext._ray import app_limits, ignored_keys, profile, schema
+from serve_ext._ray import app_limits, features, ignored_keys, profile, schema
 from serve_ext._ray.controller import conflict
 from serve_ext._ray.deploy import deployments_of
 
@@ -73,7 +73,7 @@ def load(application: dict[str, Any]) -> tuple[Any, bool]:
     try:
         builder = import_attr(application["import_path"])
         bound = call_user_app_builder_with_args_if_necessary(builder, application.get("args") or {})
-        return bound, "serve_ext" in sys.modules and "batching" in _activation.active
+        return bound, "serve_ext" in sys.modules and _activation.is_on(features.WINDOW)
     finally:
         sys.modules["serve_ext"] = package
 

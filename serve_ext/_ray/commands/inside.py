@@ -11,9 +11,10 @@ from typing import Any
 
 def look(actor: Any, token: str) -> dict[str, Any]:
     """A process of another release is seen as one without the plugin."""
-    seen: dict[str, Any] = {"extensions": [], "stats": []}
+    seen: dict[str, Any] = {"extensions": [], "off": [], "stats": []}
     if getattr(sys.modules.get("serve_ext._core.protocol"), "TOKEN", None) == token:
         seen["extensions"] = sorted(sys.modules["serve_ext._activation"].active)
+        seen["off"] = list(map(tuple, sys.modules["serve_ext._activation"].stepped_aside.values()))
         seen["stats"] = sys.modules["serve_ext._core.stats"].STATS.snapshot()
     seen["is_haproxy"] = type(actor).__name__ == "HAProxyManager"
     if replica := getattr(actor, "_replica_impl", None):

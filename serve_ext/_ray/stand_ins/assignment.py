@@ -13,34 +13,34 @@ from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import ray
-from ray.serve._private import constants
-from ray.serve._private.request_router.common import PendingRequest
-from ray.serve._private.tracing_utils import is_tracing_enabled
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 
 from serve_ext._log import contained
+from serve_ext._ray import features
 from serve_ext._ray.bundles import codec
-from serve_ext._ray.metadata import request_of
-from serve_ext._ray.request_router import RequestRouterHooks
+from serve_ext._ray.metadata import routed
+from serve_ext._ray.names import COUNTS_ON_HANDLES, PendingRequest, is_tracing_enabled
+from serve_ext._ray.request_router.hooks import RequestRouterHooks
 from serve_ext._ray.router import Router
 from serve_ext._transport.reply import Reply
 
-_COUNTS_RUNNING = constants.RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE
 _TO_RESOLVE = (DeploymentResponse, DeploymentResponseGenerator, ray.ObjectRef)
 # In a proxy, whether this request is for an app that has the plugin.
 is_ours: ContextVar[bool] = ContextVar("serve_ext_is_ours", default=False)
+_inboxes: "WeakKeyDictionary[Router, Inbox]" = WeakKeyDictionary()
 
 
 def assign(wrapped: Any, outer: Any, args: Any, kwargs: Any) -> Any:
-    """In the caller's thread."""
+    """Wraps `assign_request`, and so runs in the caller's thread."""
     owner, meta = outer._asyncio_router, args[0]
     router = Router.of(owner._metrics_manager)
     # Not the router's profile, which only its own thread may bring up to date.
     hooks = router.hooks
     if meta.is_http_request:
-        is_ours.set(bool(hooks and "transport" in hooks.features))
+        is_ours.set(bool(hooks and features.ASSIGNMENT in hooks.features))
     if not (hooks and hooks.may_send_at_once() and router.is_settled()) or is_tracing_enabled():
         return wrapped(*args, **kwargs)
     # A request that turned out to travel alone would only have made a detour.
@@ -48,7 +48,7 @@ def assign(wrapped: Any, outer: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
     loop = owner._event_loop
     future = concurrent.futures.Future() if meta._on_separate_loop else loop.create_future()
-    inbox = router.inbox = router.inbox or Inbox(loop)
+    inbox = _inboxes.get(router) or _inboxes.setdefault(router, Inbox(loop))
     inbox.add(Assignment(owner, router, hooks, future, args, kwargs), meta.is_http_request)
     return future
 
@@ -112,7 +112,7 @@ class Assignment:
         self._future.add_done_callback(self._follow_cancellation)
 
     def _prepare(self, company: int) -> Callable[[], None] | None:
-        owner, hooks, request = self._owner, self._hooks, request_of(self._meta)
+        owner, hooks, request = self._owner, self._hooks, routed(self._meta)
         if (
             not (owner._deployment_available and hooks.may_send_at_once())
             or request.terms.cutoff < math.inf
@@ -122,10 +122,10 @@ class Assignment:
         pending = PendingRequest(list(self._args), self._kwargs, self._meta, resolved=True)
         self._router.count_in(request, self._meta)
         again = partial(owner.route_and_send_request, pending, "")
-        if not (placed := hooks.place_at_once(request, pending, again, company)):
+        if not (placed := hooks.prepare_at_once(request, pending, again, company)):
             return None
         self._replica, (self._result, reply, send) = placed
-        if _COUNTS_RUNNING:
+        if COUNTS_ON_HANDLES:
             # Not only once it is accepted, or a replica that is slow to answer would seem idle.
             owner._metrics_manager.inc_num_running_requests_for_replica(self._replica.replica_id)
         self._cancel, reply.watcher = self._result.cancel, self._hear
@@ -160,7 +160,7 @@ class Assignment:
     def _was_not_accepted(self, reply: Reply) -> None:
         with contained("taking a refused request back"):
             key = self._replica.replica_id
-            if _COUNTS_RUNNING:
+            if COUNTS_ON_HANDLES:
                 self._owner._metrics_manager.dec_num_running_requests_for_replica(key)
             self._hooks.not_accepted(self._meta, key, reply.acknowledgement)
         if reply.is_cancelled or codec.is_cancellation(reply.error):
@@ -189,7 +189,7 @@ class Assignment:
             result.cancel()
 
     def _follow_cancellation(self, future: Any) -> None:
-        """In any thread."""
+        """Called in any thread, once the caller's future is done."""
         if future.cancelled():
             with suppress(RuntimeError):  # The loop has closed.
                 self._owner._event_loop.call_soon_threadsafe(

@@ -8,13 +8,14 @@ import asyncio
 from typing import Any
 
 from serve_ext._log import contained
+from serve_ext._ray import features
 from serve_ext._ray.this_replica import here
 
 _UVICORN = "uvicorn.protocols.http.httptools_impl"
 
 
 def listen(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if "transport" in here.profile.features and len(args) == 3 and not kwargs:
+    if features.DISCONNECTS in here.profile.features and len(args) == 3 and not kwargs:
         with contained("taking a request from uvicorn"):
             cycle, loop = getattr(args[1], "__self__", None), asyncio.get_running_loop()
             if type(cycle).__module__ == _UVICORN and args[2] is loop and _is_whole(cycle):

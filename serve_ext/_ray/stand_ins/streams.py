@@ -9,6 +9,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from serve_ext import _activation
+from serve_ext._ray import features
 from serve_ext._ray.bundles.result import BundledResult
 from serve_ext._ray.stand_ins import logs
 from serve_ext._ray.stand_ins.assignment import is_ours
@@ -16,7 +18,7 @@ from serve_ext._ray.this_replica import here
 
 
 def from_the_handler(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    is_usual = "transport" in here.profile.features and len(args) == 1 and not kwargs
+    is_usual = features.REPLICA_MESSAGES in here.profile.features and len(args) == 1 and not kwargs
     return _messages(queue, *args) if is_usual else wrapped(*args, **kwargs)
 
 
@@ -39,7 +41,8 @@ def from_the_replica(wrapped: Any, reader: Any, args: Any, kwargs: Any) -> Any:
     async def next_messages() -> Any:
         response = reader._response
         if response._replica_result is None:
-            logs.gather_while(is_ours.get)
+            if _activation.is_on(features.LOG_LINES):
+                logs.gather_while(is_ours.get)
             assigned = response._replica_result_future
             await _until(reader, assigned.done, lambda woken: _wake_when_done(assigned, woken))
             if not (assigned.cancelled() or assigned.exception()):

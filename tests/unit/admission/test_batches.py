@@ -14,7 +14,7 @@ import serve_ext
 from serve_ext._core import protocol
 from serve_ext._core.request import HIGH, LOW, NORMAL, Terms, enter, terms_in_force, with_terms
 from serve_ext._core.settings import AdmissionSettings
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.metadata import routed, served
 from serve_ext._ray.proxy import http_terms
 from testkit.simulation import now
 from tests.unit.helpers import in_request, outcomes, virtual
@@ -215,14 +215,14 @@ def test_a_bad_option_raises_with_the_remedy(section):
 @virtual
 async def test_a_budget_travels_as_the_time_that_remains_and_needs_no_plugin_to_load(mocker):
     carrier = SimpleNamespace()
-    request_of(carrier).terms = Terms(now() + 5, LOW, shed=True, cutoff=now() + 5)
+    routed(carrier).terms = Terms(now() + 5, LOW, shed=True, cutoff=now() + 5)
     await asyncio.sleep(2)
     sent = pickle.dumps(carrier)
     assert b"serve_ext." not in sent
     await asyncio.sleep(100)
-    assert request_of(pickle.loads(sent)).terms == Terms(now() + 3, LOW, shed=True)
+    assert served(pickle.loads(sent)).terms == Terms(now() + 3, LOW, shed=True)
     mocker.patch.object(protocol, "TOKEN", "another release")
-    assert request_of(pickle.loads(sent)).terms == Terms()
+    assert served(pickle.loads(sent)).terms == Terms()
 
 
 @pytest.mark.parametrize("value", [b"", b"soon", b"-1", b"0", b"nan", b"\xff", b"inf"])

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_ext._core import request as core
 from serve_ext._core.overload import Outlook
 from serve_ext._core.request import HIGH, LOW, NORMAL
 from serve_ext._core.wait_queue import WaitQueue
+from serve_ext._core.waiter import Waiter
 from testkit.queue_simulation import Request, Server, poisson
 from testkit.simulation import now, on_virtual_clock
 
@@ -214,7 +214,7 @@ def test_the_work_for_a_request_does_not_grow_with_the_backlog(style, mocker):
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_retries_go_back_to_their_places_in_whatever_order_they_are_refused(order):
-    queue, requests = WaitQueue(None, lambda: 9.0, None), [core.Request() for _ in range(5)]
+    queue, requests = WaitQueue(None, lambda: 9.0, None), [Waiter() for _ in range(5)]
     for since, request in enumerate(requests):
         request.since = since
     for index in (3, 4, *order):

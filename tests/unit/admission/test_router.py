@@ -8,7 +8,8 @@ import pytest
 from ray.exceptions import RayTaskError, TaskCancelledError
 
 from serve_ext._core.request import HIGH, LOW, NORMAL, Terms
-from serve_ext._ray.request_router import how_it_ended
+from serve_ext._ray.features import ROUTER_QUEUE
+from serve_ext._ray.outcomes.kinds import is_cancellation
 from testkit.simulation import Replica, Router, now
 from tests.unit.helpers import virtual
 
@@ -37,17 +38,19 @@ async def test_slots_are_kept_for_urgent_requests_only_while_those_keep_coming()
 @pytest.mark.parametrize(
     ("outcome", "verdict"),
     [
-        (SimpleNamespace(), (True, False)),
-        (ValueError(), (False, False)),
-        (TaskCancelledError(), (False, True)),
-        (RayTaskError("method", "", TaskCancelledError()), (False, True)),
+        (SimpleNamespace(), False),
+        (ValueError(), False),
+        (TaskCancelledError(), True),
+        (asyncio.CancelledError(), True),
+        (SimpleNamespace(initial_metadata=None, cancelled=lambda: True), True),
+        (RayTaskError("method", "", TaskCancelledError()), True),
     ],
 )
 def test_a_cancellation_is_seen_however_ray_wraps_it(outcome, verdict):
-    assert how_it_ended(outcome) == verdict
+    assert is_cancellation(outcome) == verdict
 
 
-@pytest.mark.parametrize("features", [("router", "admission"), ("admission",)])
+@pytest.mark.parametrize("features", [(ROUTER_QUEUE, "admission"), ("admission",)])
 @virtual
 async def test_requests_go_by_priority_and_then_by_age(features):
     replica = Replica(1)
@@ -59,4 +62,8 @@ async def test_requests_go_by_priority_and_then_by_age(features):
         await asyncio.sleep(0.01)
     await asyncio.gather(*requests)
     # Where Ray does the routing, it has taken up two requests by the time the urgent one comes.
-    assert replica.started == ([0, 5, 1, 2] if "router" in features else [0, 1, 2, 5]) + [4, 6, 3]
+    assert replica.started == ([0, 5, 1, 2] if ROUTER_QUEUE in features else [0, 1, 2, 5]) + [
+        4,
+        6,
+        3,
+    ]

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from serve_ext._core.request import Request
 from serve_ext._core.timeline import CODE, PARTS, Timeline
+from serve_ext._replica.served import Served
 from serve_ext._replica.traffic import Heartbeat, Traffic
 
 
@@ -32,7 +32,7 @@ def test_overlapping_parts_add_up_to_the_requests_time(seed):
 
 
 def serve(traffic, now, seconds, sent=None):
-    request = Request()
+    request = Served()
     request.sent = sent
     timed = traffic.begin(request, now)
     traffic.ended += 1

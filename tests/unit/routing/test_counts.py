@@ -108,7 +108,7 @@ async def test_whatever_was_missed_an_idle_replica_ends_up_counted_as_idle(seed)
     await asyncio.sleep(3)
     await router.request(0)
     await asyncio.sleep(1)
-    assert [each.load for each in router.hooks._pool.replicas.values()] == [0, 0]
+    assert [each.load for each in router.hooks.news.pool.replicas.values()] == [0, 0]
 
 
 @pytest.mark.parametrize("backs_off", [False, True])

@@ -203,13 +203,13 @@ async def test_ejection_never_loses_more_than_it_saves(share, load, fails_slowly
 async def test_a_replica_that_fails_some_is_the_last_choice_and_comes_back_under_any_load():
     replicas = fleet(2, lambda _: KeyError() if random.random() < 0.5 else None)
     await shares(router := Router(replicas), replicas, 10)
-    assert router.hooks._ejector.last_choices() == {replicas[0].id}
+    assert router.hooks.news.ejector.last_choices() == {replicas[0].id}
     assert {await router.request(0.01) for _ in range(20)} == {replicas[1]}
     start, went_to = now(), await asyncio.gather(*(router.request(1) for _ in range(10)))
     assert (went_to.count(replicas[0]), now() - start < 1.1) == (5, True)
     replicas[0].error = lambda _: None
     await router.clients(20, lambda: 0.05, 5)
-    assert not router.hooks._ejector.describe()
+    assert not router.hooks.news.ejector.describe()
 
 
 @virtual

@@ -9,7 +9,7 @@ from ray.serve._private.http_util import MessageQueue
 from ray.serve._private.proxy import HTTPProxy, gRPCProxy
 from ray.serve.generated.serve_pb2 import UserDefinedMessage
 
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.metadata import routed, served
 from serve_ext._ray.proxy import asgi_bytes, mark_session
 from serve_ext._routing.replay import KEPT_BYTES, Replay
 from tests.unit.helpers import virtual
@@ -55,7 +55,7 @@ class Request:
 
     def fetch(self, attempt):
         metadata = SimpleNamespace(internal_request_id="id", request_id="id", is_grpc_request=False)
-        request_of(metadata).attempt = attempt
+        served(metadata).attempt = attempt
         return asyncio.ensure_future(self.proxy.receive_asgi_messages(metadata))
 
 
@@ -119,7 +119,7 @@ class ClientStream:
             assert not item[2]
             return names
 
-        request = request_of(self.request.metadata)
+        request = routed(self.request.metadata)
         request.attempt += 1
         mark_session(self.request, request.attempt)
         return asyncio.ensure_future(read(pickle.loads(self.request.args[0]).session_id))

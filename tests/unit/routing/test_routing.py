@@ -236,7 +236,7 @@ async def test_state_goes_with_its_replica():
     router = Router(replicas)
     await router.clients(10, lambda: 0.1, 1)
     await asyncio.sleep(1)
-    views = weakref.WeakSet(router.hooks._pool.replicas.values())
+    views = weakref.WeakSet(router.hooks.news.pool.replicas.values())
     router.update(replicas[:1])
     await asyncio.sleep(1)
     gc.collect()
@@ -351,8 +351,8 @@ async def test_a_request_that_is_cancelled_as_it_gets_a_replica_frees_the_slot()
     router = Router([Replica(1)])
     first, second = (asyncio.ensure_future(router.request(1)) for _ in range(2))
     await asyncio.sleep(0.5)
-    assign = router.hooks.assign
-    router.hooks.assign = lambda *args: (
+    assign = router.hooks.placement.assign
+    router.hooks.placement.assign = lambda *args: (
         assign(*args),
         asyncio.get_running_loop().call_soon(second.cancel),
     )
@@ -360,4 +360,4 @@ async def test_a_request_that_is_cancelled_as_it_gets_a_replica_frees_the_slot()
         Replica,
         asyncio.CancelledError,
     ]
-    assert [each.load for each in router.hooks._pool.replicas.values()] == [0]
+    assert [each.load for each in router.hooks.news.pool.replicas.values()] == [0]

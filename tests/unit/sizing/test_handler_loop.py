@@ -7,8 +7,8 @@ from functools import partial
 import anyio
 import pytest
 
-from serve_ext._core.request import Admission, Request
 from serve_ext._replica.handler_loop import HandlerLoop
+from serve_ext._replica.served import Admitted, Served
 from tests.unit.helpers import on_a_real_loop
 
 
@@ -19,13 +19,13 @@ def clock(mocker):
 
 @on_a_real_loop
 async def test_handlers_that_block_start_one_turn_apart_and_can_be_given_back_meanwhile(clock):
-    loop, requests, ran = HandlerLoop(), [Request() for _ in range(64)], []
+    loop, requests, ran = HandlerLoop(), [Served() for _ in range(64)], []
 
     async def handler(number):
         clock.return_value += 0.3
         ran.append(number)
 
-    calls = (loop.call(each, Admission(1), partial(handler, n)) for n, each in enumerate(requests))
+    calls = (loop.call(each, Admitted(1), partial(handler, n)) for n, each in enumerate(requests))
     outcomes = asyncio.gather(*calls, return_exceptions=True)
     while len(ran) < 3:
         await asyncio.sleep(0)
@@ -41,7 +41,7 @@ async def test_quick_handlers_all_start_in_one_turn(clock):
     async def handler():
         ran.append(None)
 
-    calls = asyncio.gather(*(loop.call(Request(), Admission(1), handler) for _ in range(64)))
+    calls = asyncio.gather(*(loop.call(Served(), Admitted(1), handler) for _ in range(64)))
     await asyncio.sleep(0)
     assert len(ran) == 64
     await calls
@@ -56,8 +56,8 @@ async def test_only_a_handlers_own_steps_count_as_its_time_on_the_loop(clock):
             await asyncio.sleep(0)
             yield seconds
 
-    relayed = HandlerLoop().relay(Request(), admission := Admission(1), chunks())
-    assert (sum([each async for each in relayed]), admission.loop_s) == (0.75, 0.75)
+    relayed = HandlerLoop().relay(Served(), admitted := Admitted(1), chunks())
+    assert (sum([each async for each in relayed]), admitted.loop_s) == (0.75, 0.75)
 
 
 @on_a_real_loop
@@ -65,5 +65,5 @@ async def test_threads_count_by_the_share_of_them_that_is_in_use(clock):
     anyio.to_thread.current_default_thread_limiter().total_tokens = 5
     loop, together = HandlerLoop(), threading.Barrier(2, lambda: setattr(clock, "return_value", 10))
     handler = partial(anyio.to_thread.run_sync, together.wait)
-    await asyncio.gather(*(loop.call(Request(), Admission(1), handler) for _ in range(2)))
+    await asyncio.gather(*(loop.call(Served(), Admitted(1), handler) for _ in range(2)))
     assert loop.threads_s == pytest.approx(10 * 2 / 5)

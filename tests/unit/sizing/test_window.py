@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serve_ext._core.protocol import LoadReport, WindowReport
-from serve_ext._replica.gate import ModelsInUse
 from serve_ext._replica.payloads import bytes_of
-from serve_ext._replica.window import PAYLOAD_BYTES, Bound, Need, Window
+from serve_ext._replica.window import ModelsInUse
+from serve_ext._replica.window_policy import PAYLOAD_BYTES, Bound, Need, WindowPolicy
 from serve_ext._routing.replica_view import ReplicaView, Siblings
 from testkit.batch_simulation import DEFAULT_LIMIT, Arrivals, simulate
 from tests.unit.helpers import first_quick
@@ -92,7 +92,7 @@ def test_a_cold_replica_admits_what_a_stock_one_would():
 
 
 def earned(*needs, ceiling=64):
-    window = Window(5, ceiling)
+    window = WindowPolicy(5, ceiling)
     for _ in range(10):
         for function, need in enumerate(needs):
             window.learn(function, need)

@@ -1,8 +1,6 @@
 """The stand-ins that need no cluster."""
 
 import asyncio
-import subprocess
-import sys
 from logging.handlers import RotatingFileHandler
 
 import pytest
@@ -59,19 +57,3 @@ def test_files_roll_over_at_their_size_and_no_line_is_lost(handler, tmp_path):
     files = sorted(tmp_path.iterdir(), reverse=True)
     assert messages(*files) == list(map(str, range(1000)))
     assert 5000 < max(each.stat().st_size for each in files) <= 10_000
-
-
-def test_on_a_ray_that_is_not_verified_its_own_functions_run_and_the_status_says_so():
-    program = """
-import ray, wrapt
-ray.__version__ = "2.99.0"
-import serve_ext
-from ray.serve._private.router import CurrentLoopRouter
-assert not isinstance(vars(CurrentLoopRouter)["assign_request"], wrapt.FunctionWrapper)
-print(serve_ext.status()["transport"])
-"""
-    said = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
-    )
-    assert "'active'" in said.stdout
-    assert "Serve does its own bookkeeping" in said.stdout

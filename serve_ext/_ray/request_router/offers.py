@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from serve_ext._ray.metadata import request_of
+from serve_ext._ray.metadata import routed
 from serve_ext._routing.ejection import Ejector
 from serve_ext._routing.pool import ReplicaPool
 from serve_ext._routing.queue import Unroutable
@@ -19,7 +19,7 @@ _INSISTING = 8
 
 
 class Offers:
-    """Those of one request router."""
+    """Gets the candidates for each request from one request router."""
 
     def __init__(self, router: Any, pool: ReplicaPool, ejector: Ejector, is_default: bool) -> None:
         self._router, self._pool, self._ejector = router, pool, ejector
@@ -47,7 +47,7 @@ class Offers:
         # One that is shut out looks full, which is enough while any other is allowed too.
         detector = self._ejector.detector
         matters = detector.ejected and (len(allowed) < len(every) or self._ejector.last_choices())
-        if allowed and (matters or detector.suspects or request_of(meta).avoids):
+        if allowed and (matters or detector.suspects or routed(meta).avoids):
             avoided = self._avoided(meta)
             allowed = {*allowed} - avoided or self._pool.replicas.keys() - avoided or allowed
         if len(allowed) == 1:
@@ -59,7 +59,7 @@ class Offers:
         return Offer([two], allowed)
 
     async def from_its_own_queue(self, pending: Any, choose: "partial[Any]") -> Any:
-        """Such a class hands out slots. An ejected replica's are taken, until it looks full."""
+        """Ask a class that hands out slots. We hold an ejected replica's, so that it looks full."""
         router, chosen = self._router, await choose()
         for _ in range(2 * chosen.max_ongoing_requests if self._ejector.detector.ejected else 0):
             if chosen.replica_id not in self._ejector.out():
@@ -78,7 +78,7 @@ class Offers:
 
     def _avoided(self, meta: Any) -> set[Hashable]:
         ejector = self._ejector
-        avoided, doubted = ejector.out() | request_of(meta).avoids, ejector.last_choices()
+        avoided, doubted = ejector.out() | routed(meta).avoids, ejector.last_choices()
         # Mere suspicion is no reason to move a model or a session.
         if ejector.is_on and not (meta.multiplexed_model_id or meta.session_id):
             doubted |= ejector.detector.lacking_peers()

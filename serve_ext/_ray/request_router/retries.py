@@ -9,29 +9,29 @@ from ray.serve import context
 from ray.serve.exceptions import RayServeException
 
 from serve_ext import _clock
-from serve_ext._core.request import Request
 from serve_ext._core.stats import Family
 from serve_ext._log import contained
-from serve_ext._ray import outcomes
+from serve_ext._ray.outcomes import peeking
 from serve_ext._routing.ejection import Ejector, Outcome
 from serve_ext._routing.pool import Replica, ReplicaPool
 from serve_ext._routing.retry import RetryBudget
+from serve_ext._routing.routed import Routed
 
 
 class Retries:
-    """One router's. They run on its loop."""
+    """Decides on the retries of one router's requests, and makes them on that router's loop."""
 
     def __init__(self, pool: ReplicaPool, ejector: Ejector, **tags: str) -> None:
         self.attempts = 1
         self._pool, self._ejector, self._budget = pool, ejector, RetryBudget()
         self._counts = Family("serve_ext_retries", "cause", **tags)
 
-    def apply_to(self, request: Request) -> bool:
+    def apply_to(self, request: Routed) -> bool:
         """Not to the calls of a request that is itself a retry, or they would multiply."""
         return self.attempts > 1 and (not request.terms.is_repeat or request.runs > 0)
 
     async def until_served(
-        self, request: Request, pending: Any, attempt: Callable[[], Awaitable[Any]]
+        self, request: Routed, pending: Any, attempt: Callable[[], Awaitable[Any]]
     ) -> Any:
         """The caller gets a result only once it has begun well, so it sees no other attempt."""
         self._budget.deposit(_clock.now())
@@ -41,7 +41,7 @@ class Retries:
                 return result
             try:
                 with _as_assigned(pending.metadata.internal_request_id):
-                    outcome = await outcomes.first(result, pending.metadata, replica.link.actor_id)
+                    outcome = await peeking.first(result, pending.metadata, replica.link.actor_id)
             except BaseException:
                 result.cancel()
                 raise
@@ -53,7 +53,7 @@ class Retries:
             result.cancel()
             pending.reset_future()
 
-    def was_not_acknowledged(self, request: Request, replica: Replica) -> None:
+    def was_not_acknowledged(self, request: Routed, replica: Replica) -> None:
         """Ray sends such a request again, though it may be what has killed the replica."""
         if request.runs >= self.attempts:
             raise RayServeException(
@@ -62,7 +62,7 @@ class Retries:
             )
         self._leave(request, replica, "lost")
 
-    def _is_worth_it(self, request: Request, replica: Replica, outcome: Outcome) -> bool:
+    def _is_worth_it(self, request: Routed, replica: Replica, outcome: Outcome) -> bool:
         """A loss needs no budget. It costs one replica's requests, once."""
         if outcome.kind == "failed":
             if request.watched:
@@ -75,7 +75,7 @@ class Retries:
         self._leave(request, replica, outcome.kind)
         return True
 
-    def _leave(self, request: Request, replica: Replica, cause: str) -> None:
+    def _leave(self, request: Routed, replica: Replica, cause: str) -> None:
         if cause == "lost":
             self._pool.lost(replica)
         self._counts[cause,].add()

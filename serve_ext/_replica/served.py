@@ -1,0 +1,53 @@
+"""What a replica keeps about a request while it serves it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Literal
+
+from serve_ext._core.request import current
+from serve_ext._core.timeline import Timeline
+from serve_ext._core.waiter import Waiter
+from serve_ext._transport.receiver import Bundled
+
+Phase = Literal["waiting", "started", "returned"]
+
+
+class Admitted:
+    """What a replica's window keeps about one request that it has let in."""
+
+    # How long its handler has run on the event loop.
+    loop_s = 0.0
+    # A batch or another deployment has failed it, and that failure is weighed there.
+    has_failed_elsewhere = False
+
+    def __init__(self, held: int) -> None:
+        # How many requests the replica held, with this one.
+        self.held = held
+
+
+class Served(Waiter):
+    """A request in the replica that serves it."""
+
+    # Under HAProxy, it resolves when the request gets one of the replica's slots.
+    future: asyncio.Future[bool]
+    phase: Phase = "waiting"
+    # What its router's tally said: see `Tally.take`.
+    offered: tuple[int, float, int, int] | None = None
+    # How long it had waited in the router, and what that process's clock read as it was sent.
+    sent: tuple[float, float] | None = None
+    # Only the requests that are timed for the doctor have a timeline.
+    timeline: Timeline | None = None
+    admitted: Admitted | None = None
+    bundle: Bundled | None = None
+    # Copies a result before the next batch can overwrite it.
+    keep: Callable[[Any], Any] | None = None
+
+    def advance(self, phase: Phase) -> bool:
+        """Two threads may race to start it and to give it back. Returns True to the winner."""
+        return bool(vars(self).setdefault("phase", phase) == phase)
+
+
+def being_served() -> Served | None:
+    """The request that the running code works for, if that is one of a replica's."""
+    request = current.get()
+    return request if type(request) is Served else None

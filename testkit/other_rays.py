@@ -88,7 +88,9 @@ RELEASES = {
     "window": Release(
         changed(f"{_PRIVATE}/replica.py", "Replica._can_accept_request"), (features.WINDOW,)
     ),
-    "ejection": Release(replaced("get_local_object_locations", "locate", "experimental/*.py"), (features.EJECTION,)),
+    "ejection": Release(
+        replaced("get_local_object_locations", "locate", "experimental/*.py"), (features.EJECTION,)
+    ),
     "probe deadline": Release(
         renamed("max_queue_len_response_deadline_s"),
         (features.PROBE_DEADLINE, *_WITH_THE_ROUTERS_QUEUE),

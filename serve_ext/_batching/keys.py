@@ -35,7 +35,9 @@ def key_of(key_fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Has
 class _Groups:
     """A mixed batch's calls by key, and the result of each."""
 
-    def __init__(self, handler: Callable[..., Any], key_fn: Callable[..., Any], arguments: Arguments):
+    def __init__(
+        self, handler: Callable[..., Any], key_fn: Callable[..., Any], arguments: Arguments
+    ):
         given = Columns(*arguments)
         self.results: list[Any] = [StopIteration] * given.rows
         by_key: dict[Hashable, list[int]] = {}

@@ -31,9 +31,7 @@ def need_of(tuner: Tuner, concurrency: int, floor: int, timeouts: Mapping[str, f
     # In slow start, the step after the next gathers while that one runs.
     size, following = (min(count(sizes.next_size(ahead)), largest) for ahead in (1, 2))
     rate = concurrency * size / cost(size)
-    # Similar lengths can be found only among the calls that have been let in.
-    wanted_s = max(REFILL_S, tuner.lookahead * size / rate) if tuner.knows_lengths else REFILL_S
-    in_hand = rate * min(wanted_s, allowed_s - cost(size))
+    in_hand = rate * min(REFILL_S, allowed_s - cost(size))
     requests = concurrency * size + max(following, math.ceil(in_hand))
     if sizes.is_growing and sizes.next_size() > tuner.proven and not tuner.knows_lengths:
         # If the trial is fatal, every request in the replica is lost with it.

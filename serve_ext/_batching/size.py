@@ -111,10 +111,6 @@ class SizeLearner:
         has_backlog = self._is_behind or backlog >= self.stock - self.unit
         if size < self.stock and not (has_backlog or self._is_free):
             return min(self.stock, self.largest)
-        is_new = self.unit == 1 and self.stock < backlog < size and not self._cost.has_seen(backlog)
-        if is_new and self._cost.stalls > 1:
-            # Each new size stalls, so only the rungs are worth it.
-            return self._sizes[bisect_right(self._sizes, backlog) - 1]
         return size
 
     def rung_size(self, size: float) -> int:

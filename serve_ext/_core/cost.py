@@ -85,11 +85,9 @@ class CostModel:
     def resize(self, sizes: Sequence[int]) -> None:
         """Begin anew, with this ladder of batch sizes."""
         self.curve = CostCurve(sizes)
-        # How many sizes have stalled at their first run.
-        self.stalls = 0
         self._largest_run = Observation(0, 0, 0)
-        # By the number of calls: how long its first run took, until a second has been seen.
-        self._first_runs: dict[int, float | None] = {}
+        # The numbers of calls with which a batch has run.
+        self._seen: set[int] = set()
         self._early_runs: list[Observation] | None = []
 
     def observe(self, batch: Observation) -> bool:
@@ -97,9 +95,8 @@ class CostModel:
         if batch.size >= self._largest_run.size:
             self._largest_run = batch
         calls = batch.calls or round(batch.size)
-        is_first, first_s = calls not in self._first_runs, self._first_runs.get(calls)
-        self._first_runs[calls] = batch.item_s if is_first else None
-        self.stalls += bool(first_s and first_s > _STALL * batch.item_s)
+        is_first = calls not in self._seen
+        self._seen.add(calls)
         # First runs count only until a second run shows what is usual.
         if self._early_runs is not None and is_first:
             self._early_runs.append(batch)
@@ -116,14 +113,12 @@ class CostModel:
 
     def has_compiled(self, calls: int) -> None:
         """A batch of so many has run, and its time is of no use. The next one's is."""
-        self._first_runs[calls], self._early_runs = None, None
+        self._seen.add(calls)
+        self._early_runs = None
 
     def seconds(self, size: float) -> float:
         """For a batch of this size, on average. It is 0 until some batch has run."""
         return self.curve.seconds(size) if self.curve.observations else 0.0
-
-    def has_seen(self, calls: float) -> bool:
-        return calls in self._first_runs
 
     def has_measured(self, size: float) -> bool:
         rung = max(0, bisect_right(self.curve.sizes, size) - 1)

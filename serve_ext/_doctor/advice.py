@@ -140,9 +140,10 @@ class Adviser:
         return {remark.kind: remark.message for remark in self._verdicts[name].remarks}
 
     def _is_held_back(self, name: str) -> bool:
-        """Whether its limit may cost anything, which it does not while no requests wait."""
-        report = self._reports[name]
-        return not report["time_ms"] or _queues(report)
+        """Whether its limit may cost anything, as requests wait here or at a caller."""
+        callers = [each for each in self._reports if name in self._callees(each)]
+        timed = [self._reports[each] for each in (name, *callers) if self._reports[each]["time_ms"]]
+        return not self._reports[name]["time_ms"] or any(map(_queues, timed))
 
     def _makes_many_calls(self, name: str) -> bool:
         """As with `asyncio.gather`, which cannot be seen in the code."""
@@ -176,7 +177,9 @@ class Adviser:
         spent = f"{times['downstream']:.0f} ms of each request"
         if not (callee := self._slowest_callee(name)):
             return Advice("downstream", f"{spent} go to calls to another app. Look at that app.")
-        if _queues(self._reports[name]) and not self._is_congested(callee, {name}):
+        # A callee whose limit was kept would only hold back what this one let in.
+        has_room = not (self._deployments[callee].why_kept or self._is_congested(callee, {name}))
+        if _queues(self._reports[name]) and has_room:
             why = f"{callee} has room, but these wait {_waiting_ms(times):.0f} ms for a slot."
             return Advice("limit", f"{why} Set max_ongoing_requests={self._limit_needed(name)}.")
         return Advice("downstream", f"None: {spent} go to downstream calls. See {callee}.", callee)

@@ -66,7 +66,7 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
     if measured := deployment["load"]:
         rows.append(("load", _load(measured)))
     if why := deployment["limit_kept"]:
-        rows.append(("limit kept", why))
+        rows.append(("kept", why))
     if window := deployment["window"]:
         rows.append(("window", f"{window['value']:g} admitted now; bound: {window['bounded_by']}"))
     if size := deployment["mean_bundle_size"]:

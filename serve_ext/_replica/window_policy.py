@@ -19,8 +19,6 @@ REFILL_S = 0.25
 _TIMEOUT_SHARE = 0.5
 # Where stock Ray keeps no promise about time, we take at most this many times as long as it does.
 _STOCK_FACTOR = 1.5
-# With each batch. That is enough for one doubling to run while the next gathers.
-_MOST_GROWTH = 3
 PAYLOAD_BYTES = 128 * 2**20
 # The items of lists, and the time outside batches, are averaged over about this many requests.
 _MEMORY = 32
@@ -63,7 +61,6 @@ class WindowPolicy:
         self.needs: dict[Hashable, Need] = {}
         # For failures outside batches, by how many requests the replica held.
         self.failures = FailureGuard()
-        self._earned = floor
         # What the deployments that this one feeds admit, if we sized it for them.
         self.downstream: int | None = None
         # Serve's settings that bound how long admitted work may take, by name.
@@ -83,7 +80,6 @@ class WindowPolicy:
 
     def learn(self, function: Hashable, need: Need) -> None:
         """A batch has ended."""
-        self._earned = min(self.ceiling, _MOST_GROWTH * self.bound().requests)
         self.needs[function] = need
 
     def note_outcome(self, held: int, has_failed: bool) -> bool:
@@ -127,7 +123,6 @@ class WindowPolicy:
         if needs:
             largest = max(need.bound for need in needs)
             bound = Bound(sum(need.bound.requests for need in needs), largest.reason)
-            bound = min(bound, Bound(self._earned, "slow start"))
         if self.downstream is not None and self.downstream >= bound.requests:
             bound = Bound(self.downstream, "downstream")
         if (in_time := self._in_time(needs)) and in_time.requests < bound.requests:

@@ -19,7 +19,7 @@ async def read(request):
     return await request.json()
 
 
-@serve_ext.options(batching={"on_conflict": "error"})
+@serve_ext.options(batching={"auto_limit": True, "on_conflict": "error"})
 @serve.deployment(user_config={"size": 16}, **QUICK_EXIT)
 class Model:
     def reconfigure(self, config):

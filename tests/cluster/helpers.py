@@ -110,4 +110,4 @@ def in_bundles(count, deployment):
     """
     before = bundled_requests(deployment)
     yield
-    assert bundled_requests(deployment) - before >= count
+    wait_until(lambda: bundled_requests(deployment) - before >= count)

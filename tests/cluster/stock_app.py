@@ -34,7 +34,7 @@ def build(args):
             }
 
         async def Method1(self, request):
-            return serve_pb2.UserDefinedResponse(greeting=(await self())["queue"])
+            return serve_pb2.UserDefinedResponse(greeting=(await self.__call__())["queue"])
 
     @serve.deployment(**QUICK_EXIT)
     class Ingress:

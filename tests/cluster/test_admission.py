@@ -16,6 +16,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError
 from ray.serve.generated import serve_pb2, serve_pb2_grpc
 from ray.serve.request_router import RequestRouter
+from starlette.responses import StreamingResponse
 
 import serve_ext
 from testkit.actors import inside, replicas
@@ -243,10 +244,15 @@ def test_requests_that_need_a_replica_of_their_own_are_ordered_too(cluster, gate
     queued = queue_up(handle, [*(f"low{n}" for n in range(8)), "high"])
     gates.open()
     assert all(map(got, queued))
-    # A search for a model's replica serves its own request, and two such were under way.
-    order = [f"low{n}" for n in range(8)]
-    order.insert(2 if kind == "model id" else 0, "high")
-    assert gates.log() == ["first", *order]
+    # A search for a model's replica serves its own request. Two such were under way, and each of
+    # them races with the search that follows it.
+    first, *order = gates.log()
+    assert (first, sorted(order)) == ("first", ["high", *(f"low{n}" for n in range(8))])
+    if kind == "own router":
+        assert order == sorted(order)
+    else:
+        assert order[0] in ("low0", "low1")
+        assert order.index("high") < order.index("low3")
 
 
 @pytest.mark.smoke
@@ -441,3 +447,31 @@ def test_a_budget_that_runs_out_in_a_route_gives_408_and_the_apps_own_timeout_50
         late, own = (requests.post(cluster.url, json=each, timeout=60) for each in (False, True))
         assert (late.status_code, own.status_code) == (408, 500)
         assert "budget ran out" in late.text
+
+
+def test_an_apps_middleware_sees_a_timeout_in_a_stream(cluster):
+    class Noting:
+        def __init__(self, app):
+            self.app = app
+
+        async def __call__(self, scope, receive, send):
+            try:
+                await self.app(scope, receive, send)
+            except TimeoutError as error:
+                await send({"type": "http.response.body", "body": f", then {error}".encode()})
+
+    api = FastAPI()
+    api.add_middleware(Noting)
+
+    @serve.ingress(api)
+    class Streams:
+        @api.get("/")
+        async def route(self):
+            async def chunks():
+                yield "a chunk"
+                raise TimeoutError("the database")
+
+            return StreamingResponse(chunks())
+
+    serve.run(deployment(Streams).bind())
+    assert requests.get(cluster.url, timeout=60).text == "a chunk, then the database"

@@ -179,3 +179,31 @@ def test_a_warmed_replica_has_met_every_size_and_its_window_is_open(cluster):
         serve.run(Compiled.options(max_constructor_retry_count=1).bind(8))
     status = serve.status().applications["default"].deployments["Compiled"]
     assert "failed at batch size 32" in status.message
+
+
+def test_a_blocking_model_does_not_run_while_reconfigure_does(cluster):
+    @serve.deployment(user_config={"version": 0}, **QUICK_EXIT)
+    class Swapped:
+        def reconfigure(self, config):
+            self.weights = config["version"]
+            time.sleep(0.3)
+            self.vocabulary = config["version"]
+
+        @serve_ext.batch(max_batch_size=4)
+        def __call__(self, items):
+            seen = set()
+            for _ in range(20):
+                seen |= {self.weights, self.vocabulary}
+                time.sleep(0.01)
+            return [seen] * len(items)
+
+    run = partial(serve.api._run, _blocking=False)
+    handle, seen = serve.run(Swapped.options(_internal=True, version="1").bind()), []
+    run(Swapped.options(_internal=True, version="1", user_config={"version": 1}).bind())
+
+    def has_the_new_version():
+        seen.extend(each.result(timeout_s=60) for each in [handle.remote(0) for _ in range(8)])
+        return seen[-1] == {1}
+
+    wait_until(has_the_new_version)
+    assert {len(each) for each in seen} == {1}

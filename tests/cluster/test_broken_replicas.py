@@ -93,6 +93,7 @@ def test_a_hung_replica_is_ejected_behind_an_ingress_and_the_doctor_names_it(clu
     model = apps.breakable(
         0.005, num_replicas=2, request_router_config=RequestRouterConfig(request_router_class=robin)
     )
+    model = serve_ext.options(routing={"eject": True})(model)
     handle = serve.run(apps.behind_ingress(model.bind(), max_ongoing_requests=100))
 
     def pids():
@@ -229,7 +230,8 @@ def test_what_is_not_retried(cluster, tmp_path, by_reference):
 @pytest.mark.slow
 @pytest.mark.skipif(HAPROXY or ray.__version__ < "2.61", reason="Needs Ray's capacity queue")
 def test_a_router_with_a_queue_of_its_own_keeps_away_from_a_failing_replica(cluster):
-    handle = serve.run(apps.breakable(0.005, num_replicas=2, **with_a_capacity_queue()).bind())
+    model = apps.breakable(0.005, num_replicas=2, **with_a_capacity_queue())
+    handle = serve.run(serve_ext.options(routing={"eject": True})(model).bind())
 
     def send():
         return handle.predict.remote().result(timeout_s=60)

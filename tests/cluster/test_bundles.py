@@ -26,7 +26,7 @@ from testkit.actors import inside, replicas, stats
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
 from testkit.differential.journal import until
-from tests.cluster.helpers import HAPROXY, doctor
+from tests.cluster.helpers import HAPROXY, doctor, in_bundles
 
 pytestmark = pytest.mark.skipif(HAPROXY, reason="Throughput mode keeps Ray's gRPC transport")
 both_ways = pytest.mark.parametrize("bundle", [True, False], ids=["bundled", "alone"])
@@ -113,11 +113,12 @@ def happened(handle, *events):
 def test_each_call_has_its_own_result_error_and_context(cluster, bundle):
     handle = serve.run(deployment(bundle)(Worker).bind())
     warm(lambda: got(handle.echo.remote()), bundle, "Worker")
-    slow = handle.wait.remote("slow")
     values = [None, 1, 2**80, "é", b"x", (1, [2]), {"a": {1.5}}, KeyError]
-    echoes = [handle.echo.remote(value) for value in values]
-    error, lock = handle.make.remote("error"), handle.make.remote("lock")
-    contexts = [handle.options(multiplexed_model_id=f"m{n}").context.remote() for n in range(3)]
+    with in_bundles(14 * bundle, "Worker"):
+        slow = handle.wait.remote("slow")
+        echoes = [handle.echo.remote(value) for value in values]
+        error, lock = handle.make.remote("error"), handle.make.remote("lock")
+        contexts = [handle.options(multiplexed_model_id=f"m{n}").context.remote() for n in range(3)]
     assert list(map(got, echoes)) == values
     assert list(map(got, contexts)) == [
         (each.request_id, f"m{n}") for n, each in enumerate(contexts)
@@ -146,8 +147,9 @@ def test_each_call_has_its_own_result_error_and_context(cluster, bundle):
 def test_responses_can_be_passed_on_and_made_references(cluster, bundle):
     handle = serve.run(deployment(bundle)(Worker).bind())
     warm(lambda: got(handle.echo.remote()), bundle, "Worker")
-    pending, passed, dropped = (handle.wait.remote(name) for name in "abc")
-    done, failed = handle.echo.remote(1), handle.make.remote("error")
+    with in_bundles(5 * bundle, "Worker"):
+        pending, passed, dropped = (handle.wait.remote(name) for name in "abc")
+        done, failed = handle.echo.remote(1), handle.make.remote("error")
     happened(handle, "began a", "began b", "began c")
     chained = handle.echo.remote(passed)
     assert ray.get(done._to_object_ref_sync()) == 1
@@ -172,8 +174,9 @@ def test_cancelling_a_call_cancels_its_own_children_and_no_others(cluster, bundl
     actor = ray.remote(Worker).options(name=f"plain {bundle}", namespace="tests").remote()
     got(callee.open.remote("warm"))
     warm(lambda: got(handle.relay.remote("warm")), bundle, "Worker", "Callee")
-    relayed = [handle.relay.remote(name) for name in "ab"]
-    direct = [handle.on_actor.remote(f"plain {bundle}", name) for name in "ab"]
+    with in_bundles(4 * bundle, "Worker"), in_bundles(2 * bundle, "Callee"):
+        relayed = [handle.relay.remote(name) for name in "ab"]
+        direct = [handle.on_actor.remote(f"plain {bundle}", name) for name in "ab"]
     # A large argument takes Ray's path, and its child is bundled all the same.
     alone = handle.relay.remote(large := "c" * 10**5)
     happened(callee, "began a", "began b", f"began {large}")
@@ -201,7 +204,8 @@ def test_a_replica_that_dies_runs_nothing_twice_and_one_that_drains_loses_nothin
 ):
     handle = serve.run(deployment(bundle)(Worker).bind())
     warm(lambda: got(handle.echo.remote()), bundle, "Worker")
-    bystander = handle.wait.remote("a")
+    with in_bundles(bundle, "Worker"):
+        bystander = handle.wait.remote("a")
     happened(handle, "began a")
     for response in (handle.crash.remote(str(tmp_path / "runs")), bystander):
         with pytest.raises(ActorDiedError):

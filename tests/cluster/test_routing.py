@@ -13,14 +13,16 @@ import requests
 from ray import serve
 from ray.exceptions import ActorUnavailableError
 from ray.serve._private.replica_result import ActorReplicaResult
+from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.exceptions import BackPressureError
 
+import serve_ext
 from serve_ext._hooks import wrap
 from serve_ext._routing.replay import KEPT_BYTES
 from testkit import apps, faults, load
 from testkit.actors import inside, replicas
 from testkit.cluster import metrics, wait_until
-from tests.cluster.helpers import HAPROXY, needs_proxy_router, post, proxies
+from tests.cluster.helpers import HAPROXY, bundled_requests, needs_proxy_router, post, proxies
 
 NO_SLEEP = {"request_router_config": {"initial_backoff_s": 3600, "max_backoff_s": 3600}}
 
@@ -240,3 +242,32 @@ def test_a_replica_with_the_plugin_switched_off_is_still_served(cluster):
     handle = run(apps.worker(0.02, 0.02, max_ongoing_requests=1, **options), "off")
     assert len(shares(load.by_handle(handle), by_url(cluster.url), each=15)) == 2
     assert post(cluster)
+
+
+class Listening(PowerOfTwoChoicesRequestRouter):
+    def on_request_routed(self, pending_request, replica_id, result):
+        with open(pending_request.args[0], "a") as file:
+            file.write("routed ")
+
+
+def test_a_subclass_of_rays_router_hears_of_every_request_though_they_are_bundled(
+    cluster, tmp_path
+):
+    @serve_ext.options(transport={"bundle": True})
+    @serve.deployment(
+        max_ongoing_requests=50,
+        request_router_config={"request_router_class": Listening},
+        **apps.QUICK_EXIT,
+    )
+    async def listened(path):
+        return path
+
+    handle, path = serve.run(listened.bind()), str(tmp_path / "heard")
+    made = []
+
+    def burst():
+        made.extend(asyncio.run(backlog(load.by_handle(handle, lambda _: path), 40)))
+        return bundled_requests("listened") >= 80
+
+    wait_until(burst)
+    wait_until(lambda: len((tmp_path / "heard").read_text().split()) == len(made))

@@ -1,19 +1,23 @@
 """Keeps a plain `def` model from running while the deployment's `reconfigure` does.
 
-On stock Ray both run on one event loop, so a model never sees half of a new configuration. Here
-they share a readers-writer lock, in which each step of `reconfigure` is a writer.
+A model must never see half of a new configuration. So the two share a readers-writer lock, whose
+writer is each step of an `async def reconfigure`, or the whole of a plain one.
 """
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar
 
 from serve_ext._steps import stepwise
 
 T = TypeVar("T")
 _LOOK_AGAIN_S = 0.002
+# Within a plain `reconfigure`, this releases the lock.
+_release_early: ContextVar[Callable[[], None] | None] = ContextVar("release_early", default=None)
 
 
 class Exclusion:
@@ -52,6 +56,21 @@ class Exclusion:
     async def alone(self, work: Awaitable[T]) -> T:
         """Models run whenever `work` is suspended, so it may wait for one."""
         return await stepwise(work, self._acquire, self._release)
+
+    async def alone_throughout(self, work: Awaitable[T]) -> T:
+        """For work that waits for a thread. Models run again once it ends, or calls one."""
+        token = _release_early.set(release := cache(self._release))
+        try:
+            await self._acquire()
+            return await work
+        finally:
+            release()
+            _release_early.reset(token)
+
+    def before_a_call(self) -> None:
+        """The running code is about to wait for a model, so it must not keep that from running."""
+        if release := _release_early.get():
+            release()
 
     async def _acquire(self) -> None:
         with self._changed:

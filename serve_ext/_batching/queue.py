@@ -12,6 +12,7 @@ from typing import Any
 from serve_ext import _log
 from serve_ext._batching import deadlock
 from serve_ext._batching.call import Batch, Call, abort, current_batch, fail, has_given_up
+from serve_ext._batching.exclusion import EXCLUSION
 from serve_ext._batching.function import BatchedFunction, BatchSettings
 from serve_ext._batching.planner import Planner
 from serve_ext._batching.prefetch import Prefetch
@@ -93,6 +94,8 @@ class BatchQueue:
         if not self._arrivals:
             self._note_arrival()
         function.calls += 1
+        if function.threads:
+            EXCLUSION.before_a_call()
         call.since, call.context, call.cost = self.arrived_at, copy_context(), function.tuner.cost
         names, instance, model, layout, group = self._last
         if call.arguments[::2] == names and call.instance is instance and call.model == model:

@@ -9,6 +9,7 @@ from typing import Any
 
 from serve_ext._batching import shapes, wrappers
 from serve_ext._batching.call import Batch
+from serve_ext._batching.exclusion import EXCLUSION
 from serve_ext._batching.function import BatchSettings
 from serve_ext._batching.measure import amount
 from serve_ext._batching.queue import BatchQueue
@@ -42,6 +43,7 @@ class WarmUp:
             for count in self._counts():
                 await self._compile(count)
             return
+        EXCLUSION.before_a_call()
         async with queue.runner.alone():
             function = queue.function
             limits = function.host.limits(queue.loop)

@@ -62,7 +62,7 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
         ("limit", f"{limit['value']}, {_SET_BY[limit['set_by']]}; {load}"),
     ]
     for each in deployment["plugin"]["off"]:
-        rows.append(("off", "{part}, as it {cause}. {cost}".format(**each)))
+        rows.append(("ray", "{part} is off, as it {cause}. {cost}".format(**each)))
     if measured := deployment["load"]:
         rows.append(("load", _load(measured)))
     if why := deployment["limit_kept"]:

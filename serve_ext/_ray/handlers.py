@@ -6,6 +6,7 @@ one, on another thread, so with a large batch the last of them would be read too
 
 import asyncio
 import copy
+import inspect
 import math
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, contextmanager
@@ -141,7 +142,11 @@ def call_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def call_reconfigure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     work = wrapped(*args, **kwargs)
-    return EXCLUSION.alone(work) if features.BATCH_QUEUE in here.profile.features else work
+    if features.BATCH_QUEUE not in here.profile.features:
+        return work
+    # Ray runs a plain `def` on a thread.
+    is_async = inspect.iscoroutinefunction(getattr(args[0].user_callable, "reconfigure", None))
+    return (EXCLUSION.alone if is_async else EXCLUSION.alone_throughout)(work)
 
 
 def keep_result(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

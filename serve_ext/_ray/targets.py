@@ -256,7 +256,7 @@ BATCH_QUEUE = (
     ),
     Target(f"{_PRIVATE}.tracing_utils", "BatchTraceContextManager"),
     Target(REPLICA, "UserCallableWrapper.__init__", ("local_testing_mode", "deployment_config")),
-    having(REPLICA, "UserCallableWrapper", "_deployment_def _user_code_event_loop"),
+    having(REPLICA, "UserCallableWrapper", "_deployment_def _user_code_event_loop user_callable"),
 )
 
 WINDOW = (

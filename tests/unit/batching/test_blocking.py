@@ -284,6 +284,17 @@ async def test_it_never_runs_during_a_step_of_reconfigure_which_may_wait_for_it(
 
 
 @on_a_real_loop
+async def test_a_plain_reconfigure_may_call_the_model_from_its_thread():
+    predict = serve_ext.batch(lambda items: items)
+
+    def reconfigure():
+        return asyncio.run(asyncio.wait_for(predict("warm"), PATIENCE_S))
+
+    assert await EXCLUSION.alone_throughout(asyncio.to_thread(reconfigure)) == "warm"
+    assert await predict("next") == "next"
+
+
+@on_a_real_loop
 async def test_a_generator_streams_from_its_thread(either_queue):
     threads = set()
 

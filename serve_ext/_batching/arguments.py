@@ -15,7 +15,10 @@ Layout = tuple[int, tuple[str, ...]]
 
 
 def invoke(handler: Callable[..., Any], calls: Sequence[Call]) -> Any:
-    """With a list for each parameter. The calls all have the same instance and layout."""
+    """Call the handler with a list for each parameter.
+
+    The calls all have the same instance and layout.
+    """
     rows, first = [call.arguments for call in calls], calls[0]
     columns = [[row[index] for row in rows] for index in range(1, len(rows[0]), 2)]
     receiver, (split, keywords) = () if first.instance is None else (first.instance,), first.layout

@@ -30,7 +30,10 @@ class Exclusion:
 
     @contextmanager
     def shared(self, is_nested: bool) -> Iterator[None]:
-        """Around a model's run. One that `is_nested` may be what a running model is waiting for."""
+        """Hold the lock as a reader, around one run of a model.
+
+        A run that `is_nested` may be what a running model waits for, so it passes a waiting writer.
+        """
         with self._changed:
             self._changed.wait_for(lambda: not (self._is_held or (self._wanted and not is_nested)))
             self._running += 1
@@ -58,7 +61,7 @@ class Exclusion:
         return await stepwise(work, self._acquire, self._release)
 
     async def alone_throughout(self, work: Awaitable[T]) -> T:
-        """For work that waits for a thread. Models run again once it ends, or calls one."""
+        """Hold the lock as the writer until `work` ends, or until it calls a model."""
         token = _release_early.set(release := cache(self._release))
         try:
             await self._acquire()

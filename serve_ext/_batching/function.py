@@ -111,7 +111,7 @@ class BatchedFunction:
 
 
 class _Stats:
-    """One function's series."""
+    """The series that are counted for one batched function."""
 
     def __init__(self, function_name: str) -> None:
         def series(name: str) -> Any:

@@ -53,7 +53,7 @@ class _Groups:
             self.runs[tuple(rows)] = partial(handler, *given.receiver, *columns, **named)
 
     async def fill(self, rows: tuple[int, ...], step: Callable[[], Any]) -> bool:
-        """False if these calls have ended."""
+        """Run one step for the calls in these rows. Returns False if they have ended."""
         try:
             results = await step()
             if len(results) != len(rows):

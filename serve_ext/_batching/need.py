@@ -9,7 +9,9 @@ from serve_ext._deploy.limits import MOST_SIZED
 from serve_ext._replica.window_policy import REFILL_S, Bound, Need, time_allowed
 
 
-def need_of(tuner: Tuner, concurrency: int, floor: int, timeouts: Mapping[str, float]) -> Need:
+def need_of(
+    tuner: Tuner, concurrency: int, stock_limit: int, timeouts: Mapping[str, float]
+) -> Need:
     """`timeouts` are Serve's settings that bound how long admitted work may take, by name."""
     # What a request adds to a batch's size. From here on, sizes are in requests.
     sizes, ceiling, unit = tuner.sizes, tuner.sizes.ceiling, tuner.size_of_a_request()
@@ -22,8 +24,8 @@ def need_of(tuner: Tuner, concurrency: int, floor: int, timeouts: Mapping[str, f
         return tuner.cost.seconds(requests * unit)
 
     most = count(ceiling)
-    # A stock replica holds `floor` requests: one batch that runs, and one that waits.
-    stock_s = cost(1) + cost(min(most, max(1, floor - 1)))
+    # A stock replica holds `stock_limit` requests: one batch that runs, and one that waits.
+    stock_s = cost(1) + cost(min(most, max(1, stock_limit - 1)))
     allowed_s, setting = time_allowed(timeouts, stock_s)
     largest = most
     if 2 * cost(most) > allowed_s:
@@ -38,7 +40,7 @@ def need_of(tuner: Tuner, concurrency: int, floor: int, timeouts: Mapping[str, f
         requests = (concurrency + 1) * size
     if sizes.next_size() == sizes.stock < ceiling and not tuner.knows_lengths:
         # Nothing has been earned.
-        requests = max(floor, concurrency + 1)
+        requests = max(stock_limit, concurrency + 1)
     bound = Bound(requests, setting if size == largest < most else "batch size")
-    largest_batch = math.inf if largest == most else max(largest, floor) * unit
+    largest_batch = math.inf if largest == most else max(largest, stock_limit) * unit
     return Need(bound, largest_batch, 1 / rate, stock_s, sizes.is_growing and size < largest)

@@ -47,7 +47,7 @@ class Planner:
         self._changed[call.group] = None
 
     def left(self, calls: Sequence[Call]) -> None:
-        """They are all of one group."""
+        """Forget these calls, which are all of one group, as they have left the queue."""
         owners = self._owners
         for call in calls if owners else ():
             if call.owner is not None and (own := owners.pop(call.owner)) > 1:
@@ -121,7 +121,7 @@ class Planner:
         return due_at, "timeout" if now >= timeout_at else "quiet"
 
     def _go_by(self, calls: list[Call], size: int) -> float:
-        """To wait beyond this time would cost a call its budget."""
+        """The latest time at which these calls can start without one missing its budget."""
         if not self._function.has_met_terms:
             return math.inf
         run_s = self._tuner.cost.seconds(self._tuner.padded(min(len(calls), size)))
@@ -138,7 +138,7 @@ class Planner:
         return len(self._owners) + only_running >= limit
 
     def _would_fill_a_batch(self, ceiling: int) -> bool:
-        """If they could all share one, as they do on stock."""
+        """Whether the waiting calls would fill a batch if they could all share one, as on stock."""
         if not self._function.measure:
             return self._waiting.size >= ceiling
         return any(total >= ceiling for total in accumulate(call.size for call in self._waiting))

@@ -108,7 +108,7 @@ class Prefetch:
         self._offered = batch
 
     def claim(self) -> Job | None:
-        """On a thread whose batch has succeeded."""
+        """Take the batch that is on offer. A thread calls this when its own batch has succeeded."""
         with self._function.lock:
             batch = self._offered
             if self._claimed or not batch or any(call.future.done() for call in batch.calls):

@@ -164,7 +164,7 @@ class BatchQueue:
     # Going.
 
     def _left(self, call: Call, _: object = None) -> None:
-        """It was cancelled, timed out or failed while it waited."""
+        """Remove a call that was cancelled, timed out or failed while it waited."""
         call.on_leaving = None
         if call.line is not None:
             self.planner.left([call])
@@ -179,7 +179,7 @@ class BatchQueue:
         self.wake()
 
     def take(self, batch: Batch, now: float) -> None:
-        """Its calls leave the queue. One that a thread has claimed may have left already."""
+        """Remove a batch's calls from the queue, unless they have left it already."""
         self.planner.left([call for call in batch.calls if call.line is not None])
         for call in batch.calls:
             if call.on_leaving:

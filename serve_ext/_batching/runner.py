@@ -68,7 +68,7 @@ class Runner:
         self._free_since = -math.inf
 
     def start(self, batch: Batch, now: float, job: Job | None = None) -> None:
-        """With a `job`, a thread has begun the batch already."""
+        """Give the batch a slot and run it. With a `job`, a thread has begun it already."""
         function, calls, prefetch = self._function, batch.calls, self.prefetch
         batch.report = function.host.start(function.tuner.padded(batch.size))
         if job is None and function.threads and not self.executor.streams:

@@ -18,7 +18,7 @@ from serve_ext._batching.columns import Columns
 
 
 def checked(sizes: Any, max_batch_size: Any, has_size_fn: bool) -> tuple[int, ...]:
-    """In ascending order."""
+    """Validate the user's `sizes`, and return them in ascending order."""
     remedy = "Use a list of whole numbers, 1 or more, such as [1, 8, 32]."
     if isinstance(sizes, str | bytes) or not isinstance(sizes, Iterable):
         raise TypeError(f"sizes is {sizes!r}. {remedy}")

@@ -41,7 +41,10 @@ class SizeLearner:
         is_free: bool = False,
         fixed: Sequence[int] | None = None,
     ) -> None:
-        """`stock`: the largest batch that stock Ray would form. `is_free`: any gain will do."""
+        """`stock` is the largest batch that stock Ray would form.
+
+        If `is_free` is set, a size below that needs no clear gain to be chosen.
+        """
         self.ceiling, self.stock = ceiling, int(max(1, min(stock, ceiling)))
         # No size above this is used or tried. The owner may change it at any time.
         self.largest = ceiling
@@ -74,7 +77,10 @@ class SizeLearner:
     def observe(
         self, batch: Observation, instead_of: float | None = None, had_backlog: bool = True
     ) -> None:
-        """`instead_of`: for a trial, the size that would have run otherwise."""
+        """Learn from a batch.
+
+        For a trial, `instead_of` is the size that would have run otherwise.
+        """
         if batch.work <= 0:
             return
         batch = Observation(batch.size, batch.work, batch.seconds + _BETWEEN_BATCHES_S, batch.calls)

@@ -58,7 +58,7 @@ class Tuner:
     """All that has been learned about one batched function."""
 
     def __init__(self, knows_lengths: bool = False, fixed: Sequence[int] | None = None) -> None:
-        """`fixed`: the only sizes that the handler sees. Any other batch is padded."""
+        """If `fixed` is given, the handler sees only those sizes, and any other batch is padded."""
         self.knows_lengths, self.has_models, self.fixed = knows_lengths, False, fixed
         self.cost = CostModel()
         self.sizes = SizeLearner(self.cost, 1)
@@ -120,7 +120,7 @@ class Tuner:
         return self.sizes.next_size() if self.sizes.is_growing else self.sizes.size()
 
     def size_to_take(self, backlog: float, is_whole: bool) -> tuple[int, float | None]:
-        """For the next batch. If that is a trial, also the size that would have run otherwise."""
+        """Returns the next batch's size and, if that is a trial, the size that it displaces."""
         if not self.tunable.size:
             return self.ceiling, None
         sizes = self.sizes

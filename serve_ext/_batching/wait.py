@@ -91,7 +91,10 @@ class Linger:
         self._hold = now, now + self.closed_loop.within_s
 
     def arrived(self, now: float, is_accompanied: bool, wait_s: float) -> None:
-        """`is_accompanied`: another call is queued or running, so this is not one client's next."""
+        """Note a call.
+
+        It `is_accompanied` if another is queued or running, and so has another client.
+        """
         self._last_gap = gap = now - self._arrived_at
         self._arrived_at = now
         if is_accompanied and self._longest_gap < gap < wait_s:

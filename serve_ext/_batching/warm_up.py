@@ -18,7 +18,7 @@ from serve_ext._deploy.limits import MOST_SIZED
 
 
 class WarmUp:
-    """One example call of one function."""
+    """Runs one example call of a batched function at each batch size."""
 
     def __init__(
         self, settings: BatchSettings, receiver: Sequence[Any], args: Any, kwargs: dict[str, Any]

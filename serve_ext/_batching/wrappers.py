@@ -36,7 +36,7 @@ def store(holder: Any, extras: Extras) -> None:
 
 
 def stored(holder: Any) -> dict[str, Any] | None:
-    """None under `@serve.batch`. A later release may have added keys."""
+    """Returns the extra settings, or None under `@serve.batch`. Later releases may add keys."""
     found = [vars(holder)[name] for name in (*_STORED_EARLIER, _STORED) if name in vars(holder)]
     return {key: each[key] for each in found for key in each} if found else None
 

@@ -49,7 +49,7 @@ class Config(NamedTuple):
     is_whole: bool = False
 
     def is_anyscales(self, key: str) -> bool:
-        """Of a key at the top level. A name alone is all that Anyscale needs."""
+        """Whether a top-level key is one of an Anyscale service file, which needs only a name."""
         return key == "name" or (self.on_anyscale and key in _ANYSCALE_KEYS | _ANYSCALE_SETTINGS)
 
     def applications(self) -> list[Node]:

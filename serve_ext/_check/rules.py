@@ -249,7 +249,10 @@ class Checker:
                 yield self._rejected(_key(deployment, key), why, key)
 
     def _target_utilization(self, deployment: Node, app: Node) -> Iterator[Finding]:
-        """Only what the text settles. Where it is silent, the code may autoscale."""
+        """Report only the faults that the YAML proves.
+
+        Where it is silent, the code may autoscale.
+        """
         ours = deployment.get("request_router_config", "request_router_kwargs", settings.KEY)
         section = ours and ours.get("autoscaling")
         if not (section and (target := section.get("target_utilization")) and target.value()):
@@ -279,7 +282,7 @@ class Checker:
 
 
 def _anchors_after(offset: int, node: Node) -> Iterator[Node]:
-    """Those that are defined in this value. What an alias brings in stands earlier."""
+    """Yields the anchors that this value defines. What an alias brings in stands earlier."""
     if node.offset > offset:
         yield from [node] if node.anchored else []
         for child in node.children():

@@ -117,7 +117,7 @@ class CostModel:
         self._early_runs = None
 
     def seconds(self, size: float) -> float:
-        """For a batch of this size, on average. It is 0 until some batch has run."""
+        """The mean time of a batch of this size. It is 0 until some batch has run."""
         return self.curve.seconds(size) if self.curve.observations else 0.0
 
     def has_measured(self, size: float) -> bool:
@@ -215,7 +215,7 @@ class CostCurve:
         return high if weight > 0.5 else low
 
     def log_costs(self) -> list[float]:
-        """Of the mean time for an item at each rung."""
+        """The logarithm of the mean time for an item, at each rung."""
         return self._means
 
     def doubt(self, rung: int, other: int) -> float:

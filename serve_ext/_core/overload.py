@@ -89,7 +89,11 @@ class Losses:
         self._patience: Patience | None = None
 
     def lost(self, willing_s: float, hung_up: bool, served: int, now: float) -> None:
-        """`hung_up`: no budget had announced it. `served`: all that the queue has ever served."""
+        """Note a request that was lost after its caller had waited `willing_s`.
+
+        It `hung_up` if no budget had announced that. `served` is all that the queue has ever
+        served.
+        """
         self._expire(now)
         occasion = _Occasion(now + _MEMORY * willing_s, served, self._lost)
         if self.occasions and self.occasions[-1].served == served:

@@ -49,6 +49,6 @@ class WindowReport(NamedTuple):
 
     @classmethod
     def unpack(cls, number: int) -> "WindowReport | None":
-        """None for a plain count."""
+        """Returns the report in a replica's count, or None if the number is only a count."""
         window, is_growing = divmod(number >> _BITS, 2)
         return cls(number % (1 << _BITS), window, bool(is_growing)) if window else None

@@ -43,7 +43,7 @@ class DeadlineSettings(_Section):
     adaptive: _Flag = True
 
     def over(self, initial_s: float, max_s: float) -> "DeadlineSettings":
-        """With Ray's own values where the user has set none."""
+        """Returns these settings, with Ray's own values where the user has set none."""
         values = {"initial_s": initial_s, "max_s": max_s, **self.model_dump(exclude_unset=True)}
         return self.model_copy(
             update={**values, "max_s": max(values["max_s"], values["initial_s"])}
@@ -184,7 +184,7 @@ def merged(earlier: Any, later: Any, depth: int = 0) -> Any:
 
 
 def unknown_functions(options: BatchingSettings, names: Collection[str]) -> Iterator[Finding]:
-    """`names`: those of the deployment's batched functions."""
+    """Yields a finding for each function in the options that is not among these `names`."""
     remedy = f"Use one of: {', '.join(sorted(names))}." if names else "It has none, so remove that."
     for name in options.functions:
         if name not in names:
@@ -197,7 +197,7 @@ def unknown_functions(options: BatchingSettings, names: Collection[str]) -> Iter
 
 
 def _without_blanks(raw: Any) -> Any:
-    """In YAML, a section with nothing under it is null."""
+    """Returns the options without the empty sections, which YAML reads as null."""
     if not isinstance(raw, Mapping):
         return {} if raw is None else raw
     return {name: each for name, each in raw.items() if each is not None or name not in SECTIONS}

@@ -93,7 +93,7 @@ class Series(Recent):
                 self.export(value)
 
     def set(self, value: float) -> None:
-        """For a gauge, which keeps its reading."""
+        """Record a gauge's value if it has changed, as a gauge keeps its last reading."""
         if value != self.last:
             self.add(value)
 

@@ -101,7 +101,7 @@ class WaitQueue(Generic[W]):
         self.size += 1
 
     def serve(self, requests: Collection[W], now: float) -> None:
-        """These leave, to be worked on together. Some may have left already."""
+        """Remove requests that are to be worked on together. Some may have left already."""
         had_lists = self._in_lists
         for request in requests:
             request.started_at = now
@@ -198,7 +198,7 @@ class WaitQueue(Generic[W]):
         return max(last, key=lambda each: (each.terms.priority, each.number), default=None)
 
     def __iter__(self) -> Iterator[W]:
-        """In no particular order."""
+        """Yields the waiting requests in no particular order."""
         return (each for lines in self.groups.values() for line in lines.values() for each in line)
 
     # The lines.
@@ -305,7 +305,7 @@ class WaitQueue(Generic[W]):
     # Usefulness.
 
     def _outlook(self) -> Outlook | None:
-        """None if nobody can be late."""
+        """Returns what decides which requests are late, or None if none can be."""
         if self._has_deadlines or self.losses.occasions:
             return self.losses.outlook(self._served, self._clock())
         return None
@@ -347,7 +347,10 @@ class WaitQueue(Generic[W]):
         )
 
     def _shed_if_too_late(self, request: W, position: int) -> None:
-        """`position`: how many requests will have been served when its turn comes."""
+        """Refuse the request if it cannot start in time, and otherwise look again later.
+
+        `position` is how many requests will have been served when its turn comes.
+        """
         del self._checks[request]
         with contained("shedding a request"):
             outlook = self.losses.outlook(self._served, now := self._clock())

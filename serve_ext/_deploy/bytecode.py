@@ -17,7 +17,10 @@ class Reference(NamedTuple):
 
 
 def references(code: CodeType, imported: Mapping[str, Reference] = {}) -> Iterator[Reference]:
-    """Those of nested functions too. A variable that an import has bound stands for that import."""
+    """Yields the names that the code refers to, its nested functions included.
+
+    A variable that an import has bound stands for that import.
+    """
     imported = dict(imported)
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     current: Reference | None = None

@@ -31,7 +31,7 @@ class BatchShape:
 
     @property
     def requests(self) -> int:
-        """In a full batch."""
+        """How many requests it takes to fill one batch."""
         return self.size if self.counts_requests else min(self.size, _GUESSED_REQUESTS)
 
     def __str__(self) -> str:
@@ -68,7 +68,7 @@ class Node:
     maps_lists: bool = False
 
     def shapes(self) -> list[BatchShape]:
-        """With the sizes that its options set."""
+        """The deployment's batched functions, with the sizes that its options set."""
         sizes = {name: each.max_batch_size for name, each in self.options.functions.items()}
         return [replace(each, size=sizes.get(each.name) or each.size) for each in self.batches]
 

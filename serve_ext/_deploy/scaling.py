@@ -29,7 +29,7 @@ def doubts(autoscaling: Mapping[str, Any], limit: Any) -> Iterator[Finding]:
 
 
 def ignored_replicas(count: Any) -> Finding:
-    """For a `num_replicas` in YAML, over code that autoscales."""
+    """The finding for a `num_replicas` in YAML that Ray ignores, as the code autoscales."""
     return Finding(
         "ignored-replicas",
         f"num_replicas is {count}, but the code makes this deployment autoscale, and Ray keeps "

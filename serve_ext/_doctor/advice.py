@@ -146,7 +146,7 @@ class Adviser:
         return not self._reports[name]["time_ms"] or any(map(_queues, timed))
 
     def _makes_many_calls(self, name: str) -> bool:
-        """As with `asyncio.gather`, which cannot be seen in the code."""
+        """Whether the figures show several calls for each request, as `asyncio.gather` makes."""
         report, rate = self._reports[name], self._request(name, "per_s")
         sizes = [each["mean_size"] or 0 for each in report["batches"]]
         rates = [self._request(callee, "per_s") for callee in self._callees(name)]

@@ -17,11 +17,11 @@ class Process:
     problem: str | None = None
 
     def rows(self, name: str) -> list[dict[str, Any]]:
-        """Those of its `Stats` that have this name."""
+        """The rows of this process's `Stats` that have this name."""
         return [row for row in self.seen.get("stats", ()) if row["name"] == name]
 
     def functions(self) -> list[dict[str, Any]]:
-        """Its batched functions. Without the plugin, only their settings are known."""
+        """This process's batched functions. Without the plugin, only their settings are known."""
         measured = [each for row in self.rows("batches") for each in row["functions"]]
         return measured or self.seen.get("functions", [])
 

@@ -25,7 +25,7 @@ class Backlog:
         self._loop: AbstractEventLoop | None = None
 
     def add(self, record: Record, value: float) -> None:
-        """Any thread may call this."""
+        """Have the value recorded soon. Any thread may call this."""
         self._waiting.append((record, value))
         if loop := self._loop:
             if not loop.is_running() or len(self._waiting) >= _MOST_WAITING:

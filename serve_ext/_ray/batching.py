@@ -292,7 +292,7 @@ def _check(holder: Any) -> None:
 
 
 def queue_here(holder: Any) -> BatchQueue | None:
-    """On this event loop. None where the function has Ray's queue."""
+    """Returns the function's queue on this event loop, or None where it has Ray's queue."""
     is_ours = _activation.is_on(features.BATCH_QUEUE) and here.wants_our_queue()
     if is_ours and isinstance(ours := holder.queue, ServeQueue):
         return ours.batcher.queue_on(asyncio.get_running_loop())

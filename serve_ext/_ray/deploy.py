@@ -58,7 +58,7 @@ def run(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def apply_yaml(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """In the controller. The build cannot see YAML, which may change options and limits."""
+    """Size and check an app again in the controller, as YAML may change options and limits."""
     built, application, refusals = {}, None, []
     with contained("looking for ignored keys in YAML"):
         built = _configs_of(argument(args, kwargs, 0, "deployment_infos"))

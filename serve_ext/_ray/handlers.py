@@ -150,7 +150,7 @@ def call_reconfigure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def keep_result(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """In the very step in which the handler returns."""
+    """Copy a handler's result in the very step in which the handler returns."""
     request, call = being_served(), wrapped(*args, **kwargs)
     return _keeping(request.keep, call) if request and request.keep else call
 

@@ -93,7 +93,7 @@ def forget(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def free_bytes() -> float:
-    """In this node, or in its cgroup if that has less."""
+    """The memory that is free in this node, or in its cgroup if that has less."""
     return float(_USABLE_MEMORY * get_system_memory() - get_used_memory())
 
 

@@ -15,7 +15,7 @@ from serve_ext._ray import marker
 
 
 class Profile:
-    """One deployment's, in one process. It follows the config, as that changes."""
+    """One deployment's features and options in one process. It follows the config's changes."""
 
     def __init__(self) -> None:
         self.config: Any = None

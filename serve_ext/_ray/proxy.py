@@ -86,7 +86,7 @@ def keep_grpc_deadline(wrapped: Any, copy: Any, args: Any, kwargs: Any) -> None:
 
 
 def mark_session(pending: Any, attempt: int) -> None:
-    """For a gRPC client's stream."""
+    """Add the attempt's number to the session id of a gRPC client's stream."""
     if pending.metadata.is_grpc_request and len(pending.args[0]) <= _LONGEST_SESSION_BYTES:
         session = pickle.loads(pending.args[0])
         if isinstance(session, gRPCStreamingRequest):

@@ -169,7 +169,7 @@ def _apply_terms(ray_replica: Any, meta: Any, request: Served) -> None:
 
 
 def read_headers(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
-    """Under HAProxy, in the proxy's place. Returns the timeout that Ray enforces."""
+    """Under HAProxy, read a request's terms as a proxy would. Returns the timeout for Ray."""
     timeout_s = wrapped(*args, **kwargs)
     if "admission" in here.profile.features:
         with contained("reading a request's headers"):

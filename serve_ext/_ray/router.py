@@ -81,7 +81,7 @@ class Router:
             self._probes = RaysProbes(request_router, deadline)
 
     def count_in(self, request: Routed, meta: Any) -> None:
-        """Once for each request, however often it is offered."""
+        """Count the request as load, once however often it comes, and apply the options."""
         on, admission = self._profile.features, self._profile.settings.admission
         if "autoscaling" in on and not request.tally:
             # It counts as load, even if it is refused.

@@ -40,7 +40,7 @@ class Slots:
         self._loop.call_soon_threadsafe(self._fill, self._semaphore._wake_up_next, None, (), {})
 
     def order_waiters(self) -> None:
-        """Under HAProxy, requests wait here and not in a router."""
+        """Serve the semaphore's waiters by priority. Under HAProxy, requests wait here."""
         waiters, callee = self._semaphore._waiters, self._deployment
         if not (isinstance(waiters, _Waiters) or waiters):
             report = admission_report(callee.app_name, callee.name, "replica")

@@ -109,24 +109,24 @@ class ThisReplica:
         self.slots = self.waitlist = self.gauge = None
 
     def _configure_the_window(self, slots: Slots, config: Any) -> None:
-        profile, floor = self.profile, self.limit_before_sizing()
+        profile, stock_limit = self.profile, self.limit_before_sizing()
         is_unread = app_limits.is_unread(self.name, config)
         has_window = profile.settings.batching.adaptive or is_unread
-        if not (floor and has_window and features.WINDOW in profile.features):
+        if not (stock_limit and has_window and features.WINDOW in profile.features):
             self._close_the_window()
             return
         if not self.window:
             most_models = discovery.most_models(
                 self.ray_replica._user_callable_wrapper._deployment_def
             )
-            self.window = Window(slots, floor, most_models)
+            self.window = Window(slots, stock_limit, most_models)
             slots.limit_to(self.window.size)
             self._asking = asyncio.ensure_future(self._ask_for_the_request_timeout())
         self._follow_the_ledger(config)
         self._bound_the_time(self.window, config)
         # The first release's notes do not say which callees batch.
         followed = profile.note.get("follows", profile.note["calls"])
-        self.window.configure(floor if is_unread else config.max_ongoing_requests, followed)
+        self.window.configure(stock_limit if is_unread else config.max_ongoing_requests, followed)
 
     def _follow_the_ledger(self, config: Any) -> None:
         ray_replica = self.ray_replica

@@ -59,7 +59,7 @@ class Meter:
         self.ongoing = max(0, self.ongoing - 1)
 
     def sample(self, functions: Iterable[Work], now: float) -> Sample:
-        """All since the last sample."""
+        """Returns all that has been measured since the last sample."""
         self._advance(now)
         seen, parts = {}, []
         for work in functions:

@@ -44,13 +44,16 @@ class Heartbeat:
         self._blocked_s, self._due = 0.0, math.inf
 
     def start(self, now: float) -> None:
-        """Any thread may call this."""
+        """Start beating, unless it beats already. Any thread may call this."""
         if self._due == math.inf:
             self._due = now
             self._loop.call_soon_threadsafe(self._beat, context=Context())
 
     def blocked_s(self, now: float) -> float:
-        """In all. On average, a stall has begun half a beat before the timer was due."""
+        """How long the loop has been blocked in all.
+
+        On average, a stall has begun half a beat before the timer was due.
+        """
         late_s = now - self._due
         return self._blocked_s + (late_s + _BEAT_S / 2 if late_s > _BEAT_S else 0.0)
 
@@ -103,7 +106,7 @@ class Traffic:
         self._timed.clear()
 
     def begin(self, request: Served, now: float) -> Timed | None:
-        """If the request is to be timed, `end` must follow."""
+        """Count a request, and perhaps begin to time it. If it is timed, `end` must follow."""
         self._begun += 1
         weight = max(self._begun, self._begun_before, _TIMED_PER_TICK) / _TIMED_PER_TICK
         if self._chance() * weight >= 1:

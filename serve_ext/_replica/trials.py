@@ -94,7 +94,7 @@ class Run(NamedTuple):
 
 
 class Trials:
-    """One replica's part in that. Batch queues call it from their own threads."""
+    """Decides which batch sizes one replica may run. Queues call it from their own threads."""
 
     def __init__(
         self,

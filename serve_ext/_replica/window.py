@@ -52,8 +52,8 @@ class Window:
         self._gauges, self._shown = Family("serve_ext_window", "bound"), Bound(0, "")
         self._watch = STATS.watch("window", self._describe)
 
-    def configure(self, ceiling: int, followed: Collection[str]) -> None:
-        self.policy.ceiling, self.followed = ceiling, followed
+    def configure(self, limit: int, followed: Collection[str]) -> None:
+        self.policy.limit, self.followed = limit, followed
         self._follow()
 
     def bound_by(self, timeouts: Mapping[str, float]) -> None:
@@ -98,7 +98,10 @@ class Window:
             self._models.start(model)
 
     def handler_loop(self) -> HandlerLoop:
-        """To be called on the loop of the user's code."""
+        """Returns what starts and times handlers.
+
+        It must be called on the loop of the user's code.
+        """
         self._handler_loop = self._handler_loop or HandlerLoop()
         return self._handler_loop
 

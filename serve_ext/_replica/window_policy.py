@@ -56,8 +56,8 @@ def time_allowed(timeouts: Mapping[str, float], stock_s: float) -> tuple[float, 
 class WindowPolicy:
     """Works out one replica's window, between Ray's default limit and the one that we sized."""
 
-    def __init__(self, floor: int, ceiling: int) -> None:
-        self.floor, self.ceiling = floor, ceiling
+    def __init__(self, stock_limit: int, limit: int) -> None:
+        self.stock_limit, self.limit = stock_limit, limit
         self.needs: dict[Hashable, Need] = {}
         # For failures outside batches, by how many requests the replica held.
         self.failures = FailureGuard()
@@ -79,14 +79,14 @@ class WindowPolicy:
         return self._list_items > 0
 
     def learn(self, function: Hashable, need: Need) -> None:
-        """A batch has ended."""
+        """Take in what a batched function needs, now that one of its batches has ended."""
         self.needs[function] = need
 
     def note_outcome(self, held: int, has_failed: bool) -> bool:
         """A request has ended that began as one of `held`. True if the window may have changed."""
         before = self.failures.largest
-        doublings = math.ceil(math.log2(max(1, held / self.floor)))
-        self.failures.observe(self.floor * 2**doublings, doublings > 0, has_failed)
+        doublings = math.ceil(math.log2(max(1, held / self.stock_limit)))
+        self.failures.observe(self.stock_limit * 2**doublings, doublings > 0, has_failed)
         return self.failures.largest != before
 
     def note_request(self) -> None:
@@ -101,16 +101,16 @@ class WindowPolicy:
         """A request has ended that took so long outside batches. True if the window may move."""
         self._outside.add(seconds)
         # A change that adds little to the time of a whole window is not worth a new bound.
-        is_news = abs(self._outside.mean - self._outside_s) * self.ceiling > REFILL_S / 10
+        is_news = abs(self._outside.mean - self._outside_s) * self.limit > REFILL_S / 10
         self._outside_s = self._outside.mean if is_news else self._outside_s
         return is_news
 
     def note_payload(self, size: float, is_an_argument: bool = False) -> bool:
-        """True if the window may have changed."""
+        """Take in the size of one payload. Returns True if the window may have changed."""
         (self._arguments if is_an_argument else self._payloads).add(size)
         # The larger, and not the sum, as they are often the same object.
         each, before = max(1, self._payloads.mean, self._arguments.mean), self._fitting
-        self._fitting = min(self.ceiling, int(PAYLOAD_BYTES / each))
+        self._fitting = min(self.limit, int(PAYLOAD_BYTES / each))
         return self._fitting != before
 
     @property
@@ -127,22 +127,24 @@ class WindowPolicy:
             bound = Bound(self.downstream, "downstream")
         if (in_time := self._in_time(needs)) and in_time.requests < bound.requests:
             bound = in_time
-        if self._fitting < min(bound.requests, self.ceiling):
+        if self._fitting < min(bound.requests, self.limit):
             bound = Bound(self._fitting, "payload bytes")
         if self.failures.largest < bound.requests:
             bound = Bound(int(self.failures.largest), "failures")
-        if bound.requests > self.ceiling:
-            return Bound(self.ceiling, "ceiling")
-        if bound.requests > self.floor:
+        if bound.requests > self.limit:
+            return Bound(self.limit, "ceiling")
+        if bound.requests > self.stock_limit:
             return bound
-        return Bound(self.floor, "failures" if bound.reason == "failures" else "Ray's default")
+        return Bound(
+            self.stock_limit, "failures" if bound.reason == "failures" else "Ray's default"
+        )
 
     def _in_time(self, needs: list[Need]) -> Bound | None:
         """The requests that can end in time, where each takes more than one item's share."""
         items = self._list_items / self._requests if self._requests else 0
         item_s = max((need.item_s for need in needs), default=0)
         lists_s = (items - 1) * item_s if items > 1 else 0
-        stock_s = sum(need.stock_s for need in needs) + self.floor * self._outside_s
+        stock_s = sum(need.stock_s for need in needs) + self.stock_limit * self._outside_s
         allowed_s = max(REFILL_S, time_allowed(self.timeouts, stock_s)[0])
         # A need has allowed for one item already. What matters here is much more than that.
         if max(lists_s, self._outside_s) <= item_s / 10 or allowed_s == math.inf:

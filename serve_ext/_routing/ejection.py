@@ -29,7 +29,7 @@ _HAS_FAILED = {"served": False, "failed": True, "excused": None}
 
 
 class Ejector:
-    """It runs on the router's loop, but any thread may `hear`."""
+    """Ejects one router's broken replicas. It runs on that loop, but any thread may `hear`."""
 
     def __init__(self, pool: ReplicaPool, callee: str, tally: Tally, **tags: str) -> None:
         self.detector = OutlierDetector(self)
@@ -44,7 +44,10 @@ class Ejector:
         self._timers: dict[Hashable, asyncio.TimerHandle] = {}
 
     def configure(self, eject: bool | str, other_class: str | None) -> None:
-        """`other_class`: the router's name, unless it is Ray's default one."""
+        """Apply `routing.eject`.
+
+        `other_class` names the router's class, unless it is Ray's default.
+        """
         if other_class:
             self._why_not = f"{other_class} may be sending requests to where their state is"
         self._is_watching, self._is_automatic = eject is not False, eject == "auto"
@@ -99,7 +102,7 @@ class Ejector:
         return {key for key, health in ejected.items() if health.is_shut_out(now)}
 
     def last_choices(self) -> set[Hashable]:
-        """Those that get a request only if it would otherwise wait."""
+        """The replicas that get a request only if it would otherwise wait."""
         now, ejected = self._loop.time(), self.detector.ejected
         return {key for key, each in ejected.items() if now < each.out_until and each.serves_some}
 

@@ -46,7 +46,7 @@ class Counts(NamedTuple):
         return sum(count * math.log(count / self.tries) for count in sides if count > 0)
 
     def evidence_against(self, peers: "Counts") -> float:
-        """That these fail far more often than those."""
+        """The evidence that these requests fail far more often than those of the peers."""
         successes, peer_successes = self.tries - self.failures, peers.tries - peers.failures
         if self.failures * peer_successes <= _ODDS_RATIO * peers.failures * successes:
             return 0.0
@@ -142,7 +142,7 @@ class Listener(Protocol):
     def ejected(self, health: Health) -> None: ...
 
     def kept(self, health: Health) -> None:
-        """It is broken, but no more replicas may be ejected."""
+        """This replica is broken, but stays in use, as no more replicas may be ejected."""
 
     def returned(self, health: Health) -> None: ...
 
@@ -203,7 +203,7 @@ class OutlierDetector:
         return bool(health.unanswered) and now - health.unanswered[-1].sent_at > _CHECKED_EVERY_S
 
     def watch(self, watched: Watched) -> None:
-        """It is being sent."""
+        """Begin to watch a request that is being sent."""
         health, now, other = watched.health, watched.sent_at, watched.health.counting
         # A token bucket, so that all are watched at a low rate.
         self._watch_after = min(max(self._watch_after, now - _SILENT_S), now) + _WATCHED_EVERY_S

@@ -25,7 +25,7 @@ class Listener(Protocol):
     def counted(self, key: Hashable, ongoing: int) -> None: ...
 
     def lost(self, key: Hashable, error: BaseException) -> bool:
-        """True if the replica has died."""
+        """A probe could not reach the replica. Returns True if the replica has died."""
 
 
 class RoutingReport:

@@ -29,14 +29,14 @@ class Finder(Protocol):
     """Finds replicas for a router's queue."""
 
     async def find(self, request: Routed) -> Any:
-        """A replica that has room now."""
+        """Wait for a replica that has room for this request, and return it."""
 
     def most_searches(self, group: Hashable) -> int: ...
 
     def assign(self, request: Routed, replica: Any) -> None: ...
 
     def unassign(self, request: Routed) -> None:
-        """It was cancelled before it could be sent."""
+        """Give back the slot of a request that was cancelled before it could be sent."""
 
     def keep_headroom(self, is_needed: bool) -> None: ...
 
@@ -109,7 +109,10 @@ class RouterQueue:
     # How long requests take, which says who is too late.
 
     def starts_timing(self, request: Routed) -> bool:
-        """Of those with no terms and no wait, a sample is enough. If True, `ended` must follow."""
+        """Whether to time this request. If so, `ended` must follow.
+
+        Of the requests with no terms and no wait, a sample is enough.
+        """
         if request.terms == NO_TERMS and request.started_at - request.since < _BRIEF_S:
             if self._timed or request.started_at < self._sample_after:
                 return False

@@ -71,7 +71,7 @@ class OwnRequests:
         return len(self._leases) < len(self._ids)
 
     def end(self, request_id: str) -> bool:
-        """False if no such request is counted."""
+        """Stop counting a request. Returns False if no such request is counted."""
         numbers = self._numbers.get(request_id)
         if numbers:
             self.remove(next((each for each in numbers if each in self._leases), numbers[0]))
@@ -99,7 +99,7 @@ class ReplicaView:
 
     def __init__(self, limit: int, siblings: Siblings | None = None) -> None:
         # The limit in the config, and how much of it the replica is believed to admit now.
-        self.ceiling = limit
+        self.limit = limit
         self.window: int | None = None
         self.is_growing = False
         self._siblings = siblings or Siblings()
@@ -118,8 +118,8 @@ class ReplicaView:
         self._unanswered_since = math.inf
 
     @property
-    def limit(self) -> int:
-        return min(self.window or self._siblings.first_window or self.ceiling, self.ceiling)
+    def admits(self) -> int:
+        return min(self.window or self._siblings.first_window or self.limit, self.limit)
 
     @property
     def load(self) -> int:
@@ -127,7 +127,7 @@ class ReplicaView:
 
     @property
     def full(self) -> bool:
-        limit = self.limit
+        limit = self.admits
         headroom = round(_HEADROOM * limit) if self._siblings.keep_headroom else 0
         return self.waitlisted or self.load >= limit - headroom
 
@@ -167,7 +167,7 @@ class ReplicaView:
         return stamp
 
     def unassigned(self, stamp: Stamp) -> None:
-        """That request was never sent."""
+        """Stop counting a request that was assigned to this replica, but never sent."""
         self.own.remove(stamp.order)
         self._unanswered_since = math.inf
 
@@ -184,18 +184,18 @@ class ReplicaView:
     ) -> None:
         """Take the reply to a request. `window` is None if the replica has none."""
         if stamp.order >= self._newest_report:
-            self.window, self.is_growing = window or self.ceiling, is_growing
+            self.window, self.is_growing = window or self.limit, is_growing
         self._take_count(stamp, ongoing, now)
 
     def reported(self, stamp: Stamp, count: int, now: float) -> bool:
         """Take any other total, which includes the closed part of the limit."""
-        free = self.ceiling - count
-        if stamp.order >= self._newest_report and free > self.limit:
+        free = self.limit - count
+        if stamp.order >= self._newest_report and free > self.admits:
             self.window = free
-        return self._take_count(stamp, self.limit - free, now)
+        return self._take_count(stamp, self.admits - free, now)
 
     def _take_count(self, stamp: Stamp, count: int, now: float) -> bool:
-        """False if newer knowledge has overtaken it."""
+        """Take in a count from the replica. Returns False if newer knowledge has overtaken it."""
         if not self.known(now):
             self.known_since = now
         self._heard_at = now

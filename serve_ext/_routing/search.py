@@ -101,7 +101,7 @@ class Searcher:
             backoffs += backs_off
 
     async def wait_for(self, key: Hashable) -> None:
-        """Until this one replica has room, or has gone."""
+        """Wait until this one replica has room, or has gone."""
         search = _Search(now := self._loop.time(), now)
         while key in self._pool.replicas and not await self._select(search, [key]):
             await self._sleep(search, self._pool.version)

@@ -40,7 +40,7 @@ class Promptness:
 
 
 class Outbox:
-    """All its methods run on the replica's loop."""
+    """Holds the events that wait to go back to one router. It runs on the replica's loop."""
 
     def __init__(self, promptness: Promptness | None, lingers: bool) -> None:
         """There is no `promptness` where user code has a loop of its own."""
@@ -74,7 +74,7 @@ class Outbox:
         self._changed.set()
 
     def departure(self) -> asyncio.Future[None]:
-        """Of the event that has just been added."""
+        """Returns a future that is done once the event that was just added has left."""
         self._waiters.append((self._added, departed := self._loop.create_future()))
         return departed
 

@@ -70,7 +70,7 @@ class Bundled:
         return not (self.outcome or self.is_cancelled)
 
     def give_back(self) -> None:
-        """To its router, as its handler has not started."""
+        """Return the request to its router, which is safe as its handler has not started."""
         self.is_returned = self.has_answered = True
         self.cancel()
 
@@ -86,10 +86,10 @@ class Bundled:
 
 
 class Receiver:
-    """Every channel on one replica."""
+    """Receives the bundles of every router that sends to one replica."""
 
     def __init__(self, shares_its_loop: bool) -> None:
-        """`shares_its_loop`: with the user's code."""
+        """`shares_its_loop` is True where the user's code runs on the receiver's event loop."""
         self._promptness = Promptness() if shares_its_loop else None
         self._channels: dict[tuple[str, int], tuple[Host, Outbox]] = {}
         self._running: dict[tuple[str, int], Bundled] = {}
@@ -133,7 +133,10 @@ class Receiver:
             await running.outbox.after_the_answers()
 
     def answer(self, running: Bundled, sealed: Any) -> None:
-        """`sealed`: serialised, so that nothing can change it or fail to send it."""
+        """Send a value.
+
+        It is `sealed`, or serialised, so nothing can change it or fail to send it.
+        """
         running.has_answered = True
         if running.outcome:
             running.outcome.set_result((sealed, None))

@@ -66,7 +66,7 @@ class Outgoing(NamedTuple):
 
     @classmethod
     def of(cls, request: Any, size: int, parent: Hashable = None) -> "Outgoing":
-        """One that is built already."""
+        """Wrap a request that is built already."""
         return cls(lambda: (request, size), None, parent)
 
 
@@ -114,7 +114,10 @@ class Sender:
         return Reply(next(self._numbers))
 
     def send(self, reply: Reply, request: Outgoing) -> None:
-        """From here on, whatever goes wrong ends up in the reply."""
+        """Queue the request for a bundle.
+
+        From here on, whatever goes wrong ends up in the reply.
+        """
         self._outbox[reply] = request
         self._catch_up = request.catch_up or self._catch_up
         if len(self._outbox) >= wire.MOST_REQUESTS:

@@ -71,7 +71,7 @@ def _say(text: str) -> None:
 
 
 def _check_the_plot(path: str) -> None:
-    """Now, and not after minutes of work."""
+    """Fail now if the plot could not be written, and not after minutes of work."""
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:

@@ -64,7 +64,7 @@ class Costs:
             self._measure(size * 3 // 2)
 
     def _measure(self, size: int) -> bool:
-        """False if it is no use to try a larger size."""
+        """Measure batches of this size. Returns False if it is no use to try a larger one."""
         if size not in self._runs:
             # With two batches' worth of clients and a long wait, every batch is full.
             run = self._run(2 * size, size, self._within_s)
@@ -85,7 +85,7 @@ class Costs:
         return max((2 * size for size in self._runs if size < self._failed_at), default=1)
 
     def stages(self) -> dict[str, Stage]:
-        """Those that the sample reaches."""
+        """The deployments that the sample's requests reach, by name."""
         reached = (name for name in self.alone.figures if self._for_a_request(name))
         return {name: self._stage(name) for name in reached}
 

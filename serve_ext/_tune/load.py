@@ -38,7 +38,7 @@ class Answers:
 
     @property
     def mean_s(self) -> float:
-        """Of those that did not fail."""
+        """The mean latency of the requests that did not fail."""
         return statistics.fmean(each for each in self.latencies_s if each < math.inf)
 
     @property

@@ -42,7 +42,7 @@ class Station(NamedTuple):
 
     @property
     def capacity(self) -> float:
-        """In requests of the app a second."""
+        """How many of the app's requests this stage can serve in a second."""
         return self.servers * self.size / self.seconds(self.size) / self.calls
 
     def latencies_s(self, rate: float, requests: int) -> list[float]:

@@ -18,7 +18,7 @@ Report = dict[str, Any]
 
 
 def describe(outcome: Outcome, target: Target, written: Mapping[str, Written]) -> Report:
-    """As `--format json` prints it. Keys may be added, but never changed."""
+    """The report as `--format json` prints it. Keys may be added, but never changed."""
     proof, notes = outcome.proof, list(outcome.notes)
     assert proof is not None
     if unused := written.keys() - outcome.plan.keys():

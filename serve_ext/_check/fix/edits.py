@@ -14,7 +14,7 @@ _INDENT = 2
 
 
 class Unfixable(Exception):
-    """Its message completes "not fixed, as"."""
+    """A key cannot be moved. The message completes the words "not fixed, as"."""
 
 
 class Plan(NamedTuple):

@@ -64,7 +64,10 @@ class Fixer:
         ]
 
     def as_it_was(self, finding: Finding) -> Finding:
-        """At its line and column in the original text. A moved key's is where it is moved to."""
+        """Returns the finding with its line and column in the original text.
+
+        A moved key is located at the section that it is moved to.
+        """
         offset = self.state.source.starts[finding.line - 1] + finding.column - 1
         for changes in reversed(self.passes):
             for start, end, new in changes:

@@ -142,7 +142,7 @@ def _name_of(node: ast.AST) -> str:
 
 
 def _own_nodes(outer: ast.AST) -> Iterator[ast.AST]:
-    """Without the functions that are only defined in it."""
+    """Yields a function's nodes, without those of the functions that it only defines."""
     pending = list(ast.iter_child_nodes(outer))
     while pending:
         if not isinstance(node := pending.pop(), _Function):

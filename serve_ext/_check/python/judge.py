@@ -67,7 +67,7 @@ def judge(
 
 
 def _with_verdict(node: limits.Node, app: App, labels: dict[App, str]) -> limits.Node:
-    """Where the file does not show the answer, nothing is said."""
+    """Add whether the deployment is plain. Where the file does not show that, nothing is said."""
     callees = None if app.arguments is None else {k: labels[a] for k, a in app.arguments.items()}
     if not (node.batches or node.calls) or not (verdict := app.deployment.read(callees)):
         return node

@@ -28,7 +28,7 @@ def known_as(names: Names, node: ast.AST) -> str | None:
 
 
 def section_of(names: Names, node: ast.AST) -> str | None:
-    """If it is a call of one of Serve's config classes."""
+    """The config section that this node builds, if it calls one of Serve's config classes."""
     node = names.follow(node)
     name = known_as(names, node.func) if isinstance(node, ast.Call) else None
     return _CLASSES.get((name or "").removeprefix("serve."))

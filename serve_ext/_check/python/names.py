@@ -63,7 +63,7 @@ class Names:
         return list(found)
 
     def entries(self, node: ast.AST) -> tuple[Entries, bool] | None:
-        """Of a dict, or a call's keywords, and whether those are all."""
+        """Returns the entries of a dict or a call's keywords, and whether those are all."""
         node = self.follow(node)
         pairs: list[tuple[Any, Any, ast.expr]]
         if isinstance(node, ast.Dict):

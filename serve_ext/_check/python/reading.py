@@ -35,7 +35,10 @@ class FileReader:
         self._functions: dict[ast.AST, Function] = {}
 
     def read(self, definition: ast.AST, callees: Mapping[int | str, str] | None) -> Verdict | None:
-        """None if the answer lies in another file. So do the `callees`, if they are None."""
+        """Judge whether a deployment is plain. Returns None if the answer lies in another file.
+
+        `callees` is None where the deployments that it calls are defined in another file.
+        """
         if callees is None and any(is_call_of(each, "remote") for each in ast.walk(definition)):
             return None
         callees = callees or {}

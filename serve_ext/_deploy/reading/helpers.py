@@ -49,7 +49,7 @@ def members_used(helper: Function, code: Code) -> set[str]:
 
 
 def members_changed(helper: Function, code: Code) -> set[str]:
-    """Those that are assigned to, or called as a statement."""
+    """The members of `self` that a helper assigns to, or calls as a statement."""
     found = set()
     for each in with_its_helpers(helper, code):
         for node in ast.walk(each.node):

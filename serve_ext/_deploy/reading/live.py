@@ -21,7 +21,7 @@ _BATCH_WRAPPERS = ("ray/serve/batching.py", "_batching/wrappers.py", "_batching/
 
 
 def read(definition: Any, callees: Mapping[int | str, str | None]) -> Verdict:
-    """`callees`: for each argument of `bind`, the deployment that it is, if any."""
+    """Judge whether a deployment is plain. `callees` names the deployments given to `bind`."""
     functions = _Functions()
     try:
         if not inspect.isclass(definition):

@@ -48,7 +48,7 @@ class Walk:
     # Locals and members.
 
     def key_of(self, name: str) -> Hashable | None:
-        """Where a local is kept. None for any other name."""
+        """The key under which the state keeps a local, or None if the name is not a local."""
         frame: Frame | None = self.frames[-1]
         while frame and name not in frame.function.local_names:
             frame = frame.outer

@@ -79,14 +79,14 @@ class _Receive:
 
 
 class Fetched(_Receive):
-    """For a body that is still with the proxy. Ray starts the fetching."""
+    """The `receive` of a request whose body is still with the proxy. Ray starts the fetching."""
 
     async def fetch_until_disconnect(self) -> None:
         await self._from_proxy.fetch_until_disconnect()
 
 
 class Carried(_Receive):
-    """For a body that came along.
+    """The `receive` of a request whose body has come along in its bundle.
 
     A client that leaves gets its request cancelled, so the proxy has little more to tell: that the
     response is complete, or that the proxy itself has died. Only a request that lasts asks it.

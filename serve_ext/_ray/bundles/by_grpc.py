@@ -103,7 +103,7 @@ class BundlingStub:
 
 
 class BundledCall:
-    """As much of a `grpc.aio.Call` as Ray uses."""
+    """Stands in for the `grpc.aio.Call` of a bundled request, as far as Ray uses one."""
 
     def __init__(self, sender: Sender, reply: Reply) -> None:
         self._sender, self._reply = sender, reply
@@ -249,7 +249,7 @@ class GrpcHost:
 
 
 class _Context:
-    """As much of gRPC's context of a call as Ray uses."""
+    """Stands in for gRPC's context of a bundled call, as far as Ray uses one."""
 
     def __init__(self, receiver: Receiver, bundled: Bundled) -> None:
         self._receiver, self._bundled = receiver, bundled

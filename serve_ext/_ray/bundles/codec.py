@@ -79,7 +79,7 @@ def unpack(packed: Any) -> Any:
 
 
 def _size_if_plain(value: Any) -> int | None:
-    """These cannot change, and Ray gives them back as they were."""
+    """The size of a value that cannot change and that Ray gives back as it was, or else None."""
     kind = type(value)
     if value is None or kind in (bool, float) or (kind is int and value.bit_length() < 64):
         return 8
@@ -87,7 +87,7 @@ def _size_if_plain(value: Any) -> int | None:
 
 
 def _serialised(value: Any) -> Sealed:
-    """Its buffers are still views of the value's."""
+    """Serialise a value without copying it, so the buffers are still views of the value's."""
     objects: list[Any] = []
     buffers: list[pickle.PickleBuffer] = []
 

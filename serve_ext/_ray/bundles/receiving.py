@@ -28,7 +28,7 @@ _SWEEP_EVERY_S = 0.05
 
 
 class Bundles:
-    """All that one replica needs for them."""
+    """Holds all that one replica needs to receive bundles and to answer them."""
 
     def __init__(self, replica: Any) -> None:
         has_own_loop = replica._user_callable_wrapper._run_user_code_in_separate_thread

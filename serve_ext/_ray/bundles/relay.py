@@ -55,7 +55,7 @@ def as_references(sender: Sender, link: ActorLink, reply: Reply) -> tuple[Any, F
 
 
 class Relays:
-    """One replica's."""
+    """Keeps the streams that one replica hands over from a bundle to a call of their own."""
 
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver

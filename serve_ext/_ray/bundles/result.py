@@ -22,7 +22,7 @@ from serve_ext._transport.sender import Sender
 
 
 class BundledResult(ReplicaResult):  # type: ignore[misc]
-    """It gives what Ray's result of an actor call would."""
+    """The result of a bundled request. It gives what Ray's result of an actor call would."""
 
     def __init__(self, sender: Sender, link: ActorLink, reply: Reply, metadata: Any) -> None:
         self._sender, self._link, self.reply, self._metadata = sender, link, reply, metadata

@@ -80,7 +80,11 @@ class Bundler:
                 del self._by_parent[parent]
 
     def adopt(self, replica: Any) -> None:
-        """On the instance. Ray pickles its class by value, and loading that undoes any hook."""
+        """Wrap the sending of Ray's record of one replica.
+
+        The wrapper is on the instance: Ray pickles the class by value, and loading that undoes a
+        hook.
+        """
         if self.is_wanted and _WAYS not in vars(replica) and not replica.is_cross_language:
             unwrap = wrap(replica, "try_send_request", self._send)
             vars(replica)[_WAYS] = _Ways(replica, unwrap)
@@ -112,7 +116,11 @@ class Bundler:
     def would_carry(
         self, replica: Any, pending: Any, parent: Hashable, company: int, others: int
     ) -> bool:
-        """`company`: those on their way with it. `others`: the requests that the replica holds."""
+        """Whether the request can go in a bundle, and gains by that.
+
+        `company` counts the requests on their way with it, and `others` those that the replica
+        holds.
+        """
         metadata, ways, now = pending.metadata, vars(replica).get(_WAYS), _clock.now()
         if not (ways and _can_carry(metadata) and _parent_of(metadata) == parent):
             return False
@@ -130,7 +138,10 @@ class Bundler:
     def prepare(
         self, replica: Any, pending: Any, parent: Hashable, again: Again
     ) -> Prepared | None:
-        """None if its arguments need a call of their own."""
+        """Make the request ready for a bundle.
+
+        Returns None if its arguments need their own call.
+        """
         metadata, ways, self._went_alone = pending.metadata, vars(replica)[_WAYS], 0
         if not metadata._by_reference:
             return ways.by_grpc.prepare(pending)  # type: ignore[no-any-return]

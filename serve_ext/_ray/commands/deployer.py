@@ -52,7 +52,7 @@ class Deployer:
     def build(
         self, application: dict[str, Any], app_dir: str, name: str
     ) -> tuple[dict[str, Written], bool]:
-        """Also says whether the app imports the plugin."""
+        """Build the app. Returns its deployments' settings, and whether it imports the plugin."""
         sys.path.insert(0, app_dir)
         bound, has_plugin = load(application)
         _activation.deactivate()
@@ -69,7 +69,7 @@ class Deployer:
         return self._written, has_plugin
 
     def deploy(self, settings: Mapping[str, tuple[int, int]] | None) -> None:
-        """`settings`: replicas and limit, by deployment. None is for stock Ray."""
+        """Deploy with these replicas and limits for each deployment. None is for stock Ray."""
         _activation.deactivate()
         deployments, environment = [], ray.get_runtime_context().runtime_env
         for name, deployment in self._deployments.items():

@@ -31,7 +31,7 @@ Mark = tuple[int, float, dict[str, tuple[int, int, float]]]
 
 
 def set_functions(_: Any, functions: Mapping[str, FunctionSettings]) -> None:
-    """As the option does, but with no restart."""
+    """Change batched functions as the option `batching.functions` does, but with no restart."""
     batching.set_functions(functions)
 
 

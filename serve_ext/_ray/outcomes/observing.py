@@ -38,7 +38,7 @@ class _Observer:
         self.raised(error or StopIteration())
 
     def passed_on(self, result: Any, reference: Any) -> None:
-        """Its caller has taken a reference, and may never open it."""
+        """Look at the outcome now, as the caller has taken a reference that it may not open."""
 
         def look() -> None:
             with contained("looking at a result that was passed on"):

@@ -46,7 +46,10 @@ async def _read_ahead(result: Any, meta: Any) -> Any:
 
 
 async def _peek(result: Any, meta: Any) -> Any:
-    """It takes nothing, as the caller may ask for references. A handle's value is not opened."""
+    """Wait for the first value without taking it, as the caller may yet ask for references.
+
+    The value of a handle call is not opened.
+    """
     is_proxied = meta.is_http_request or meta.is_grpc_request
     if isinstance(result, BundledResult):
         await (reply := result.reply).until(reply.is_readable)

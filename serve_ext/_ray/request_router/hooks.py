@@ -75,7 +75,7 @@ class RequestRouterHooks:
         self._may_skip_the_queue = has_stand_in and is_plain and self.bundler.is_wanted
 
     def detach(self) -> None:
-        """Any thread may call this. The requests that wait go on to Ray's own queue."""
+        """Take the wrappers off, and leave waiting requests to Ray. Any thread may call this."""
 
         def hand_back() -> None:
             self.queue.close()
@@ -93,7 +93,7 @@ class RequestRouterHooks:
         """How many requests the replicas admit in all, if we know. Any thread may ask."""
         if not (self.has_our_queue and self._guard.is_attached):
             return None
-        return sum(replica.limit for replica in list(self.news.pool.replicas.values()))
+        return sum(replica.admits for replica in list(self.news.pool.replicas.values()))
 
     # An attempt that Ray makes.
 
@@ -166,7 +166,7 @@ class RequestRouterHooks:
     # Attaching.
 
     def _can_have_our_queue(self) -> bool:
-        """If it cannot, the log says why."""
+        """Whether our queue can serve this router. If it cannot, the log says why."""
         if method := self._kind.replaced_method():
             why = f"its class replaces Ray's {method}"
         elif not self._router._use_replica_queue_len_cache:

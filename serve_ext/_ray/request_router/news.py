@@ -63,8 +63,8 @@ class ReplicaNews:
         self.drop(pool.replicas.keys() - current.keys())
         for key, running in current.items():
             if replica := pool.replicas.get(key):
-                if replica.ceiling != running.max_ongoing_requests:
-                    replica.ceiling, replica.window = running.max_ongoing_requests, None
+                if replica.limit != running.max_ongoing_requests:
+                    replica.limit, replica.window = running.max_ongoing_requests, None
                 pool.reindex(replica)
             else:
                 link = ReplicaLink(running, self.router_name)
@@ -149,7 +149,7 @@ class ReplicaNews:
             request.is_acknowledged, request.runs = True, request.runs - 1
         if report := WindowReport.unpack(count):
             # Users' routers compare Ray's cache with the limit in the config.
-            count = report.ongoing + (replica.ceiling - report.window if replica else 0)
+            count = report.ongoing + (replica.limit - report.window if replica else 0)
         tell_ray(key, count)
         if replica:
             self._guard.run(self._take_reply, request, replica, report, count)
@@ -157,14 +157,14 @@ class ReplicaNews:
     def _take_reply(
         self, request: Routed | None, replica: Replica, report: WindowReport | None, count: int
     ) -> None:
-        now, before = self._loop.time(), (replica.limit, replica.is_growing)
+        now, before = self._loop.time(), (replica.admits, replica.is_growing)
         if request and request.stamp and request.replica is replica:
             ongoing, window, is_growing = report or (count, None, False)
             replica.acknowledged(request.stamp, ongoing, window, is_growing, now)
         else:
             replica.reported(replica.stamp(), count, now)
         self.pool.reindex(replica)
-        if (replica.limit, replica.is_growing) != before:
+        if (replica.admits, replica.is_growing) != before:
             self._tell_our_window()
 
     def _completed(self, args: Any, kwargs: Any) -> None:
@@ -178,5 +178,5 @@ class ReplicaNews:
         """If this process is a replica that was sized for the callee, its window follows."""
         if window := here.window_for(callee := self._router._deployment_id):
             replicas = self.pool.replicas.values()
-            admits = sum(replica.limit for replica in replicas)
+            admits = sum(replica.admits for replica in replicas)
             window.callee_changed(callee.name, admits, any(each.is_growing for each in replicas))

@@ -160,7 +160,7 @@ class Placement:
     async def _wait_for_room(self, request: Routed, pending: Any, chosen: Any) -> Any:
         """A class with its own queue goes by the limit, and would spin if a window refused it."""
         key = chosen.replica_id
-        if (replica := self._pool.replicas.get(key)) and replica.limit < replica.ceiling:
+        if (replica := self._pool.replicas.get(key)) and replica.admits < replica.limit:
             try:
                 await self._searcher.wait_for(key)
             except asyncio.CancelledError:

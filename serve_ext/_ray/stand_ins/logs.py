@@ -44,7 +44,7 @@ def let_go() -> None:
 
 
 class Lines:
-    """Those that one handler has yet to write. Its own lock guards them."""
+    """The log lines that one handler has yet to write. The handler's own lock guards them."""
 
     def __init__(self, handler: Any, is_ours: Callable[[], bool]) -> None:
         self._handler, self._is_ours = handler, is_ours

@@ -127,9 +127,9 @@ class ReplicaView:
 
     @property
     def full(self) -> bool:
-        limit = self.admits
-        headroom = round(_HEADROOM * limit) if self._siblings.keep_headroom else 0
-        return self.waitlisted or self.load >= limit - headroom
+        admits = self.admits
+        headroom = round(_HEADROOM * admits) if self._siblings.keep_headroom else 0
+        return self.waitlisted or self.load >= admits - headroom
 
     def known(self, now: float) -> bool:
         return now - self._heard_at <= _TRUST_S

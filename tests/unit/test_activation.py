@@ -19,7 +19,7 @@ import serve_ext
 from serve_ext import _activation
 from serve_ext._hooks import Hook, Target
 from serve_ext._ray import app_limits, extensions, marker
-from tests.unit.sizing.test_limits import Batched, bind, limits
+from tests.unit.deploy.test_limits import Batched, bind, limits
 
 EXTENSIONS = [point.load() for point in entry_points(group="serve_ext.extensions")]
 TARGETS = {hook.target for one in EXTENSIONS for part in (one, *one.parts) for hook in part.hooks}
@@ -101,7 +101,7 @@ def test_a_misspelt_switch_is_pointed_out(inactive, monkeypatch, said):
 
 
 EXTENSION_IN_THE_MANUAL = re.search(
-    r"^```python\n(.*?)^```", (ROOT / "docs/architecture.md").read_text(), re.M | re.S
+    r"^```python\n(.*?)^```", (ROOT / "docs/internals/architecture.md").read_text(), re.M | re.S
 )[1]
 
 

@@ -13,7 +13,11 @@ from serve_ext._core.settings import DEFAULTS
 from serve_ext._core.stats import METRICS
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path
+    for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))
+}
+REFERENCE = PAGES["docs/reference.md"].read_text()
 
 
 def blocks(language):
@@ -55,13 +59,10 @@ def test_the_checker_prints_what_the_manual_shows(session, tmp_path, monkeypatch
 
 
 def test_every_code_option_and_metric_is_listed():
-    assert (
-        dict(re.findall(r"\| `([a-z-]+)` \| (error|warning|note) ", PAGES["check.md"].read_text()))
-        == SEVERITIES
-    )
+    assert dict(re.findall(r"\| `([a-z-]+)` \| (error|warning|note) ", REFERENCE)) == SEVERITIES
     options = {f"{name}.{key}" for name, section in DEFAULTS for key, _ in section}
-    assert set(re.findall(r"\| `(\w+\.\w+)` ", PAGES["options.md"].read_text())) == options
-    listed = re.findall(r"\| `(serve_ext_\w+)` ", PAGES["operations.md"].read_text())
+    assert set(re.findall(r"\| `(\w+\.\w+)` ", REFERENCE)) == options
+    listed = re.findall(r"\| `(serve_ext_\w+)` ", REFERENCE)
     assert set(listed) == {name for name in METRICS if name.startswith("serve_ext")}
 
 

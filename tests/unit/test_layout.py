@@ -110,3 +110,10 @@ def test_each_release_has_a_token_of_its_own():
 
 def test_every_class_says_what_it_is():
     assert [node.name for node in nodes(ast.ClassDef) if not ast.get_docstring(node)] == []
+
+
+def test_the_unit_tests_mirror_the_package():
+    def folders(root):
+        return {path.parent.name.lstrip("_") for path in root.glob("*/__init__.py")}
+
+    assert folders(Path(__file__).parent) == folders(PACKAGE)

@@ -261,10 +261,10 @@ def test_a_helper_is_no_handler_however_the_class_reaches_it():
 
 def test_an_attribute_is_not_the_global_of_the_same_name():
     async def by_attribute(request):
-        return request.module_level, request.tests.unit.sizing.test_limits.module_level
+        return request.module_level, request.tests.unit.deploy.test_limits.module_level
 
     async def by_import(item):
-        from tests.unit.sizing.test_limits import module_level as renamed
+        from tests.unit.deploy.test_limits import module_level as renamed
 
         return await renamed(item)
 
@@ -274,12 +274,12 @@ def test_an_attribute_is_not_the_global_of_the_same_name():
         return await test_limits.module_level(item)
 
     async def by_module(item):
-        import tests.unit.sizing.test_limits
+        import tests.unit.deploy.test_limits
 
-        return await tests.unit.sizing.test_limits.helper(item)
+        return await tests.unit.deploy.test_limits.helper(item)
 
     async def by_alias(item):
-        import tests.unit.sizing.test_limits as here
+        import tests.unit.deploy.test_limits as here
 
         return [await here.helper(each) for each in item]
 

@@ -114,6 +114,8 @@ def _on_the_router_thread(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 def local_cluster(dashboard: bool = False, **options: Any) -> Iterator[Cluster]:
     # Under HAProxy, Ray would otherwise drain each replica for 30 s.
     os.environ.setdefault("RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S", "0.1")
+    # Some releases ask for more open files for HAProxy than a machine may allow.
+    os.environ.setdefault("RAY_SERVE_HAPROXY_MAXCONN", "4000")
     # On a busy machine a proxy starts slowly. By default Ray kills it, and `serve.start` fails.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     logging.getLogger("ray.serve").setLevel(logging.ERROR)

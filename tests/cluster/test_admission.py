@@ -161,7 +161,7 @@ class Gated:
 
     def _note(self, word):
         with (self.folder / "log").open("a") as log:
-            print(word, file=log)
+            log.write(f"{word}\n")
 
 
 class Gates:

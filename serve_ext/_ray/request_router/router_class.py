@@ -49,4 +49,4 @@ class RouterClass:
 
     def _owner_of(self, method: str) -> str:
         # Classes are compared by name, as one that was pickled by value fails `isinstance`.
-        return next(cls.__name__ for cls in self._kind.__mro__ if method in vars(cls))
+        return next(str(cls.__name__) for cls in self._kind.__mro__ if method in vars(cls))

@@ -188,7 +188,7 @@ def test_requests_that_have_not_started_when_a_replica_shuts_down_go_to_another(
                 with open(tmp_path / "runs", "a") as file:
                     file.write(f"{number}\n")
                 # The old replica's first request holds its loop until the replica is shutting down.
-                rays = serve_ext._ray.this_replica.here.rays
+                rays = serve_ext._ray.this_replica.here.ray_replica
                 wait_until(lambda: not self.is_old or rays._shutting_down)
                 time.sleep(0.3 * self.is_old)
             return number

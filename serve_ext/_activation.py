@@ -188,7 +188,9 @@ def _apply_parts(name: str, extension: Extension) -> ExitStack:
 
 
 def _apply(hooked: Extension | Part) -> ExitStack:
-    for target in (*hooked.needs, *(hook.target for hook in hooked.hooks)):
+    # Parts share targets and hooks, and a hook that is applied has been checked already.
+    unchecked = (hook.target for hook in hooked.hooks if hook not in _applied)
+    for target in dict.fromkeys((*hooked.needs, *unchecked)):
         target.resolve()
     with ExitStack() as undo:
         if isinstance(hooked, Extension) and hooked.on_deactivate:

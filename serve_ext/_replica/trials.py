@@ -226,7 +226,7 @@ class Trials:
         return has_the_turn
 
     def _after_a_death(self, entry: Entry, function: str, now: float) -> Entry:
-        deaths = entry["pauses"][function]["deaths"] if function in entry["pauses"] else 0
+        deaths = _deaths(entry, function)
         seconds = AFTER_A_DEATH_S * _GROWTH ** min(deaths, _MOST_DEATHS)
         _log.warn(
             f"a replica died while {function} tried a larger batch than any before. No larger one "
@@ -239,7 +239,7 @@ class Trials:
     def _close(self, function: str, worked: float | None) -> None:
         assert self._open
         (number, trial), self._open = self._open, None
-        deaths = trial["pauses"][function]["deaths"] if function in trial["pauses"] else 0
+        deaths = _deaths(trial, function)
         until = 0 if worked else self._clock() + _AFTER_AN_ERROR_S
         entry: Entry = {
             **trial,
@@ -260,3 +260,8 @@ class Trials:
         except LedgerDown:
             return
         self._unwritten = None
+
+
+def _deaths(entry: Entry, function: str) -> int:
+    """How many replicas have died during this function's trials."""
+    return entry["pauses"][function]["deaths"] if function in entry["pauses"] else 0

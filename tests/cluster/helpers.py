@@ -93,13 +93,17 @@ def with_a_capacity_queue():
     return {"deployment_actors": [queue], "request_router_config": router}
 
 
-def bundled_requests(deployment, app="default"):
-    rows = (
+def bundle_sizes(deployment, app="default"):
+    """Each replica's series of the bundles that it has received."""
+    return (
         row
         for replica in actors.replicas(deployment, app)
         for row in actors.stats(replica, "serve_ext_bundle_size")
     )
-    return int(sum(row["total"] for row in rows))
+
+
+def bundled_requests(deployment, app="default"):
+    return int(sum(row["total"] for row in bundle_sizes(deployment, app)))
 
 
 @contextmanager

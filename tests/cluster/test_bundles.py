@@ -22,11 +22,11 @@ from starlette.responses import StreamingResponse
 
 import serve_ext
 from serve_ext._ray.bundles import sending
-from testkit.actors import inside, replicas, stats
+from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
 from testkit.differential.journal import until
-from tests.cluster.helpers import HAPROXY, doctor, in_bundles
+from tests.cluster.helpers import HAPROXY, bundle_sizes, doctor, in_bundles
 
 pytestmark = pytest.mark.skipif(HAPROXY, reason="Throughput mode keeps Ray's gRPC transport")
 both_ways = pytest.mark.parametrize("bundle", [True, False], ids=["bundled", "alone"])
@@ -40,8 +40,7 @@ def deployment(bundle, **options):
 
 
 def bundles_at(name, app="default"):
-    rows = (row for each in replicas(name, app) for row in stats(each, "serve_ext_bundle_size"))
-    return sum(row["count"] for row in rows)
+    return sum(row["count"] for row in bundle_sizes(name, app))
 
 
 def warm(call, bundle, *names):

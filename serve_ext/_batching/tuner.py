@@ -192,10 +192,11 @@ class Tuner:
             linger.answered(batch.count, run_s, now)
             may_hold = self._wait_s and self.tunable.longer_wait and self.cost.curve.observations
             loop = linger.closed_loop
-            if (
-                may_hold
-                and loop.is_seen()
-                and self._saves(batch.size, slots, waiting) > loop.think_time_s()
+            if may_hold and (
+                self._lacks_calls_for_the_next_step(batch, waiting)
+                or (
+                    loop.is_seen() and self._saves(batch.size, slots, waiting) > loop.think_time_s()
+                )
             ):
                 linger.hold(now)
 
@@ -227,6 +228,17 @@ class Tuner:
             size = self.padded(batch.size)
             seen = Observation(size, work * size / batch.size, seconds, int(size))
         self.sizes.observe(seen, batch.instead_of, had_backlog)
+
+    def _lacks_calls_for_the_next_step(self, batch: Batch, waiting: int) -> bool:
+        """Whether a step of slow start has ended with a backlog, but too few wait for the next.
+
+        The window holds only two batches during a trial. So the rest of the next step's calls are
+        in the routers, and come in as this batch's are answered.
+        """
+        sizes = self.sizes
+        if not (sizes.is_growing and sizes.size() < batch.size < sizes.next_size(2)):
+            return False
+        return batch.size / 2 < waiting * sizes.unit < sizes.next_size(2)
 
     def _saves(self, size: float, slots: int, waiting: int) -> float:
         """The seconds gained if a slot idles until this batch's callers can join the waiting ones.

@@ -1,10 +1,11 @@
 """`python -m benchmarks.servers KIND PORT MODEL TOKENIZER [CORE]`: a contestant of the comparison.
 
 Each serves the same encoder on one thread, in batches of up to 32 with a wait of 10 ms, until it
-is killed. The peers sort each batch by length, as hand-tuned Ray does. Only their code paths
+is killed. A kind that ends in "-bodies" takes a list of texts in each request. The peers sort each batch by length, as hand-tuned Ray does. Only their code paths
 need their packages.
 """
 
+import asyncio
 import json
 import os
 import sys
@@ -13,7 +14,9 @@ from functools import partial
 
 from examples import minilm
 
-KIND, PORT, FILES = sys.argv[1], sys.argv[2], tuple(sys.argv[3:5])
+KIND, HAS_BODIES = sys.argv[1].removesuffix("-bodies"), sys.argv[1].endswith("-bodies")
+PORT, FILES = sys.argv[2], tuple(sys.argv[3:5])
+BODIES_IN_A_BATCH = 4
 MODEL_CORES = set(map(int, sys.argv[5:6]))
 LIFETIME_S = 900
 
@@ -29,6 +32,53 @@ def _answers(encoder, texts):
     return [{"vector": vector, "batch": len(texts)} for vector in encoder.in_sorted_groups(texts)]
 
 
+def _for_bodies(encoder, bodies):
+    vectors = iter(encoder.in_sorted_groups([text for body in bodies for text in body]))
+    return [[next(vectors) for _ in body] for body in bodies]
+
+
+def _behind_an_ingress():
+    """On stock, the ingress sends each body as a list, and the model batches those."""
+    from ray import serve
+    from starlette.responses import JSONResponse
+
+    import serve_ext
+
+    @serve.deployment(max_ongoing_requests=4 * BODIES_IN_A_BATCH)
+    class ByHand:
+        def __init__(self):
+            self._encoder = Encoder(FILES)
+
+        @serve.batch(max_batch_size=BODIES_IN_A_BATCH)
+        async def __call__(self, bodies):
+            return await asyncio.to_thread(_for_bodies, self._encoder, bodies)
+
+    @serve.deployment
+    class Model:
+        def __init__(self):
+            self._encoder = Encoder(FILES)
+
+        @serve_ext.batch(max_batch_size=minilm.BATCH_SIZE, length_fn=len, overlap=True)
+        def __call__(self, texts):
+            return self._encoder(texts)
+
+    class Ingress:
+        def __init__(self, model):
+            self._model = model
+
+    @serve.deployment(max_ongoing_requests=4 * BODIES_IN_A_BATCH)
+    class Passing(Ingress):
+        async def __call__(self, request):
+            return JSONResponse(await self._model.remote(await request.json()))
+
+    @serve.deployment
+    class Mapping(Ingress):
+        async def __call__(self, request):
+            return JSONResponse(await serve_ext.map(self._model, await request.json()))
+
+    return Mapping.bind(Model.bind()) if KIND == "serve_ext" else Passing.bind(ByHand.bind())
+
+
 def ray_serve() -> None:
     from testkit.cluster import local_cluster
 
@@ -37,6 +87,7 @@ def ray_serve() -> None:
     with local_cluster() as cluster:
         cluster.port = int(PORT)
         app = partial(minilm.app, FILES, kind=Encoder, **tuning)
+        app = _behind_an_ingress if HAS_BODIES else app
         with cluster.serving(app, plugin=KIND == "serve_ext"):
             time.sleep(LIFETIME_S)
 
@@ -55,14 +106,13 @@ if KIND == "mosec":
             return json.dumps(data).encode()
 
         def forward(self, data):
-            return _answers(self._encoder, data)
+            return (_for_bodies if HAS_BODIES else _answers)(self._encoder, data)
 
     def main() -> None:
         os.environ.update(MOSEC_ADDRESS="127.0.0.1", MOSEC_PORT=PORT, MOSEC_TIMEOUT="60000")
         server = mosec.Server()
-        server.append_worker(
-            Worker, max_batch_size=minilm.BATCH_SIZE, max_wait_time=10, route="/predict"
-        )
+        size = BODIES_IN_A_BATCH if HAS_BODIES else minilm.BATCH_SIZE
+        server.append_worker(Worker, max_batch_size=size, max_wait_time=10, route="/predict")
         server.run()
 
 elif KIND == "litserve":

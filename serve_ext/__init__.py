@@ -2,7 +2,7 @@
 
 from serve_ext import _stored, extension
 from serve_ext._activation import Status, activate, deactivate, status
-from serve_ext._api import batch, map, options, request, time_left, warm_up
+from serve_ext._api import batch, gathered, map, options, request, time_left, warm_up
 from serve_ext._core.settings import OptionsError
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "batch",
     "deactivate",
     "extension",
+    "gathered",
     "map",
     "options",
     "request",

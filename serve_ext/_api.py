@@ -36,6 +36,7 @@ from serve_ext._types import (
     BatchingSection,
     DeadlineSection,
     Function,
+    Gathered,
     Handle,
     Instance,
     Item,
@@ -228,6 +229,35 @@ async def warm_up(fn: Batched[Item, Any], item: Item, /, *args: Any, **kwargs: A
     await WarmUp(holder, receiver, (item, *args), kwargs).run(queue_here(holder))
 
 
+def gathered(handle: Handle, /) -> Gathered:
+    """Make a handle's calls travel in lists, which costs far less for each of them.
+
+    Await the result as a function, with one item: `await gathered(model.embed)(text)`. Each item
+    keeps its own result, error, budget and cancellation, but Serve logs a list as one request.
+
+    Args:
+        handle: A deployment's handle, or one of its methods, that leads to a batched function.
+            For any other function, ordinary calls are sent.
+    """
+    from ray.serve.handle import DeploymentHandle
+
+    from serve_ext._ray.gathered_call import GatheredCall
+
+    given: Any = handle
+    if not isinstance(given, DeploymentHandle):
+        raise TypeError(
+            "serve_ext.gathered needs a deployment's handle or one of its methods, such as "
+            f"model.embed without .remote, and not a {type(handle).__name__}. Call it in the "
+            "constructor that is given the handle."
+        )
+    if given.handle_options.stream:
+        raise TypeError(
+            "serve_ext.gathered cannot gather streams. Use the handle itself, or leave out "
+            "stream=True."
+        )
+    return GatheredCall(handle, gathered)
+
+
 @overload
 async def map(
     fn: Handle, items: Iterable[Any], *, return_exceptions: bool = False
@@ -249,12 +279,13 @@ async def map(fn: Any, items: Iterable[Any], *, return_exceptions: bool = False)
     Only a window of the items is in flight, and other callers share their batches.
 
     Args:
-        fn: A batched function, a `functools.partial` of one, or a handle's method.
+        fn: A batched function, a `gathered` handle, a `functools.partial` of either, or a handle's
+            method.
         items: Any iterable but a string. It is read as the window moves.
         return_exceptions: Give each item's error in its place. Otherwise the first error cancels
             the other items, and is raised with its item's index in a note.
     """
-    from serve_ext._ray.lists import callee_of
+    from serve_ext._ray.maps import callee_of
 
     if isinstance(items, str | bytes | bytearray):
         raise TypeError(
@@ -268,7 +299,8 @@ async def map(fn: Any, items: Iterable[Any], *, return_exceptions: bool = False)
             "serve_ext.map needs its items in a list or another iterable, "
             f"not of type {type(items).__name__}."
         ) from None
-    return await map_items(callee_of(fn), iterator, length_hint(items), return_exceptions)
+    callee = callee_of(fn, gathered)
+    return await map_items(callee, iterator, length_hint(items), return_exceptions)
 
 
 def request(

@@ -100,6 +100,14 @@ class Handle(Protocol):
     def remote(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
+class Gathered(Protocol):
+    """What `serve_ext.gathered` returns."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Later[Any]: ...
+
+    def options(self, *, multiplexed_model_id: str = ..., session_id: str = ...) -> "Gathered": ...
+
+
 class _Setters(Protocol):
     """What can be changed on a batched function while it runs."""
 

@@ -26,7 +26,7 @@ from serve_ext._ray.metadata import routed
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.request_router.hooks import FEATURES, RequestRouterHooks
 from serve_ext._replica.waitlist import Waitlist
-from serve_ext._routing.pool import NoWaitlist
+from serve_ext._routing.pool import NotUnderstood
 
 DEPLOYMENT = DeploymentID("Model", "app")
 _numbers = count()
@@ -158,7 +158,7 @@ class _Running:
 
     async def _ask(self, question: tuple, token: str) -> tuple:
         if not self.replica.waitlist:
-            raise NoWaitlist
+            raise NotUnderstood
         return await self._round_trip(lambda: self.replica.waitlist.ask(*question[1:]))
 
     async def _round_trip(self, question: Callable[[], Coroutine]) -> Any:

@@ -121,6 +121,27 @@ class BatchQueue:
         self.waiting.add(call)
         self.planner.joined(call)
 
+    def submit_all(self, calls: list[Call]) -> None:
+        """Queue the items of one list, which bring their own terms. `withdraw` cancels one."""
+        function, context, cost = self.function, copy_context(), self.function.tuner.cost
+        self._note_arrival()
+        function.calls += len(calls)
+        if function.threads:
+            EXCLUSION.before_a_call()
+        if linger := function.tuner.linger:
+            linger.closed_loop.arrived(len(calls), self.arrived_at)
+        for call in calls:
+            call.since, call.context, call.cost = self.arrived_at, context, cost
+            names, instance, model, layout, group = self._last
+            if call.arguments[::2] == names and call.instance is instance and call.model == model:
+                call.layout, call.group = layout, group
+            elif not self._group(call):
+                continue
+            function.has_met_terms |= call.terms is not NO_TERMS
+            self.waiting.add(call)
+            self.planner.joined(call)
+        move([call for call in calls if call.line is not None], BATCH_QUEUE, self.arrived_at)
+
     def _note_arrival(self) -> None:
         """Calls that are made in one turn of the loop share one reading of the clock."""
         self.arrived_at = now = self.function.clock()
@@ -163,7 +184,7 @@ class BatchQueue:
 
     # Going.
 
-    def _left(self, call: Call, _: object = None) -> None:
+    def withdraw(self, call: Call, _: object = None) -> None:
         """Remove a call that was cancelled, timed out or failed while it waited."""
         call.on_leaving = None
         if call.line is not None:
@@ -197,7 +218,7 @@ class BatchQueue:
                 self._cancel_if_dropped_unread(call)
         gone = [call for call in batch.calls if call.future.done()]
         for call in gone:
-            self._left(call)
+            self.withdraw(call)
         return bool(gone)
 
     def _cancel_if_dropped_unread(self, call: Call) -> None:
@@ -295,7 +316,7 @@ class BatchQueue:
         """Listen for their cancellation. Calls that have gone at once skip this."""
         for call in self._arrivals:
             if call.line is not None:
-                call.on_leaving = partial(self._left, call)
+                call.on_leaving = partial(self.withdraw, call)
                 call.future.add_done_callback(call.on_leaving)
         self._arrivals.clear()
         self._last = (None,) * 5

@@ -15,6 +15,8 @@ ASK = "ask"
 # About bundles. Over Ray's gRPC transport, these are calls with the token for a method's name.
 GREET, ADD, CANCEL, CREDIT, FETCH, RELAY = "greet", "add", "cancel", "credit", "fetch", "relay"
 READ = "read"
+# About lists: whether a method takes them, and that some of one's items are no longer wanted.
+OFFER_LISTS, DROP = "offer lists", "drop"
 
 # The name of every router without the plugin.
 STOCK = ""
@@ -30,6 +32,22 @@ class LoadReport(NamedTuple):
     ongoing: int
     granted: int = 0
     contended: bool = False
+
+
+class Intake(NamedTuple):
+    """The answer to `OFFER_LISTS`: how a replica takes lists for one batched method."""
+
+    # How many items fill a batch, and how many batches run at once.
+    batch: int
+    concurrency: int
+    # How many items of maps keep it busy, and how many of those share one slot.
+    busy: int
+    per_slot: int
+
+
+def slots_held(slots: int, items: int, unanswered: int) -> int:
+    """A list gives its slots back as its items are answered. Both sides work them out alike."""
+    return max(1, -(-slots * unanswered // items))
 
 
 class WindowReport(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from serve_ext._core.protocol import STOCK
 from serve_ext._core.settings import AdmissionSettings
@@ -36,6 +36,19 @@ class Terms(NamedTuple):
             may_stay = settings.priority_header == "lower" and terms.priority > NORMAL
             terms = terms if may_stay else terms._replace(priority=NORMAL)
         return terms._replace(shed=True) if settings.shed else terms
+
+    def sent(self, now: float) -> tuple[Any, ...] | None:
+        """These terms as plain data for another process, with the time that is left."""
+        if self is NO_TERMS:
+            return None
+        return self.deadline - now, self.priority, self.shed, self.is_repeat
+
+    @staticmethod
+    def received(sent: tuple[Any, ...] | None, now: float) -> "Terms":
+        if not sent:
+            return NO_TERMS
+        time_left_s, priority, shed, is_repeat = sent
+        return Terms(now + time_left_s, priority, shed, is_repeat=is_repeat)
 
 
 NO_TERMS = Terms()

@@ -47,6 +47,9 @@ METRICS = {
     "serve_ext_bundle_size": Metric(
         "histogram", "Requests in one bundle.", tuple(2**n for n in range(8))
     ),
+    "serve_ext_list_size": Metric(
+        "histogram", "Items in one list.", tuple(2**n for n in range(1, 11))
+    ),
     "serve_ext_admission_requests": Metric(
         "counter", "Requests passed over, refused or served late.", is_of_a_replica=False
     ),

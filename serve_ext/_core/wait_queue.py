@@ -62,7 +62,9 @@ class WaitQueue(Generic[W]):
         self._timer, self._clock, self._report, self._refuse = timer, clock, report, refuse
         self._owed = [0.0] * len(PRIORITIES)
         self._numbers = count(1)
-        self._round = self._in_lists = self._served = 0
+        # How many of the waiting requests are items of a `serve_ext.map`.
+        self.in_maps = 0
+        self._round = self._served = 0
         self._has_deadlines = False
         # While there are several groups: their lines, by the position of the first in each.
         self._heaps: dict[tuple[bool, int], list[tuple[Any, int, Line[W]]]] | None = None
@@ -84,12 +86,13 @@ class WaitQueue(Generic[W]):
             self._has_deadlines = True
             if terms.shed and self._refuse:
                 ahead = sum(self.waiting[: terms.priority + 1])
-                ahead = 0 if is_retry else ahead if request.flow else ahead - self._in_lists
+                ahead = 0 if is_retry else ahead if request.flow else ahead - self.in_maps
                 self._check_in(_TRIED_FOR_S, request, self._served + max(0, ahead))
         if flow := request.flow:
-            # The half puts it behind the single calls of its round.
-            request.turn = flow.turn = max(flow.turn + 1, self._round + 0.5)
-            self._in_lists += 1
+            if not is_retry:
+                # The half puts it behind the single calls of its round.
+                request.turn = flow.turn = max(flow.turn + 1, self._round + 0.5)
+            self.in_maps += 1
         line = request.line = self._line_for(request, (terms.priority, False, flow))
         line[request] = None
         if is_retry:
@@ -102,7 +105,7 @@ class WaitQueue(Generic[W]):
 
     def serve(self, requests: Collection[W], now: float) -> None:
         """Remove requests that are to be worked on together. Some may have left already."""
-        had_lists = self._in_lists
+        had_lists = self.in_maps
         for request in requests:
             request.started_at = now
         served = self._remove(requests)
@@ -229,7 +232,7 @@ class WaitQueue(Generic[W]):
                 if not line:
                     self._close(line, request.group)
                 if request.flow:
-                    self._in_lists -= 1
+                    self.in_maps -= 1
                 if self._checks and (check := self._checks.pop(request, None)):
                     check.cancel()
         for priority, gone in enumerate(removed):

@@ -13,6 +13,8 @@ from typing import Any
 from serve_ext._deploy.bytecode import Reference, references
 from serve_ext._deploy.limits import BatchShape, ceiling_of
 
+# The code of the wrappers that `serve.batch` and `serve_ext.batch` put around a function.
+_BATCH_WRAPPERS = ("ray/serve/batching.py", "_batching/wrappers.py", "_batching/shapes.py")
 _MOST_VISITS = 5000
 _ASGI_BASE = "ASGIAppReplicaWrapper"
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -24,6 +26,16 @@ def holder_of(function: Any) -> Any:
     setter = vars(function).get("set_max_batch_size") if inspect.isfunction(function) else None
     holder = getattr(setter, "__self__", None)
     return holder if hasattr(holder, "handle_batch_func") else None
+
+
+def is_a_batch_wrapper(value: Any) -> bool:
+    """By its code, as `functools.wraps` gives any decorator the attributes of what it wraps."""
+    path = value.__code__.co_filename if type(value) is FunctionType else ""
+    return path.replace("\\", "/").endswith(_BATCH_WRAPPERS)
+
+
+def streams(holder: Any) -> bool:
+    return inspect.isasyncgenfunction(holder.handle_batch_func)
 
 
 def shape_of(holder: Any) -> BatchShape:

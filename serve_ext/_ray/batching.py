@@ -299,15 +299,19 @@ def queue_here(holder: Any) -> BatchQueue | None:
     return None
 
 
+def calls_in_a_batch(holder: Any) -> int:
+    shape, ours = shape_of(holder), vars(holder).get(_QUEUE)
+    if shape.counts_requests or not ours or ours.batcher.function.tuner.last_run_s is None:
+        return shape.requests
+    size_of_a_call = ours.batcher.function.tuner.size_of_a_call()
+    return math.ceil(shape.size / max(float(size_of_a_call), shape.size / limits.MOST_SIZED))
+
+
 def calls_to_keep_busy(holder: Any) -> int:
     """The running batches, and as many waiting calls as the next is chosen from."""
-    shape = shape_of(holder)
-    if not (ours := vars(holder).get(_QUEUE)):
-        return shape.requests * (shape.concurrent + 1)
-    tuner, calls = ours.batcher.function.tuner, shape.requests
-    if not shape.counts_requests and tuner.last_run_s is not None:
-        calls = math.ceil(shape.size / max(tuner.size_of_a_call(), shape.size / limits.MOST_SIZED))
-    return calls * (shape.concurrent + (LOOKAHEAD if tuner.knows_lengths else 1))
+    knows_lengths = (wrappers.stored(holder) or {}).get("length_fn") is not None
+    batches = shape_of(holder).concurrent + (LOOKAHEAD if knows_lengths else 1)
+    return calls_in_a_batch(holder) * batches
 
 
 def in_use() -> list[BatchedFunction]:

@@ -82,6 +82,13 @@ _RECORD = _on(
     replica.record,
 )
 _UNPACK = _on(REPLICA, "Replica._unpack_proxy_args", "request_metadata", replica.unpack)
+_STREAMS = _on(
+    REPLICA,
+    f"{_USER}._call_user_generator",
+    "request_metadata request_args",
+    handlers.call_stream,
+    InnerHook,
+)
 _RESPONSES = (
     _on(HANDLE, "DeploymentResponse.__await__", "", handlers.await_response),
     _on(HANDLE, "DeploymentResponseGenerator.__anext__", "", handlers.read_response),
@@ -155,7 +162,7 @@ BATCHING_EXTENSION = Extension(
                 _START,
                 _PLAIN_CALLS,
                 _on(REPLICA, f"{_USER}.__init__", "", batching.start_locally),
-                _on(REPLICA, f"{_USER}._call_user_generator", "", handlers.call_stream, InnerHook),
+                _STREAMS,
                 _on(REPLICA, f"{_USER}._call_func_or_gen", "", handlers.keep_result),
                 _on(REPLICA, f"{_USER}.call_reconfigure", "", handlers.call_reconfigure, InnerHook),
                 _on(BATCHING, "_LazyBatchQueueWrapper.queue", "", batching.queue),
@@ -242,6 +249,12 @@ TRANSPORT = Extension(
                 _on("ray.actor", "ActorHandle._actor_method_call", "", receiving.adopt_task),
             ),
             needs=targets.BUNDLES,
+        ),
+        Part(
+            features.LISTS,
+            "serve_ext.gathered and serve_ext.map send each item as an ordinary call.",
+            hooks=(*_IN_ROUTERS, *_IN_REPLICAS, _OFFER, _MESSAGES, _RECORD, _STREAMS),
+            needs=targets.LISTS,
         ),
         Part(
             features.ASSIGNMENT,

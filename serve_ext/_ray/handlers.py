@@ -28,6 +28,7 @@ from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
 from serve_ext._ray import features
 from serve_ext._ray.bundles import codec
+from serve_ext._ray.lists import serving
 from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import is_out_of_time, within
 from serve_ext._replica.payloads import bytes_of
@@ -123,6 +124,8 @@ def call_http(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def call_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     request = being_served()
+    if request and request.listed:
+        return serving.serve(request, args[1], args[2][0], kwargs.get("enqueue"))
     if not (request and (request.keep or request.admitted)):
         return wrapped(*args, **kwargs)
     keep = request.keep
@@ -204,11 +207,15 @@ class _WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
 
 
 def call_handle(wrapped: Any, handle: Any, args: Any, kwargs: Any) -> Any:
+    weigh_arguments(handle, args, kwargs)
+    return wrapped(*args, **kwargs)
+
+
+def weigh_arguments(handle: Any, args: Any, kwargs: Any) -> None:
     """If this deployment was sized for that one, the arguments are on their way to a batch."""
     if (window := here.window) and handle.deployment_name in window.followed:
         with contained("weighing a call's arguments"):
             window.weigh(sum(map(bytes_of, (*args, *kwargs.values()))), is_an_argument=True)
-    return wrapped(*args, **kwargs)
 
 
 def _is_noted() -> bool:

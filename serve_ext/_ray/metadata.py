@@ -7,7 +7,7 @@ from serve_ext import _clock
 from serve_ext._core import protocol
 from serve_ext._core.request import NO_TERMS, Request, Terms, terms_in_force
 from serve_ext._log import contained
-from serve_ext._replica.served import Served
+from serve_ext._replica.served import Listed, Served
 from serve_ext._routing.routed import Routed
 
 _ATTRIBUTE = "_serve_ext"
@@ -28,10 +28,11 @@ def served(metadata: Any) -> Served:
         return carried
     request = vars(metadata)[_ATTRIBUTE] = Served()
     if carried and carried[0] == protocol.TOKEN:
-        _, request.router, request.attempt, request.offered, request.sent, terms = carried
+        _, request.router, request.attempt, terms, request.offered, request.sent, listed = carried
         if terms:
-            time_left_s, priority, shed, is_repeat = terms
-            request.terms = Terms(_clock.now() + time_left_s, priority, shed, is_repeat=is_repeat)
+            request.terms = Terms.received(terms, _clock.now())
+        if listed:
+            request.listed = Listed(*listed)
     return request
 
 
@@ -39,17 +40,17 @@ def has_request(metadata: Any) -> bool:
     return _ATTRIBUTE in vars(metadata)
 
 
-def _as_tuple(request: Request, offered: object = None, sent: object = None) -> tuple[Any, ...]:
+def _as_tuple(request: Request, of_its_router: tuple[Any, ...] = (None,) * 3) -> tuple[Any, ...]:
     """Pickles it as a plain tuple, which needs no plugin to load, with the time that is left."""
-    now, (deadline, priority, shed, _, is_repeat) = _clock.now(), request.terms
-    terms = None if request.terms is NO_TERMS else (deadline - now, priority, shed, is_repeat)
-    return tuple, ((protocol.TOKEN, request.router, request.attempt, offered, sent, terms),)
+    terms = request.terms.sent(_clock.now())
+    return tuple, ((protocol.TOKEN, request.router, request.attempt, terms, *of_its_router),)
 
 
 def _as_sent(request: Routed) -> tuple[Any, ...]:
     now = _clock.now()
     offered = request.tally.take(now) if request.tally else None
-    return _as_tuple(request, offered, (now - request.since, now) if request.since else None)
+    sent = (now - request.since, now) if request.since else None
+    return _as_tuple(request, (offered, sent, request.listed))
 
 
 copyreg.pickle(Routed, _as_sent)

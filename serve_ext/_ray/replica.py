@@ -19,6 +19,7 @@ from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
 from serve_ext._ray import batching, controller, features, handlers, proxy
 from serve_ext._ray.bundles import receiving
+from serve_ext._ray.lists import serving
 from serve_ext._ray.metadata import served
 from serve_ext._ray.outcomes.kinds import brief
 from serve_ext._ray.stand_ins import logs
@@ -40,13 +41,15 @@ def can_accept(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         # What our router says counts even if the request is refused. Any other sends it again.
         if here.gauge and (request.offered or meta.is_direct_ingress):
             here.gauge.hear(request)
+        if request.listed and here.slots:
+            has_a_slot &= here.slots.held() + request.slots <= here.slots.limit()
         return (
             has_a_slot
             and (
                 not window
                 or window.has_room_for(meta.multiplexed_model_id, not meta.is_direct_ingress)
             )
-            and (not waitlist or waitlist.admits(request.router))
+            and (not waitlist or waitlist.admits(request.router, request.slots))
         )
     return has_a_slot
 
@@ -74,7 +77,8 @@ def unpack(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         with contained("looking at a request's arguments"):
             meta, (given, named, *rest) = argument(args, kwargs, 0, "request_metadata"), unpacked
             if not meta.is_http_request and here.window:
-                here.window.weigh(sum(map(bytes_of, (*given, *named.values()))))
+                size = sum(map(bytes_of, (*given, *named.values())))
+                here.window.weigh(size / served(meta).slots)
             if meta.is_http_request and (bundled := served(meta).bundle):
                 return (given[0], receiving.receive_for(bundled, given[1])), named, *rest
     return unpacked
@@ -121,7 +125,11 @@ async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                     window.enter(request, meta.multiplexed_model_id)
             try:
                 # Its handler runs (`handlers.py`), and may call a batched function (`batching.py`).
-                yield
+                if request.listed:
+                    with serving.holding_slots(request.listed):
+                        yield
+                else:
+                    yield
             except asyncio.CancelledError:
                 was_cancelled = True
                 raise
@@ -136,7 +144,7 @@ async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
     finally:
         if traffic:
             with contained("timing a request"):
-                traffic.ended += 1
+                traffic.ended += request.items
                 if was_cancelled and _clock.now() >= request.terms.deadline:
                     traffic.failed, traffic.latest_error = traffic.failed + 1, OUT_OF_TIME
                 if timed:
@@ -204,11 +212,16 @@ def record(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         with contained("counting a request's failure"):
             error = argument(args, kwargs, 0, "user_exception")
             status = argument(args, kwargs, 1, "status_code")
+            request, failed = served(argument(args, kwargs, 3, "request_metadata")), 1
+            if (listed := request.listed) and listed.error and error is None:
+                # Serve's log and its error counter then show the list as failed.
+                error, failed = listed.error, listed.failed
+                args, kwargs = with_argument(args, kwargs, 0, "user_exception", error)
             has_failed = isinstance(error, Exception) or str(status).startswith("5")
-            if (window := here.window) and (has_failed or error is None):
-                window.ended(served(argument(args, kwargs, 3, "request_metadata")), has_failed)
+            if (window := here.window) and (has_failed or error is None) and not listed:
+                window.ended(request, has_failed)
             if (gauge := here.gauge) and (has_failed or (status == "408" and error is None)):
-                gauge.traffic.failed += 1
+                gauge.traffic.failed += failed
                 gauge.traffic.latest_error = brief(error) if error else f"HTTP {status}"
     return wrapped(*args, **kwargs)
 
@@ -220,6 +233,8 @@ async def hear(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """Wraps `reserve_slot`. Whatever is not for us, Ray answers with an error."""
     if args[1:] == (protocol.TOKEN,):
         verb, router, *details = args[0]
+        if verb in (protocol.OFFER_LISTS, protocol.DROP):
+            return serving.hear(verb, router, *details)
         if verb != protocol.ASK:
             return receiving.hear(verb, router, *details)
         if here.waitlist:

@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 from serve_ext import _clock
 from serve_ext._core.request import NO_TERMS, Request, current, enter, with_terms
-from serve_ext._core.settings import KEY
+from serve_ext._core.settings import KEY, AdmissionSettings
 from serve_ext._core.stats import STATS
 from serve_ext._hooks import argument
 from serve_ext._log import contained
@@ -43,6 +43,8 @@ class Router:
         self._probes: RaysProbes | None = None
         self._manager, self._profile = manager, Profile()
         self._is_settled = False
+        # The deployment's options for admission, if they give a request any terms.
+        self.admission: AdmissionSettings | None = None
         _routers.add(self)
 
     @staticmethod
@@ -65,6 +67,9 @@ class Router:
 
     def settle(self, owner: Any, request_router: Any) -> None:
         profile, self._is_settled = self.profile(), True
+        admission = profile.settings.admission
+        has_terms = "admission" in profile.features and (admission.timeout_s or admission.shed)
+        self.admission = admission if has_terms else None
         if self.hooks and self.hooks.features != profile.features & FEATURES:
             self.let_go()
         self._let_go_of_probes()
@@ -114,6 +119,9 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
         return check
     with contained("admitting a request to a router"):
         request = routed(meta := argument(args, kwargs, 0, "request_meta"))
+        if request.item_list:
+            # Its items have been counted and admitted one by one.
+            return _passing(check, manager)
         router.count_in(request, meta)
         if 0 <= profile.config.max_queued_requests <= manager.num_queued_requests:
             hooks = router.hooks if "admission" in profile.features else None

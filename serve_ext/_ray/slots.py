@@ -19,7 +19,9 @@ _ORDERING = "ordering a replica's requests"
 class Slots:
     """The wrappers on one replica's semaphore."""
 
-    def __init__(self, semaphore: Any, deployment: Any) -> None:
+    def __init__(self, ray_replica: Any) -> None:
+        semaphore, deployment = ray_replica._semaphore, ray_replica._deployment_id
+        self._ray_replica = ray_replica
         self.on_free: Callable[[], None] | None = None
         self._semaphore, self._deployment = semaphore, deployment
         self._loop = asyncio.get_running_loop()
@@ -31,6 +33,13 @@ class Slots:
 
     def limit(self) -> int:
         return int(self._semaphore.get_max_value())
+
+    def take(self, more: int) -> None:
+        """Count so many more as held, or fewer. Probes and Ray's autoscaler see that too."""
+        self._semaphore._value += more
+        self._ray_replica._metrics_manager._num_ongoing_requests += more
+        if more < 0:
+            self._semaphore._wake_up_next()
 
     def limit_to(self, window: Callable[[], int] | None) -> None:
         self._semaphore._get_value_fn = window or self._rays_limit

@@ -322,6 +322,32 @@ BUNDLES = (
     having(PROXY, "HTTPProxy", "asgi_receive_queues"),
 )
 
+LISTS = (
+    *_SLOTS,
+    *_REPLIES,
+    *_REQUEST_ROUTERS,
+    *_RESULTS,
+    *_SERIALISING,
+    *_pieces(ROUTER, "AsyncioRouter", "_route_and_send_request_once assign_request"),
+    *_pieces(ROUTER, "RouterMetricsManager", "wrap_queued_request wrap_request_assignment"),
+    Piece(REPLICA, "UserCallableWrapper._call_user_generator"),
+    Target(_PRIVATE, "default_impl"),
+    Positional(f"{_PRIVATE}.default_impl", "get_request_metadata", ("init_options",)),
+    Target(f"{_PRIVATE}.tracing_utils", "get_trace_context"),
+    Target(_CONSTANTS, "RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE"),
+    Target(CONTEXT, "_RequestContext", ("_internal_request_id", "cancel_on_parent_request_cancel")),
+    having("ray.serve", "context", "_get_serve_request_context _serve_request_context"),
+    having(HANDLE, "DeploymentHandle", "_router handle_options init_options"),
+    having(ROUTER, "SingletonThreadRouter", "_asyncio_router"),
+    having(ROUTER, "AsyncioRouter", "_deployment_available _request_router_initialized"),
+    having(ROUTER, "RouterMetricsManager", "_queries_lock num_requests_sent_to_replicas"),
+    having(REPLICA, "Replica", "_metrics_manager"),
+    having(REPLICA, "ReplicaMetricsManager", "_num_ongoing_requests"),
+    having(REPLICA, "UserCallableWrapper", "get_user_method_info"),
+    having(REPLICA, "UserMethodInfo", "callable"),
+    having("ray._private.worker", "Worker", "actor_id actors"),
+)
+
 ASSIGNMENT = (
     *_pieces(
         ROUTER,
@@ -428,7 +454,7 @@ AUTOSCALING = (
 SCHEMA = (Target(f"{_PRIVATE}.utils", "validate_route_prefix"),)
 
 # These belong to no extension, and are checked when they are first needed.
-LISTS = (
+MAPS = (
     having(HANDLE, "DeploymentHandle", "_router handle_options"),
     having(HANDLE, "DeploymentResponse", "_fetch_future_result_async"),
     having(ROUTER, "SingletonThreadRouter", "_asyncio_router"),

@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.serve import context
 
+from serve_ext._core.stats import STATS, Series
 from serve_ext._deploy import discovery
 from serve_ext._log import contained
 from serve_ext._ray import app_limits, features, ledger, marker
@@ -43,10 +44,15 @@ class ThisReplica:
         # Ray counts the requests once after each admission, for its reply to this one.
         self.replying_to: Served | None = None
         self._request_timeout_s: float | None = None
+        self._list_sizes: Series | None = None
 
     @property
     def name(self) -> str:
         return str(self.ray_replica._deployment_id.name)
+
+    def list_sizes(self) -> Series:
+        self._list_sizes = self._list_sizes or STATS.series("serve_ext_list_size")
+        return self._list_sizes
 
     def wants_our_queue(self) -> bool:
         """False in a replica of an app that did not import the plugin."""
@@ -79,7 +85,7 @@ class ThisReplica:
         if not on & _USE_SLOTS:
             self.close_parts()
             return
-        slots = self.slots = self.slots or Slots(ray_replica._semaphore, ray_replica._deployment_id)
+        slots = self.slots = self.slots or Slots(ray_replica)
         if features.ROUTER_QUEUE in on and not self.waitlist:
             self.waitlist = Waitlist(
                 # As in every count that routers get, the part that a window has closed is in use.

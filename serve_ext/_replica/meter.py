@@ -54,6 +54,14 @@ class Meter:
         self.ongoing += 1
         self._begun += 1
 
+    def count_more(self, requests: int) -> None:
+        """The request that has begun is a list, and counts as so many more."""
+        self._begun += requests
+
+    def hold_more(self, slots: int, now: float) -> None:
+        self._advance(now)
+        self.ongoing = max(0, self.ongoing + slots)
+
     def end(self, now: float) -> None:
         self._advance(now)
         self.ongoing = max(0, self.ongoing - 1)

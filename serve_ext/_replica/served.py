@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from serve_ext._core.request import current
 from serve_ext._core.timeline import Timeline
@@ -25,6 +25,30 @@ class Admitted:
         self.held = held
 
 
+class SlotsToTake(Protocol):
+    """A replica's slots, as a list needs them."""
+
+    def take(self, more: int) -> None:
+        """Count so many more as held, or with a negative number, fewer."""
+
+
+class Listed:
+    """What a replica keeps about a request that is a list of items."""
+
+    # Ray's event loop and the replica's slots, from when it is admitted.
+    loop: asyncio.AbstractEventLoop | None = None
+    replicas_slots: SlotsToTake | None = None
+    # The slots that it holds now.
+    held = 1
+    has_ended = False
+    # How many of its items have failed, and the latest error.
+    failed = 0
+    error: BaseException | None = None
+
+    def __init__(self, number: int, count: int, slots: int) -> None:
+        self.number, self.count, self.slots = number, count, slots
+
+
 class Served(Waiter):
     """A request in the replica that serves it."""
 
@@ -39,8 +63,18 @@ class Served(Waiter):
     timeline: Timeline | None = None
     admitted: Admitted | None = None
     bundle: Bundled | None = None
+    listed: Listed | None = None
     # Copies a result before the next batch can overwrite it.
     keep: Callable[[Any], Any] | None = None
+
+    @property
+    def items(self) -> int:
+        """How many requests it counts as."""
+        return self.listed.count if self.listed else 1
+
+    @property
+    def slots(self) -> int:
+        return self.listed.slots if self.listed else 1
 
     def advance(self, phase: Phase) -> bool:
         """Two threads may race to start it and to give it back. Returns True to the winner."""

@@ -116,7 +116,7 @@ class Traffic:
         router_s, sent_at = request.sent or (None, 0.0)
         if request.sent:
             timeline.seconds[REPLICA] = self._delay_s(request.router, now - sent_at, now)
-        return Timed(timeline, weight, router_s, self._counts(now))
+        return Timed(timeline, weight * request.items, router_s, self._counts(now))
 
     def end(self, timed: Timed, now: float) -> None:
         timed.timeline.end(now)

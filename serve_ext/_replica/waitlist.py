@@ -46,11 +46,11 @@ class Waitlist:
             router, self._ongoing(), self._free(), granted, self._loop.time()
         )
 
-    def admits(self, router: str) -> bool:
+    def admits(self, router: str, slots: int = 1) -> bool:
         if not self._shares:
             return True
         self._serve()
-        return self._shares.admits(router, self._free(), self._loop.time())
+        return self._shares.admits(router, self._free(), self._loop.time(), slots)
 
     def probed(self) -> None:
         if self._free() <= 0:
@@ -131,15 +131,15 @@ class FairShare:
         if len(self._stock_probes) == _STOCK_PROBES and now - self._stock_probes[0] < _STOCK_SPAN_S:
             self.join(STOCK, 1, now)
 
-    def admits(self, router: str, free: int, now: float) -> bool:
-        """Whether a request may have one of the `free` slots."""
+    def admits(self, router: str, free: int, now: float, slots: int = 1) -> bool:
+        """Whether a request may have so many of the `free` slots."""
         entry = self._routers.get(router)
         # A lapsed promise still counts, or routers on a slow network would lock each other out.
         has_promise = entry is not None and entry.promised > 0
-        if not (has_promise or router == STOCK or free > self._promised(now)):
+        if not (has_promise or router == STOCK or free - slots >= self._promised(now)):
             return False
         if entry:
-            entry.promised = max(0, entry.promised - 1)
+            entry.promised = max(0, entry.promised - slots)
             entry.served_at = now
         return True
 

@@ -143,7 +143,7 @@ class Window:
         self.policy.learn(function, need)
         self._refresh()
 
-    def note_list(self, items: int) -> None:
+    def note_list(self, items: float) -> None:
         self.policy.note_list(items)
         self._refresh()
 

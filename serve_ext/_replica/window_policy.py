@@ -94,7 +94,7 @@ class WindowPolicy:
         self._requests = self._requests * fade + 1
         self._list_items = self._list_items * fade if self._list_items > 1 else 0.0
 
-    def note_list(self, items: int) -> None:
+    def note_list(self, items: float) -> None:
         self._list_items += items
 
     def note_time_outside(self, seconds: float) -> bool:

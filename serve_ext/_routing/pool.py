@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 from serve_ext._core.protocol import LoadReport
 from serve_ext._routing.outliers import Health
@@ -14,8 +14,8 @@ from serve_ext._routing.replica_view import ReplicaView, Siblings
 _SCAN = 64
 
 
-class NoWaitlist(Exception):
-    """The replica runs without the plugin, so it keeps no waitlist."""
+class NotUnderstood(Exception):
+    """The replica runs without the plugin, or with another release of it."""
 
 
 class Link(Protocol):
@@ -27,6 +27,12 @@ class Link(Protocol):
     async def probe(self, deadline_s: float) -> int: ...
 
     async def ask(self, wants: int, unused: int) -> LoadReport: ...
+
+    async def say(self, verb: str, *details: object) -> Any:
+        """Send one of the protocol's messages, and return the answer."""
+
+    def tell(self, verb: str, *details: object) -> Any:
+        """Send one that needs no answer."""
 
 
 class Replica(ReplicaView):

@@ -9,7 +9,7 @@ from serve_ext import _log
 from serve_ext._core.protocol import HOLD_S, LoadReport
 from serve_ext._core.settings import DEFAULTS
 from serve_ext._core.stats import STATS, Tally
-from serve_ext._routing.pool import NoWaitlist, Replica, ReplicaPool
+from serve_ext._routing.pool import NotUnderstood, Replica, ReplicaPool
 
 # A question is given up, and may be asked again, this long after its answer was due at the latest.
 _ABANDON_S = 10.0
@@ -102,7 +102,7 @@ class Prober:
             self._stop_waiting_for(replica)
             error = None if task.cancelled() else task.exception()
             with _log.contained("handling a replica's answer"):
-                if isinstance(error, NoWaitlist):
+                if isinstance(error, NotUnderstood):
                     replica.has_waitlist = False
                 elif error:
                     replica.unreachable(self._loop.time())
@@ -152,7 +152,7 @@ class Prober:
         if replica.has_waitlist and (unused or replica.full):
             try:
                 return await replica.link.ask(0, unused)
-            except NoWaitlist:
+            except NotUnderstood:
                 replica.has_waitlist = False
         return LoadReport(await replica.link.probe(deadline_s))
 

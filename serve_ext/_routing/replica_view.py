@@ -105,6 +105,8 @@ class ReplicaView:
         self._siblings = siblings or Siblings()
         self.deadline = ProbeTimeout()
         self.own = OwnRequests()
+        # The slots that our lists hold, beyond one each.
+        self.extra_slots = 0
         self.others = 0
         # While we are on its waitlist, only the slots that the replica grants may be used.
         self.waitlisted = False
@@ -123,13 +125,21 @@ class ReplicaView:
 
     @property
     def load(self) -> int:
-        return len(self.own) + self.others
+        return len(self.own) + self.extra_slots + self.others
 
     @property
     def full(self) -> bool:
+        return self.waitlisted or self._unused() <= 0
+
+    @property
+    def spare(self) -> int:
+        """How many slots this router may still take."""
+        return self.granted if self.waitlisted else max(self.granted, self._unused())
+
+    def _unused(self) -> int:
         admits = self.admits
         headroom = round(_HEADROOM * admits) if self._siblings.keep_headroom else 0
-        return self.waitlisted or self.load >= admits - headroom
+        return admits - headroom - self.load
 
     def known(self, now: float) -> bool:
         return now - self._heard_at <= _TRUST_S
@@ -165,6 +175,14 @@ class ReplicaView:
         self.own.add(stamp.order, request_id)
         self.own.lease(stamp.order, now)
         return stamp
+
+    def hold_more(self, slots: int) -> None:
+        """One of our lists takes so many more slots, or with a negative number gives some back."""
+        self.extra_slots += slots
+        if slots > 0:
+            self.granted = max(0, self.granted - slots)
+        else:
+            self._completed -= slots
 
     def unassigned(self, stamp: Stamp) -> None:
         """Stop counting a request that was assigned to this replica, but never sent."""
@@ -205,7 +223,8 @@ class ReplicaView:
         self._newest_report, self._reported_at = stamp.order, now
         self.own.reconcile(stamp.order, count, now)
         # Whatever we had in flight at any time since the stamp may be in the count.
-        self.others = max(0, count - len(self.own) - (self._completed - stamp.completed))
+        ours = len(self.own) + self.extra_slots + self._completed - stamp.completed
+        self.others = max(0, count - ours)
         return True
 
     def probed(self, stamp: Stamp, report: LoadReport, now: float) -> bool:

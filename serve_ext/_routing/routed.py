@@ -6,6 +6,7 @@ from typing import Any
 
 from serve_ext._core.stats import Tally
 from serve_ext._core.waiter import Waiter
+from serve_ext._routing.items import ItemList
 from serve_ext._routing.outliers import Watched
 from serve_ext._routing.pool import Replica
 from serve_ext._routing.replica_view import Stamp
@@ -18,6 +19,11 @@ class Routed(Waiter):
     future: asyncio.Future[Any]
     # The counts that it takes along to its replica.
     tally: Tally | None = None
+
+    # If it is a gatherer's: its list. While that has several items, also what the replica is told,
+    # which is the list's number, its items and its slots.
+    item_list: ItemList | None = None
+    listed: tuple[int, int, int] | None = None
 
     # Where the latest attempt went, and whether that replica has answered yes or no.
     replica: Replica | None = None

@@ -19,7 +19,7 @@ HOOKS = {hook for part in PARTS for hook in part.hooks}
 TARGETS = {
     *(hook.target for hook in HOOKS),
     *(target for part in PARTS for target in part.needs),
-    *targets.LISTS,
+    *targets.MAPS,
     *targets.BUILDER,
     *targets.DOCTOR,
     *targets.TUNER,

@@ -36,6 +36,16 @@ class Imported(NamedTuple):
         return cls(dotted.partition(".")[0], dotted.rpartition(".")[2], is_out_of_sight)
 
 
+GATHERED = Imported("serve_ext", "gathered")
+
+
+class Bound(NamedTuple):
+    """A handle that was given to `bind`, or what `serve_ext.gathered` has made of one."""
+
+    callee: str
+    is_gathered: bool
+
+
 @dataclass(eq=False)
 class Function:
     """One function or method."""
@@ -156,22 +166,31 @@ class Code:
         return found
 
     @cached_property
-    def handles(self) -> dict[str, str]:
-        """For each attribute that only `__init__` sets, to a handle that was bound: its callee."""
+    def handles(self) -> dict[str, Bound]:
+        """The attributes that only `__init__` sets, to a handle that was bound."""
         if not ((constructor := self.methods().get("__init__")) and constructor.find_node()):
             return {}
         given = constructor.node.args
         positional = [each.arg for each in (*given.posonlyargs, *given.args)][1:]
         bound = {name: self.callees.get(place) for place, name in enumerate(positional)}
         bound |= {key: callee for key, callee in self.callees.items() if isinstance(key, str)}
+
+        def behind(node: ast.AST | None, is_gathered: bool = False) -> Bound | None:
+            """Follows `gathered(model.options(stream=False).embed)` back to `model`."""
+            match node:
+                case ast.Call(function, [inner]) if self.meaning(function, constructor) == GATHERED:
+                    return behind(inner, is_gathered=True)
+                case ast.Call(ast.Attribute(inner, "options")) | ast.Attribute(inner):
+                    return behind(inner, is_gathered)
+                case ast.Name(name) if callee := bound.get(name):
+                    return Bound(callee, is_gathered)
+            return None
+
         found = {}
         for attribute, places in self.assignments.items():
-            callees = {
-                bound.get(_handle_behind(value)) if method is constructor else None
-                for method, value in places
-            }
-            if len(callees) == 1 and (callee := callees.pop()):
-                found[attribute] = callee
+            handles = {behind(value) if method is constructor else None for method, value in places}
+            if len(handles) == 1 and (handle := handles.pop()):
+                found[attribute] = handle
         return found
 
     def _member(
@@ -228,12 +247,3 @@ def _assigned_values(function: FunctionNode) -> Iterator[tuple[ast.AST, ast.expr
             yield target, value
         elif len(target.elts) == len(value.elts):
             pending += zip(target.elts, value.elts, strict=True)
-
-
-def _handle_behind(node: ast.AST | None) -> str:
-    """The `model` of `model.options(stream=True).embed`."""
-    if isinstance(node, ast.Call) and last_name(node.func) == "options":
-        return _handle_behind(node.func)
-    return (
-        _handle_behind(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", "")
-    )

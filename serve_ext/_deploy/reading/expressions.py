@@ -5,13 +5,22 @@ from collections.abc import Callable, Iterable, Sequence
 
 from serve_ext._deploy.reading import allowed, helpers
 from serve_ext._deploy.reading.batched import returns_exceptions
-from serve_ext._deploy.reading.code import Function, Imported, OutOfSight, dotted, last_name, quoted
+from serve_ext._deploy.reading.code import (
+    GATHERED,
+    Function,
+    Imported,
+    OutOfSight,
+    dotted,
+    last_name,
+    quoted,
+)
 from serve_ext._deploy.reading.state import Kind, Value, either, merged
 from serve_ext._deploy.reading.walk import BATCH, BODY, CALL, YIELD, Walk
 
 # Walks through a function with these arguments, by place and by keyword, and gives its result.
 Enter = Callable[[Function, ast.AST, Sequence[Value], dict[str | None, Value]], Value]
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_HANDLES = Kind.HANDLE, Kind.GATHERED
 IN_A_LOOP = "waits for {} in a loop"
 
 
@@ -135,8 +144,8 @@ class Expressions:
         if isinstance(function := self._code.meaning(node, walk.function), Function):
             self._mention(function, node)
         is_own = len(names) > 1 and names[0] == walk.function.receiver
-        if is_own and (callee := self._code.handles.get(names[1])):
-            return Value(Kind.HANDLE, target=callee)
+        if is_own and (bound := self._code.handles.get(names[1])):
+            return Value(Kind.GATHERED if bound.is_gathered else Kind.HANDLE, target=bound.callee)
         return Value(Kind.SHARED)
 
     def _mention(self, function: Function, node: ast.AST) -> None:
@@ -219,18 +228,24 @@ class Expressions:
             return Value()
         if function and function.is_async:
             self._mention(function, call.func)
-        is_method = isinstance(call.func, ast.Attribute) and not function
+        is_gathered = self._is_gathered(call.func)
+        is_method = isinstance(call.func, ast.Attribute) and not (function or is_gathered)
         owner, *arguments = self.operands(
             [vars(call.func)["value"] if is_method else call.func, *call.args, *call.keywords]
         )
         if is_method and (member := helpers.member_of(call.func, walk.function)):
             walk.use({member})
-        if owner.kind is Kind.HANDLE and method == "remote":
+        if self._code.meaning(call.func, walk.function) == GATHERED and arguments:
+            is_a_handle = arguments[0].kind is Kind.HANDLE
+            return arguments[0]._replace(kind=Kind.GATHERED) if is_a_handle else walk.made_by(call)
+        if (owner.kind is Kind.HANDLE and method == "remote") or (
+            owner.kind is Kind.GATHERED and not is_method
+        ):
             walk.call_downstream(call, str(owner.target), either(arguments).holds)
             walk.state.unawaited = walk.function.refusal(call, "may not wait for its call")
             return Value(Kind.RESPONSE)
         helpers.require_no_start(call, walk.function)
-        if owner.kind is Kind.HANDLE and method == "options":
+        if owner.kind in _HANDLES and method == "options":
             return owner
         if allowed.gives_a_number(call, self._code, walk.function):
             return Value(Kind.NUMBER)
@@ -254,7 +269,8 @@ class Expressions:
                     walk.wait(BODY)
                     return Value()
                 raise self._unknown_wait(node)
-            if last_name(node.func) != "remote" or not self._is_of_a_handle(node.func):
+            is_remote = last_name(node.func) == "remote" and self._is_of_a_handle(node.func)
+            if not (is_remote or self._is_gathered(node.func)):
                 raise self._unknown_wait(node)
         if self.value(node).kind is not Kind.RESPONSE:
             raise self._unknown_wait(node)
@@ -265,6 +281,20 @@ class Expressions:
     def _is_of_a_handle(self, node: ast.AST) -> bool:
         member = helpers.member_of(node, self._walk.function)
         return not member or member.removeprefix("self.") in self._code.handles
+
+    def _is_gathered(self, node: ast.AST) -> bool:
+        """Whether it is what `serve_ext.gathered` has made, perhaps with other options."""
+        walk = self._walk
+        match node:
+            case ast.Call(ast.Attribute(inner, "options")):
+                return self._is_gathered(inner)
+            case ast.Call(function):
+                return self._code.meaning(function, walk.function) == GATHERED
+            case ast.Name(name) if key := walk.key_of(name):
+                return walk.state.values.get(key, Value()).kind is Kind.GATHERED
+            case ast.Attribute(ast.Name(walk.function.receiver), name):
+                return name in self._code.handles and self._code.handles[name].is_gathered
+        return False
 
     def _wait_for(self, function: Function, call: ast.Call) -> Value:
         arguments = self.operands([*call.args, *call.keywords])
@@ -288,7 +318,7 @@ class Expressions:
         items = either(self.operands([*call.args[1:], *call.keywords])).holds
         if function and function.is_batched:
             walk.wait(BATCH, items)
-        elif callee and callee.kind is Kind.HANDLE:
+        elif callee and callee.kind in _HANDLES:
             walk.call_downstream(call, str(callee.target), items)
         else:
             raise self._unknown_wait(call.args[0])

@@ -16,9 +16,6 @@ from serve_ext._deploy.reading import asgi
 from serve_ext._deploy.reading.code import Code, Function, FunctionNode, Imported, NotPlain
 from serve_ext._deploy.reading.verdict import Verdict, judge
 
-# The code of the wrappers that `serve.batch` and `serve_ext.batch` put around a function.
-_BATCH_WRAPPERS = ("ray/serve/batching.py", "_batching/wrappers.py", "_batching/shapes.py")
-
 
 def read(definition: Any, callees: Mapping[int | str, str | None]) -> Verdict:
     """Judge whether a deployment is plain. `callees` names the deployments given to `bind`."""
@@ -62,8 +59,8 @@ class _Functions:
             return self._made.get(id(value))
         made = self._made[id(value)] = self._as_written(layers[-1])
         made.is_async, made.is_method = any(map(_is_async, layers)), is_method
-        if _is_a_batch_wrapper(value) and discovery.holder_of(value):
-            others = (each for each in layers[:-1] if not _is_a_batch_wrapper(each))
+        if discovery.is_a_batch_wrapper(value) and discovery.holder_of(value):
+            others = (each for each in layers[:-1] if not discovery.is_a_batch_wrapper(each))
             made.is_batched, made.wrappers = True, list(map(self._as_written, others))
         else:
             made.is_wrapped = value is not layers[-1]
@@ -112,12 +109,6 @@ def _layers(value: Any) -> list[FunctionType]:
 def _is_async(value: Any) -> bool:
     is_function = type(value) is FunctionType
     return is_function and (inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value))
-
-
-def _is_a_batch_wrapper(value: Any) -> bool:
-    """By its code, as `functools.wraps` gives any decorator the attributes of what it wraps."""
-    path = value.__code__.co_filename if type(value) is FunctionType else ""
-    return path.replace("\\", "/").endswith(_BATCH_WRAPPERS)
 
 
 def _node_of(function: FunctionType) -> FunctionNode | None:

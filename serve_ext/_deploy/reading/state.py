@@ -29,7 +29,9 @@ class Kind(Enum):
     # An attribute of `self`, a global, or a part of one. All requests share it.
     SHARED = auto()
     HANDLE = auto()
-    # What a handle's `remote` gives.
+    # What `serve_ext.gathered` makes of a handle.
+    GATHERED = auto()
+    # What a handle's `remote` gives, or a call of one that is gathered.
     RESPONSE = auto()
     # The generator of a batched function, or one of the deployment's own.
     STREAM = auto()

@@ -46,18 +46,18 @@ class Sealed(NamedTuple):
 
 def seal(value: Any) -> Any:
     """What Ray delivers as this value, whatever becomes of the value itself from now on."""
-    if type(value) is Sealed or _size_if_plain(value) is not None:
+    if type(value) is Sealed or size_if_plain(value) is not None:
         return value
-    return bytes(value) if isinstance(value, bytes) else _serialised(value).copied()
+    return bytes(value) if isinstance(value, bytes) else serialised(value).copied()
 
 
 def pack(value: Any) -> tuple[Any, int] | None:
     """The value as a bundle carries it, and its size. None if it needs an actor call of its own."""
-    if (size := _size_if_plain(value)) is not None:
+    if (size := size_if_plain(value)) is not None:
         return (value, size) if size <= wire.LARGEST_PAYLOAD else None
     if isinstance(value, bytes | RayError):
         return None
-    sealed = value if type(value) is Sealed else _serialised(value)
+    sealed = value if type(value) is Sealed else serialised(value)
     if (size := sealed.size()) > wire.LARGEST_PAYLOAD or sealed.references:
         return None
     return sealed.copied()[:3], size
@@ -78,7 +78,7 @@ def unpack(packed: Any) -> Any:
         raise RaySystemError(error, traceback.format_exc()) from None
 
 
-def _size_if_plain(value: Any) -> int | None:
+def size_if_plain(value: Any) -> int | None:
     """The size of a value that cannot change and that Ray gives back as it was, or else None."""
     kind = type(value)
     if value is None or kind in (bool, float) or (kind is int and value.bit_length() < 64):
@@ -86,7 +86,7 @@ def _size_if_plain(value: Any) -> int | None:
     return len(value) if kind is bytes or (kind is str and value.isascii()) else None
 
 
-def _serialised(value: Any) -> Sealed:
+def serialised(value: Any) -> Sealed:
     """Serialise a value without copying it, so the buffers are still views of the value's."""
     objects: list[Any] = []
     buffers: list[pickle.PickleBuffer] = []

@@ -69,7 +69,7 @@ class Bundler:
         return self._went_alone < _LONE_STREAK
 
     def expect(self, request: Routed, metadata: Any, again: Again) -> None:
-        if self.is_wanted:
+        if self.is_wanted and not request.item_list:
             self._expected[request] = (parent := _parent_of(metadata)), again
             self._by_parent[parent] += 1
 

@@ -21,6 +21,7 @@ from serve_ext._ray.metadata import routed
 from serve_ext._ray.outcomes import kinds, observing
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.request_router.guard import Guard
+from serve_ext._ray.request_router.list_sender import ListSender
 from serve_ext._ray.request_router.news import ReplicaNews
 from serve_ext._ray.request_router.placement import Placement
 from serve_ext._ray.request_router.retries import Retries
@@ -29,7 +30,9 @@ from serve_ext._routing.routed import Routed
 
 # Any one of these needs the wrappers.
 NEED_HOOKS = frozenset((features.ROUTER_QUEUE, features.BUNDLES, "admission"))
-_WITH_OUR_QUEUE = frozenset((features.ROUTER_QUEUE, features.EJECTION, features.REPLAY))
+_WITH_OUR_QUEUE = frozenset(
+    (features.ROUTER_QUEUE, features.EJECTION, features.REPLAY, features.LISTS)
+)
 # The wrappers are made anew if one of these goes on or off.
 FEATURES = NEED_HOOKS | _WITH_OUR_QUEUE | {features.ASSIGNMENT}
 
@@ -52,6 +55,10 @@ class RequestRouterHooks:
         self.placement = Placement(router, self._kind, self._manager, news, self._guard, self._on)
         self.queue = self.placement.queue
         self.retries = Retries(news.pool, news.ejector, **own_tags)
+        self.why_no_lists = self._why_no_lists()
+        self.lists = (
+            None if self.why_no_lists else ListSender(owner, news, self.placement, self.retries)
+        )
         self._watch = STATS.watch("router", self._describe, **tags) if self.has_our_queue else None
         self._replicas_changed()
         self._undo = self._attach()
@@ -78,6 +85,8 @@ class RequestRouterHooks:
         """Take the wrappers off, and leave waiting requests to Ray. Any thread may call this."""
 
         def hand_back() -> None:
+            if self.lists:
+                self.lists.close()
             self.queue.close()
             self.news.drop(list(self.news.pool.replicas))
 
@@ -102,10 +111,14 @@ class RequestRouterHooks:
         request, rays_way = routed(pending.metadata), partial(wrapped, *args, **kwargs)
         if request.replica and not request.is_acknowledged and self.retries.apply_to(request):
             self.retries.was_not_acknowledged(request, request.replica)
+        if self.lists and request.item_list:
+            self.lists.before_choosing(request)
         # An argument that we do not know may mean something to Ray's own queue.
         is_understood = len(args) + len(kwargs.keys() - {"is_retry"}) == 1
         chosen = await self.placement.choose(request, pending, rays_way, is_understood)
-        if self._guard.is_attached:
+        if self.lists and request.item_list:
+            await self.lists.fill(request, pending)
+        elif self._guard.is_attached:
             self._guard.run(self.bundler.adopt, chosen)
         return chosen
 
@@ -113,7 +126,7 @@ class RequestRouterHooks:
         """Learn from the end of a request that a replica has accepted."""
         request = routed(meta)
         request.runs += 1
-        if (watched := request.watched) and request.replica:
+        if (watched := request.watched) and request.replica and not request.item_list:
             tell = partial(self.news.ejector.hear, watched)
             observing.observe(result, meta, request.replica.link.actor_id, tell)
 
@@ -175,6 +188,14 @@ class RequestRouterHooks:
             return True
         _log.info(f"{self._router._deployment_id} keeps Ray's routing here, because {why}.")
         return False
+
+    def _why_no_lists(self) -> str:
+        """The end of a sentence, or nothing if lists can be sent."""
+        if features.LISTS not in self._on:
+            return "the router's queue or the lists of serve_ext are off for it"
+        if self._kind.has_own_queue or not self._kind.ignores_arguments:
+            return f"{self._kind.custom_name} may need to see each request"
+        return ""
 
     def _attach(self) -> ExitStack:
         router, replicas_changed = self._router, self._guard.after(self._replicas_changed)

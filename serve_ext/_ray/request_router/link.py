@@ -6,7 +6,7 @@ from ray.exceptions import RayTaskError
 
 from serve_ext._core import protocol
 from serve_ext._core.protocol import LoadReport
-from serve_ext._routing.pool import NoWaitlist
+from serve_ext._routing.pool import NotUnderstood
 
 
 class ReplicaLink:
@@ -21,8 +21,16 @@ class ReplicaLink:
         return int(await self._replica.get_queue_len(deadline_s=deadline_s))
 
     async def ask(self, wants: int, unused: int) -> LoadReport:
-        question, actor = (protocol.ASK, self._router, wants, unused), self._replica._actor_handle
+        return LoadReport(*await self.say(protocol.ASK, wants, unused))
+
+    async def say(self, verb: str, *details: object) -> Any:
+        if self._replica.is_cross_language:
+            raise NotUnderstood
         try:
-            return LoadReport(*await actor.reserve_slot.remote(question, protocol.TOKEN))
+            return await self.tell(verb, *details)
         except RayTaskError as error:
-            raise NoWaitlist from error
+            raise NotUnderstood from error
+
+    def tell(self, verb: str, *details: object) -> Any:
+        message = verb, self._router, *details
+        return self._replica._actor_handle.reserve_slot.remote(message, protocol.TOKEN)

@@ -51,16 +51,23 @@ class Placement:
         self._is_ours, self._orders = features.ROUTER_QUEUE in on, "admission" in on
         self._replays = features.REPLAY in on
         callee = router._deployment_id
-        report = admission_report(callee.app_name, callee.name, "router") if self._orders else None
-        self.queue = RouterQueue(news.pool.loop, self, report)
+        self.report = (
+            admission_report(callee.app_name, callee.name, "router") if self._orders else None
+        )
+        self.queue = RouterQueue(news.pool.loop, self, self.report)
+        # The items that wait to be taken along by the lists in that queue.
+        self.waiting_items = 0
         # How long requests have waited for a replica, and when the latest one got it.
         self.waits, self.placed_at = Recent(), _clock.now()
         # For each request that waits: Ray's record of it, and Ray's way to find its replica.
         self._pending: dict[Routed, tuple[Any, RaysWay]] = {}
-        self._costs = lru_cache(_KINDS_OF_REQUEST)(lambda route, method: CostModel())
+        self.costs = lru_cache(_KINDS_OF_REQUEST)(lambda route, method: CostModel())
         self._offers = Offers(router, news.pool, news.ejector, kind.chooses_as_default)
         self._searcher = Searcher(
-            news.pool, news.prober, router._compute_backoff_s, lambda: self.queue.waiting.size
+            news.pool,
+            news.prober,
+            router._compute_backoff_s,
+            lambda: self.queue.waiting.size + self.waiting_items,
         )
 
     async def choose(
@@ -84,7 +91,7 @@ class Placement:
     def begin_attempt(self, request: Routed, pending: Any) -> None:
         meta = pending.metadata
         if not request.since:
-            request.since, request.cost = _clock.now(), self._costs(meta.route, meta.call_method)
+            request.since, request.cost = _clock.now(), self.costs(meta.route, meta.call_method)
         if meta.session_id:
             self._news.ejector.meet_a_session()
         is_choosy = meta.multiplexed_model_id or request.avoids

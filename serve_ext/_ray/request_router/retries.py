@@ -13,9 +13,18 @@ from serve_ext._core.stats import Family
 from serve_ext._log import contained
 from serve_ext._ray.outcomes import peeking
 from serve_ext._routing.ejection import Ejector, Outcome
+from serve_ext._routing.items import Item
 from serve_ext._routing.pool import Replica, ReplicaPool
 from serve_ext._routing.retry import RetryBudget
 from serve_ext._routing.routed import Routed
+
+
+def too_many_losses(runs: int) -> Exception:
+    error: Exception = RayServeException(
+        f"{runs} replicas were lost while they had this request, and "
+        "retry.attempts allows no more. See their logs for the cause."
+    )
+    return error
 
 
 class Retries:
@@ -27,14 +36,25 @@ class Retries:
         self._counts = Family("serve_ext_retries", "cause", **tags)
 
     def apply_to(self, request: Routed) -> bool:
-        """Not to the calls of a request that is itself a retry, or they would multiply."""
-        return self.attempts > 1 and (not request.terms.is_repeat or request.runs > 0)
+        """Not to the calls of a request that is itself a retry, or they would multiply.
+
+        Nor to a list, whose items are retried one by one.
+        """
+        is_new = not request.terms.is_repeat or request.runs > 0
+        return self.attempts > 1 and is_new and not request.item_list
+
+    def may_repeat(self, item: Item) -> bool:
+        return item.runs < self.attempts and (not item.terms.is_repeat or item.runs > 1)
+
+    def note_request(self) -> None:
+        if self.attempts > 1:
+            self._budget.deposit(_clock.now())
 
     async def until_served(
         self, request: Routed, pending: Any, attempt: Callable[[], Awaitable[Any]]
     ) -> Any:
         """The caller gets a result only once it has begun well, so it sees no other attempt."""
-        self._budget.deposit(_clock.now())
+        self.note_request()
         while True:
             result = await attempt()
             if not (replica := request.replica) or request.runs >= self.attempts:
@@ -47,7 +67,7 @@ class Retries:
                 raise
             is_retried = False
             with contained("deciding on a retry"):
-                is_retried = self._is_worth_it(request, replica, outcome)
+                is_retried = self.allow(request, replica, outcome)
             if not is_retried:
                 return result
             result.cancel()
@@ -56,14 +76,14 @@ class Retries:
     def was_not_acknowledged(self, request: Routed, replica: Replica) -> None:
         """Ray sends such a request again, though it may be what has killed the replica."""
         if request.runs >= self.attempts:
-            raise RayServeException(
-                f"{request.runs} replicas were lost while they had this request, and "
-                "retry.attempts allows no more. See their logs for the cause."
-            )
+            raise too_many_losses(request.runs)
         self._leave(request, replica, "lost")
 
-    def _is_worth_it(self, request: Routed, replica: Replica, outcome: Outcome) -> bool:
-        """A loss needs no budget. It costs one replica's requests, once."""
+    def allow(self, request: Routed, replica: Replica, outcome: Outcome) -> bool:
+        """Whether to try again after this outcome. If so, the retry is counted.
+
+        A loss needs no budget. It costs one replica's requests, once.
+        """
         if outcome.kind == "failed":
             if request.watched:
                 self._ejector.hear(request.watched, outcome)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 _DEFAULT = "PowerOfTwoChoicesRequestRouter"
+# These of Ray's classes choose a replica without looking at the request's arguments.
+_BLIND = (_DEFAULT, "ConsistentHashRouter", "RoundRobinRouter")
 # Our queue stands in for these methods, as Ray's own classes define them.
 _REPLACED = {
     "_choose_replicas_with_backoff": ("RequestRouter",),
@@ -24,6 +26,7 @@ class RouterClass:
         is_the_default = kind.__name__ == _DEFAULT and kind.__module__.startswith("ray.")
         self.custom_name = None if is_the_default else kind.__name__
         self.chooses_as_default = self._owner_of("choose_replicas") == _DEFAULT
+        self.ignores_arguments = self._owner_of("choose_replicas") in _BLIND
         self.is_fifo = self._owner_of("_fulfill_next_pending_request") == "FIFOMixin"
         self.has_own_queue = self._owner_of("_choose_replica_for_request") != "RequestRouter"
 

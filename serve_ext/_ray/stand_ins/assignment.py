@@ -27,7 +27,7 @@ from serve_ext._ray.request_router.hooks import RequestRouterHooks
 from serve_ext._ray.router import Router
 from serve_ext._transport.reply import Reply
 
-_TO_RESOLVE = (DeploymentResponse, DeploymentResponseGenerator, ray.ObjectRef)
+TO_RESOLVE = (DeploymentResponse, DeploymentResponseGenerator, ray.ObjectRef)
 # In a proxy, whether this request is for an app that has the plugin.
 is_ours: ContextVar[bool] = ContextVar("serve_ext_is_ours", default=False)
 _inboxes: "WeakKeyDictionary[Router, Inbox]" = WeakKeyDictionary()
@@ -116,7 +116,7 @@ class Assignment:
         if (
             not (owner._deployment_available and hooks.may_send_at_once())
             or request.terms.cutoff < math.inf
-            or any(isinstance(each, _TO_RESOLVE) for each in (*self._args, *self._kwargs.values()))
+            or any(isinstance(each, TO_RESOLVE) for each in (*self._args, *self._kwargs.values()))
         ):
             return None
         pending = PendingRequest(list(self._args), self._kwargs, self._meta, resolved=True)

@@ -1,6 +1,5 @@
 """What `serve_ext.map` can send a list to: a batched function of this process, or a handle."""
 
-import asyncio
 import inspect
 import math
 from collections.abc import Callable, Coroutine, Hashable
@@ -12,12 +11,12 @@ from ray.serve.handle import DeploymentHandle
 from serve_ext import _log
 from serve_ext._batching.lists import Callee
 from serve_ext._core.stats import STATS
-from serve_ext._deploy.discovery import holder_of
+from serve_ext._deploy.discovery import holder_of, streams
 from serve_ext._hooks import Mismatch
 from serve_ext._log import contained
 from serve_ext._ray import targets
 from serve_ext._ray.batching import calls_to_keep_busy
-from serve_ext._ray.handlers import waiting_downstream
+from serve_ext._ray.gathered_call import GatheredCall, on_assignment
 from serve_ext._ray.router import Router
 from serve_ext._ray.this_replica import here
 
@@ -28,14 +27,17 @@ _STREAMS = (
 )
 
 
-def callee_of(function: Any) -> Callee:
+def callee_of(function: Any, gather: Callable[[Any], Any]) -> Callee:
+    """`gather` is `serve_ext.gathered`."""
     if isinstance(function, DeploymentHandle):
         if function.handle_options.stream:
             raise TypeError(_STREAMS.format("a handle with stream=True"))
-        return HandleCallee(function)
+        function = gather(function)
     inner = function
     while isinstance(inner, partial):
         inner = inner.func
+    if isinstance(inner, GatheredCall):
+        return HandleCallee(function, inner)
     name = getattr(inner, "__qualname__", f"a {type(inner).__name__}")
     if callable(inner) and not inspect.isroutine(inner):
         inner = inner.__call__
@@ -44,7 +46,7 @@ def callee_of(function: Any) -> Callee:
             f"serve_ext.map cannot map {name}. Pass a function under @serve_ext.batch or "
             "@serve.batch, or a handle's method such as handle.embed, without .remote."
         )
-    if inspect.isasyncgenfunction(holder.handle_batch_func):
+    if streams(holder):
         raise TypeError(_STREAMS.format(name))
     return BatchedCallee(function, holder)
 
@@ -75,7 +77,7 @@ class BatchedCallee:
 @cache
 def _can_read_routers() -> bool:
     try:
-        return all(target.resolve() for target in targets.LISTS)
+        return all(target.resolve() for target in targets.MAPS)
     except Mismatch as error:
         _log.warn(
             f"serve_ext.map keeps {_BLIND_WINDOW} calls in flight for handles, as it {error}."
@@ -86,16 +88,18 @@ def _can_read_routers() -> bool:
 class HandleCallee:
     """Lists keep in flight, between them, what the replicas admit, so they barely queue."""
 
-    shares_errors = False
+    shares_errors = True
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, function: Callable[[Any], Any], gathered: GatheredCall) -> None:
+        """`function` is `gathered`, or a partial of it."""
+        self._function, self._gathered = function, gathered
         # This makes the router, if the handle has none yet.
-        self._handle = handle.options()
-        outer = self._handle._router if _can_read_routers() else None
+        handle = gathered.handle = gathered.handle.options()
+        outer = handle._router if _can_read_routers() else None
         self._router = getattr(outer, "_asyncio_router", None)
         self.identity: Hashable = id(outer)
         self.tally = STATS.tallies[handle.deployment_id]
-        self._unassigned = 0
+        self._unassigned, self._has_asked = 0, False
 
     def room(self, in_flight: int, lists: int) -> int:
         if self._router is not None:
@@ -105,11 +109,16 @@ class HandleCallee:
 
     def _room(self, outer: Any, in_flight: int, lists: int) -> int:
         config, router = outer._metrics_manager._deployment_config, outer._request_router
-        if config is None or router is None:
+        if config is None or router is None or not self._has_asked:
             return 1 - in_flight
         replicas = list(router.curr_replicas.values())
         hooks = Router.of(outer._metrics_manager).hooks
         slots = (hooks and hooks.admits()) or sum(each.max_ongoing_requests for each in replicas)
+        if intake := self._gathered.intake():
+            # Half of the slots are left to other callers, unless the batches need them.
+            fitting = slots * intake.per_slot
+            items = min(fitting, max(intake.busy * len(replicas), fitting // 2))
+            return max(1, math.ceil(items / lists)) - in_flight
         # One more for each replica is ready when a slot comes free.
         room = max(1, math.ceil((slots + len(replicas)) / lists)) - in_flight
         if config.max_queued_requests == -1:
@@ -118,25 +127,30 @@ class HandleCallee:
         return min(room, max(1, int(config.max_queued_requests) // 2 // lists) - self._unassigned)
 
     def call(self, item: Any, on_room: Callable[[], None]) -> Coroutine[Any, Any, Any]:
+        if self._has_asked and self._gathered.intake():
+            return self._function(item)  # type: ignore[no-any-return]
         self._unassigned += 1
-        return self._call(item, on_room)
+        return self._call_alone(item, on_room)
 
     def count(self, items: int) -> None:
         pass
 
-    async def _call(self, item: Any, on_room: Callable[[], None]) -> Any:
-        response = None
+    async def _call_alone(self, item: Any, on_room: Callable[[], None]) -> Any:
+        """Until the replicas are known to take lists, each call counts until it has a replica."""
+        is_counted = True
+
+        def assigned() -> None:
+            nonlocal is_counted
+            self._unassigned, is_counted = self._unassigned - is_counted, False
+            on_room()
+
         try:
-            try:
-                response = self._handle.remote(item)
-                if self._router is not None:
-                    with waiting_downstream():
-                        await response._fetch_future_result_async()
-            finally:
-                self._unassigned -= 1
+            if not self._has_asked or self._gathered.sender():
+                await self._gathered.learn_intake()
+                self._has_asked = True
                 on_room()
-            return await response
-        except asyncio.CancelledError:
-            if response is not None:
-                response.cancel()
-            raise
+            if self._router is not None:
+                on_assignment.set(assigned)
+            return await self._function(item)
+        finally:
+            assigned()

@@ -11,6 +11,10 @@ from ray._common import signature
 
 import serve_ext
 from benchmarks.report import Row
+from serve_ext._batching.call import Call
+from serve_ext._batching.feed import Feed
+from serve_ext._deploy.discovery import holder_of
+from serve_ext._ray.batching import queue_here
 from testkit import apps
 from testkit.cluster import Cluster
 
@@ -19,34 +23,65 @@ async def _echo(items):
     return items
 
 
+def _unhooked(function):
+    holder = holder_of(function)
+    kind = type(holder)
+    holder.__class__ = type("Unhooked", (kind,), {"queue": kind.queue.__wrapped__})
+
+
+async def _in_turns(size, stock, ours):
+    """The two take turns of a few milliseconds, so that drift in the machine hits both."""
+    hooked = signature.validate_args
+    rounds, costs = max(1, 100 // size), {stock: [], ours: []}
+    for _ in range(400):
+        for run, times in costs.items():
+            signature.validate_args = inspect.unwrap(hooked) if run is stock else hooked
+            start = time.perf_counter()
+            for _ in range(rounds):
+                await run()
+            times.append((time.perf_counter() - start) / rounds / size * 1e6)
+    baseline = statistics.median(costs[stock])
+    ratio = statistics.median(b / a for a, b in zip(costs[stock], costs[ours], strict=True))
+    return baseline, baseline * ratio
+
+
 @serve.deployment(max_ongoing_requests=1000, **apps.QUICK_EXIT)
 class Timer:
     async def __call__(self, size):
-        """The two take turns of a few milliseconds, so that drift in the machine hits both."""
         stock, ours = (serve.batch(max_batch_size=size)(_echo) for _ in range(2))
-        holder = stock.set_max_batch_size.__self__
-        holder.__class__ = type(
-            "Unhooked", (type(holder),), {"queue": type(holder).queue.__wrapped__}
+        _unhooked(stock)
+        return await _in_turns(
+            size,
+            lambda: asyncio.gather(*map(stock, range(size))),
+            lambda: asyncio.gather(*map(ours, range(size))),
         )
-        hooked = signature.validate_args
-        rounds, costs = max(1, 100 // size), {stock: [], ours: []}
-        for _ in range(400):
-            for function, times in costs.items():
-                signature.validate_args = inspect.unwrap(hooked) if function is stock else hooked
-                start = time.perf_counter()
-                for _ in range(rounds):
-                    await asyncio.gather(*map(function, range(size)))
-                times.append((time.perf_counter() - start) / rounds / size * 1e6)
-        baseline = statistics.median(costs[stock])
-        ratio = statistics.median(b / a for a, b in zip(costs[stock], costs[ours], strict=True))
-        return baseline, baseline * ratio
+
+
+@serve.deployment(max_ongoing_requests=1000, **apps.QUICK_EXIT)
+class ListTimer:
+    async def __call__(self, size):
+        """The only way into Ray's queue is a call for each item."""
+        stock, ours = (serve.batch(max_batch_size=size)(_echo) for _ in range(2))
+        _unhooked(stock)
+        queue, served = queue_here(holder_of(ours)), serve.context._get_serve_request_context()
+
+        async def through_ours():
+            feed = Feed(queue, size, lambda result: result)
+            futures = map(feed.future_for, range(size))
+            feed.submit(
+                {k: Call(f, None, [None, k], "", id(f), served) for k, f in enumerate(futures)}
+            )
+            return await feed.next_answers()
+
+        return await _in_turns(size, lambda: asyncio.gather(*map(stock, range(size))), through_ours)
 
 
 def queue_cost(cluster: Cluster) -> Iterator[Row]:
-    with cluster.serving(Timer.bind, plugin=True) as handle:
-        for size in (1, 32, 256):
-            costs = handle.remote(size).result()
-            yield Row(f"queue cost at size {size}", "microseconds an item", *costs, at_most=1)
+    for name, timer, sizes in ("calls", Timer, (1, 32, 256)), ("a list", ListTimer, (32, 256)):
+        with cluster.serving(timer.bind, plugin=True) as handle:
+            for size in sizes:
+                costs, case = handle.remote(size).result(), f"queue cost of {name}, size {size}"
+                yield Row(case, "microseconds an item", *costs, at_most=1)
 
 
 @serve.deployment(max_ongoing_requests=1000, **apps.QUICK_EXIT)

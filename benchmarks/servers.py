@@ -1,8 +1,8 @@
 """`python -m benchmarks.servers KIND PORT MODEL TOKENIZER [CORE]`: a contestant of the comparison.
 
 Each serves the same encoder on one thread, in batches of up to 32 with a wait of 10 ms, until it
-is killed. A kind that ends in "-bodies" takes a list of texts in each request. The peers sort each batch by length, as hand-tuned Ray does. Only their code paths
-need their packages.
+is killed. A kind that ends in "-bodies" takes a list of texts in each request. The peers sort
+each batch by length, as hand-tuned Ray does. Only their code paths need their packages.
 """
 
 import asyncio

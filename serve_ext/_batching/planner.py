@@ -7,6 +7,7 @@ if it is full or a budget demands it, and a heap finds such a group. So no step 
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, count
 from operator import attrgetter
@@ -22,7 +23,7 @@ from serve_ext._core.wait_queue import WaitQueue
 
 # Calls that stock would have run by now, mixed, wait for this share of a run at most.
 _BRIEF_SHARE = 0.05
-_by_age = attrgetter("number")
+_by_age, _owner = attrgetter("number"), attrgetter("owner")
 
 
 class Planner:
@@ -31,7 +32,7 @@ class Planner:
     def __init__(self, function: BatchedFunction, waiting: WaitQueue[Call]) -> None:
         self._function, self._tuner, self._waiting = function, function.tuner, waiting
         # How many calls of each admitted request wait, and the lists that have sent any.
-        self._owners: dict[Hashable, int] = {}
+        self._owners: Counter[Hashable] = Counter()
         self._flows: set[Flow] = set()
         # Groups that have changed, and a heap of (when one must go, its position, the group).
         self._changed: dict[Hashable, None] = {}
@@ -39,12 +40,15 @@ class Planner:
         self._entries = count()
         self._listed_for: dict[Hashable, float] = {}
 
-    def joined(self, call: Call) -> None:
-        if (owner := call.owner) is not None:
-            self._owners[owner] = self._owners.get(owner, 0) + 1
-        if call.flow:
-            self._flows.add(call.flow)
-        self._changed[call.group] = None
+    def joined(self, calls: Sequence[Call]) -> None:
+        """Take note of these calls, which have been added to the queue."""
+        self._owners.update(filter(None, map(_owner, calls)))
+        if self._waiting.in_maps:
+            self._flows.update(call.flow for call in calls if call.flow)
+        if len(self._waiting.groups) > 1:
+            self._changed.update(dict.fromkeys(call.group for call in calls))
+        else:
+            self._changed.update(dict.fromkeys(self._waiting.groups))
 
     def left(self, calls: Sequence[Call]) -> None:
         """Forget these calls, which are all of one group, as they have left the queue."""
@@ -217,7 +221,7 @@ class Planner:
             reason = "length" if reason == "full" and tuner.knows_lengths else reason
         taken.sort(key=_by_age)
         batch = Batch(taken, size, reason, full_size, instead_of, was_grouped)
-        batch.requests = len({call.owner for call in taken} - {None})
+        batch.requests = len(set(map(_owner, taken)) - {None})
         return batch
 
     def _of_similar_length(self, calls: list[Call], most: int) -> list[Call]:

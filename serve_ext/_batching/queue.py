@@ -71,8 +71,11 @@ class BatchQueue:
         self.prefetch = Prefetch(self) if function.extras.overlap else None
         self.runner.prefetch = self.prefetch
         self.arrived_at = 0.0
-        # The calls since the driver last looked, and how the latest of them was grouped.
+        # The calls that have not entered `waiting` yet, and those that have only just done so.
         self._arrivals: list[Call] = []
+        self._unwatched: list[Call] = []
+        # The groups of the calls that have not entered it, and how the latest call was grouped.
+        self._new_groups: dict[Hashable, Hashable] = {}
         self._last: tuple[Any, ...] = (None,) * 5
         # The settings in force. As on stock, a batch that has begun to fill keeps its own.
         self._largest, self._ceiling = function.max_batch_size, function.ceiling
@@ -93,16 +96,15 @@ class BatchQueue:
         function = self.function
         if not self._arrivals:
             self._note_arrival()
-        function.calls += 1
         if function.threads:
             EXCLUSION.before_a_call()
-        call.since, call.context, call.cost = self.arrived_at, copy_context(), function.tuner.cost
+        call.context = copy_context()
         names, instance, model, layout, group = self._last
         if call.arguments[::2] == names and call.instance is instance and call.model == model:
             call.layout, call.group = layout, group
         elif not self._group(call):
             return
-        request, block = current.get(), asked.get()
+        request = current.get()
         if type(request) is Served:
             if request.admitted:
                 call.admitted = request.admitted
@@ -110,37 +112,50 @@ class BatchQueue:
             if request.timeline:
                 call.timeline = request.timeline
                 move([call], BATCH_QUEUE, function.clock())
-        if block or (request and request.terms is not NO_TERMS):
+        if asked.get() or (request and request.terms is not NO_TERMS):
             self._apply_terms(call)
+        self._arrivals.append(call)
         if parent := current_batch.get():
             function.is_nested = True
             deadlock.watch(parent, call, self)
-        if linger := function.tuner.linger:
-            linger.closed_loop.arrived(1, call.since)
-        self._arrivals.append(call)
-        self.waiting.add(call)
-        self.planner.joined(call)
 
     def submit_all(self, calls: list[Call]) -> None:
         """Queue the items of one list, which bring their own terms. `withdraw` cancels one."""
-        function, context, cost = self.function, copy_context(), self.function.tuner.cost
+        function, context, grouped = self.function, copy_context(), []
+        self._take_in_arrivals()
         self._note_arrival()
-        function.calls += len(calls)
         if function.threads:
             EXCLUSION.before_a_call()
-        if linger := function.tuner.linger:
-            linger.closed_loop.arrived(len(calls), self.arrived_at)
         for call in calls:
-            call.since, call.context, call.cost = self.arrived_at, context, cost
+            call.context = context
             names, instance, model, layout, group = self._last
             if call.arguments[::2] == names and call.instance is instance and call.model == model:
                 call.layout, call.group = layout, group
             elif not self._group(call):
                 continue
-            function.has_met_terms |= call.terms is not NO_TERMS
-            self.waiting.add(call)
-            self.planner.joined(call)
-        move([call for call in calls if call.line is not None], BATCH_QUEUE, self.arrived_at)
+            if call.terms is not NO_TERMS:
+                function.has_met_terms = True
+            grouped.append(call)
+        move(grouped, BATCH_QUEUE, self.arrived_at)
+        self._take_in(grouped)
+
+    def _take_in_arrivals(self) -> None:
+        """The calls of one turn of the loop enter the queue together, which costs much less."""
+        if arrivals := self._arrivals:
+            self._arrivals = []
+            self._take_in(arrivals)
+            self._unwatched += arrivals
+
+    def _take_in(self, calls: list[Call]) -> None:
+        function, now, cost = self.function, self.arrived_at, self.function.tuner.cost
+        function.calls += len(calls)
+        for call in calls:
+            call.since, call.cost = now, cost
+        if linger := function.tuner.linger:
+            linger.closed_loop.arrived(len(calls), now)
+        self.waiting.add_all(calls)
+        self.planner.joined(calls)
+        self._new_groups.clear()
 
     def _note_arrival(self) -> None:
         """Calls that are made in one turn of the loop share one reading of the clock."""
@@ -165,6 +180,7 @@ class BatchQueue:
             call.group = id(call.instance), model, call.layout, key
             # The user's key is compared here, where an error is still this call's alone.
             self.waiting.groups.get(call.group)
+            call.group = self._new_groups.setdefault(call.group, call.group)
         except BaseException as error:
             fail(call, error)
             return False
@@ -178,7 +194,7 @@ class BatchQueue:
         if self.function.host.admission_report and (terms := terms_in_force()) != NO_TERMS:
             call.terms, self.function.has_met_terms = terms, True
             if terms.cutoff < math.inf:
-                left_s = terms.cutoff - call.since
+                left_s = terms.cutoff - self.arrived_at
                 timer = self.loop.call_later(left_s, fail, call, TimeoutError(OUT_OF_TIME))
                 call.future.add_done_callback(lambda _: timer.cancel())
 
@@ -257,6 +273,7 @@ class BatchQueue:
                     timer.cancel()
 
     async def _start_batches_apart(self) -> float | None:
+        self._take_in_arrivals()
         while self.waiting.size:
             for _ in range(_TURNS_BETWEEN_STARTS):
                 await asyncio.sleep(0)
@@ -269,6 +286,7 @@ class BatchQueue:
     def start_batches(self, only_full: bool = False, most: float = math.inf) -> float | None:
         """Start all that may start. Return how long until it is worth looking again unprompted."""
         function, prefetch, cleared = self.function, self.prefetch, math.inf
+        self._take_in_arrivals()
         with function.lock:
             if prefetch:
                 prefetch.catch_up()
@@ -314,11 +332,12 @@ class BatchQueue:
 
     def _watch_arrivals(self) -> None:
         """Listen for their cancellation. Calls that have gone at once skip this."""
-        for call in self._arrivals:
+        self._take_in_arrivals()
+        for call in self._unwatched if self.waiting.size else ():
             if call.line is not None:
                 call.on_leaving = partial(self.withdraw, call)
                 call.future.add_done_callback(call.on_leaving)
-        self._arrivals.clear()
+        self._unwatched.clear()
         self._last = (None,) * 5
 
     def _take_up_settings(self) -> None:
@@ -338,10 +357,11 @@ class BatchQueue:
             self._siblings.pop(self.loop, None)
         if self.prefetch:
             self.prefetch.withdraw()
+        self._take_in_arrivals()
         abort(calls := list(self.waiting))
         for call in calls:
             self.waiting.leave(call, has_given_up=False)
-        self._arrivals.clear()
+        self._unwatched.clear()
 
     # `max_concurrent_batches` holds across all the loops.
 

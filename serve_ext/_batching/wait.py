@@ -44,7 +44,7 @@ class ClosedLoop:
 
     def arrived(self, calls: int, now: float) -> None:
         if now <= self._until and not self.are_all_back():
-            self._came += calls
+            self._came = min(self._came + calls, self._answered)
             if self.are_all_back():
                 self._away_s.add(now - (self._until - self.within_s))
 

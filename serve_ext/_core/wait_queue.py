@@ -21,7 +21,7 @@ from operator import attrgetter
 from typing import Any, Generic, Literal, Protocol
 
 from serve_ext._core.overload import Losses, Outlook, budget_s, is_near_its_deadline
-from serve_ext._core.request import PRIORITIES
+from serve_ext._core.request import NO_TERMS, NORMAL, PRIORITIES
 from serve_ext._core.waiter import Lane, Line, W, Waiter
 from serve_ext._log import contained
 
@@ -102,6 +102,21 @@ class WaitQueue(Generic[W]):
                 line.move_to_end(each, last=False)
         self.waiting[terms.priority] += 1
         self.size += 1
+
+    def add_all(self, requests: Iterable[W]) -> None:
+        """As `add` for each. A run of requests of one group, with no terms, takes one step."""
+        line, group, run, turn = None, None, 0, self._round
+        for request in requests:
+            is_usual = request.terms is NO_TERMS and request.flow is None
+            if is_usual and line is not None and request.group is group:
+                request.turn, request.number, request.line = turn, next(self._numbers), line
+                line[request] = None
+                run += 1
+            else:
+                self.add(request)
+                line, group = request.line if is_usual else None, request.group
+        self.waiting[NORMAL] += run
+        self.size += run
 
     def serve(self, requests: Collection[W], now: float) -> None:
         """Remove requests that are to be worked on together. Some may have left already."""
@@ -224,6 +239,11 @@ class WaitQueue(Generic[W]):
     def _remove(self, requests: Collection[W]) -> list[int]:
         """Returns how many of each priority were still here."""
         removed = [0] * len(PRIORITIES)
+        if self.in_maps or self._checks:
+            for request in requests:
+                self.in_maps -= request.flow is not None and request.line is not None
+                if check := self._checks.pop(request, None):
+                    check.cancel()
         for request in requests:
             if (line := request.line) is not None:
                 del line[request]
@@ -231,10 +251,6 @@ class WaitQueue(Generic[W]):
                 removed[line.lane[0]] += 1
                 if not line:
                     self._close(line, request.group)
-                if request.flow:
-                    self.in_maps -= 1
-                if self._checks and (check := self._checks.pop(request, None)):
-                    check.cancel()
         for priority, gone in enumerate(removed):
             if gone:
                 self.size -= gone

@@ -52,6 +52,7 @@ class ServeQueue:
 
     def __init__(self, holder: Any) -> None:
         self.batcher = Batcher(BatchedFunction(holder, ServeHost(holder), _extras_of(holder)))
+        self._latest: BatchQueue | None = None
 
     def put(self, record: Any) -> None:
         served = record.request_context
@@ -70,7 +71,10 @@ class ServeQueue:
             served,
             record.trace_context,
         )
-        self.batcher.queue_on(record.future.get_loop()).submit(call)
+        queue, loop = self._latest, record.future.get_loop()
+        if queue is None or queue.loop is not loop or queue.driver.done():
+            queue = self._latest = self.batcher.queue_on(loop)
+        queue.submit(call)
 
     # Read by Ray's debugging accessors.
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from serve_ext import _activation, _clock
+from serve_ext._core.cost import CostModel
 from serve_ext._core.protocol import Intake
 from serve_ext._core.request import NO_TERMS, PRIORITIES, asked, current, terms_in_force
 from serve_ext._ray import features
@@ -20,7 +21,6 @@ from serve_ext._ray.request_router.list_sender import UNSENT, ListSender
 from serve_ext._ray.router import Router
 from serve_ext._ray.stand_ins.assignment import TO_RESOLVE
 from serve_ext._ray.timeouts import within
-from serve_ext._replica.served import being_served
 from serve_ext._routing.items import Destination, Item
 
 _PICKLES = ("cloudpickle", "pickle")
@@ -46,6 +46,8 @@ class GatheredCall:
         # Ray's `AsyncioRouter` and our side of it, from the first call on.
         self._owner: Any = None
         self._router: Router | None = None
+        self._sender: ListSender | None = None
+        self._cost: CostModel
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._remake, (self.handle,)
@@ -58,27 +60,28 @@ class GatheredCall:
         return self._remake(self.handle.options(**options))
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        terms = terms_in_force() if current.get() or asked.get() else NO_TERMS
-        if not ((router := self._router) and router.is_settled()):
-            await self.connect()
-        if not (sender := self.sender()) or _needs_resolving(args, kwargs):
+        if (sender := self._sender) is None or sender.is_in_doubt:
+            if not ((router := self._router) and router.is_settled()):
+                await self.connect()
+            sender = self._sender = self.sender()
+        if sender is None or _needs_resolving(args, kwargs):
             return await self._call_as_usual(args, kwargs)
-        assert self._router
-        if admission := self._router.admission:
-            terms = terms.under(admission, False, _clock.now())
-        loop = asyncio.get_running_loop()
+        request, block, loop = current.get(), asked.get(), asyncio.get_running_loop()
+        terms = terms_in_force() if request or block else NO_TERMS
+        if sender.admission:
+            terms = terms.under(sender.admission, False, _clock.now())
         item = Item(loop.create_future(), self.handle, args, kwargs, copy_context())
-        item.group, item.cost = self._destinations[terms.priority], sender.cost_of(self._method)
+        item.group, item.cost = self._destinations[terms.priority], self._cost
         if terms is not NO_TERMS and terms != NO_TERMS:
             item.terms = terms
-        if block := asked.get():
+        if block:
             item.flow = block.flow
         if (arrivals := _arrivals.get((loop, sender))) is None:
             arrivals = _arrivals[loop, sender] = []
             loop.call_soon(_cross, loop, sender, context=Context())
         arrivals.append(item)
         try:
-            if terms.cutoff == math.inf and not being_served():
+            if request is None and terms.cutoff == math.inf:
                 result = await item.future
             else:
                 result = await self._wait_for(item)
@@ -88,7 +91,7 @@ class GatheredCall:
                 sender.loop.call_soon_threadsafe(sender.withdraw, item, context=Context())
             raise
         if item.references is not None:
-            return codec.unpack(result)
+            return codec.unpack(result) if type(result) is tuple else result
         return await self._call_as_usual(args, kwargs) if result is UNSENT else result
 
     async def _wait_for(self, item: Item) -> Any:
@@ -148,6 +151,7 @@ class GatheredCall:
         ):
             self._say_why_not("the handle has a serialization of its own")
             return None
+        self._cost = sender.cost_of(self._method)
         return None if sender.intakes.is_refused(self._method) else sender
 
     def _say_why_not(self, why: str) -> None:

@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 from serve_ext import _clock
 from serve_ext._core.request import NO_TERMS, Request, current, enter, with_terms
-from serve_ext._core.settings import KEY, AdmissionSettings
+from serve_ext._core.settings import KEY
 from serve_ext._core.stats import STATS
 from serve_ext._hooks import argument
 from serve_ext._log import contained
@@ -43,8 +43,6 @@ class Router:
         self._probes: RaysProbes | None = None
         self._manager, self._profile = manager, Profile()
         self._is_settled = False
-        # The deployment's options for admission, if they give a request any terms.
-        self.admission: AdmissionSettings | None = None
         _routers.add(self)
 
     @staticmethod
@@ -67,9 +65,6 @@ class Router:
 
     def settle(self, owner: Any, request_router: Any) -> None:
         profile, self._is_settled = self.profile(), True
-        admission = profile.settings.admission
-        has_terms = "admission" in profile.features and (admission.timeout_s or admission.shed)
-        self.admission = admission if has_terms else None
         if self.hooks and self.hooks.features != profile.features & FEATURES:
             self.let_go()
         self._let_go_of_probes()

@@ -84,20 +84,25 @@ class Gatherer:
     def add(self, items: Iterable[Item]) -> None:
         now, room, changed = _clock.now(), self._carrier.room_to_wait(), {}
         destination = lane = None
+        admitted: list[Item] = []
         for item in items:
             if item.future.done():
                 continue
             # A map holds its own items back, so they take no room, and nor do their lists.
             needs = 1 - self._empty_lists if item.flow else 1
-            if room < needs and not self._displace_one_below(item):
-                self._carrier.refuse(item, "full")
-                continue
+            if room < needs:
+                self.waiting.add_all(admitted)
+                admitted.clear()
+                if not self._displace_one_below(item):
+                    self._carrier.refuse(item, "full")
+                    continue
             if lane is None or item.group is not destination:
                 lane = changed[destination := item.group] = self._lane(item.group)
             room -= not item.flow
             item.since = now
-            self.waiting.add(item)
+            admitted.append(item)
             lane.waiting += 1
+        self.waiting.add_all(admitted)
         for each in changed:
             self._advance(each)
 

@@ -23,14 +23,8 @@ class Item(Waiter):
     """One call of a handle that may travel in a list."""
 
     group: Destination
-    # The list that it is in, and its index there.
-    sent_in: "ItemList | None" = None
-    index = 0
-    # How many attempts may have run, and the replicas on which they failed.
-    runs = 0
+    # The replicas on which it has failed.
     avoids: frozenset[Hashable] = frozenset()
-    # The objects that its serialised result may refer to. None if the result is not serialised.
-    references: list[Any] | None = None
 
     def __init__(
         self,
@@ -43,6 +37,11 @@ class Item(Waiter):
         # The future is of the caller's event loop, which need not be the router's.
         self.future, self.handle, self.context = future, handle, context
         self.args, self.kwargs = args, kwargs
+        # The list that it is in, its index there, and how many attempts may have run.
+        self.sent_in: ItemList | None = None
+        self.index = self.runs = 0
+        # The objects that its serialised result may refer to. None if that is not serialised.
+        self.references: list[Any] | None = None
 
 
 class ItemList:

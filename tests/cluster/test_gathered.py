@@ -274,7 +274,9 @@ def test_a_plain_ingress_gathers_its_requests_and_maps_in_lists(cluster):
 
 def limit_of(name):
     (replica,) = actors.replicas(name)
-    return actors.inside(replica, lambda: serve.get_replica_context()._deployment_config.max_ongoing_requests)
+    return actors.inside(
+        replica, lambda: serve.get_replica_context()._deployment_config.max_ongoing_requests
+    )
 
 
 def test_a_callee_without_the_plugin_gets_ordinary_calls(cluster, said):

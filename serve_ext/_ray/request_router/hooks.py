@@ -68,6 +68,10 @@ class RequestRouterHooks:
         self.bundler.configure(profile)
         if not self.has_our_queue:
             return
+        if self.lists:
+            admission = settings.admission
+            has_terms = "admission" in self.features and (admission.timeout_s or admission.shed)
+            self.lists.admission = admission if has_terms else None
         news.prober.options = settings.deadline.over(
             router.queue_len_response_deadline_s, router.max_queue_len_response_deadline_s
         )

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
+from itertools import compress
 from typing import Any
 
 from ray.exceptions import RayTaskError
@@ -19,6 +20,7 @@ from serve_ext import _clock
 from serve_ext._core import protocol
 from serve_ext._core.cost import CostModel
 from serve_ext._core.request import NO_TERMS, Terms, enter, loosest
+from serve_ext._core.settings import AdmissionSettings
 from serve_ext._core.stats import STATS
 from serve_ext._log import contained
 from serve_ext._ray.bundles import codec
@@ -70,7 +72,10 @@ class ListSender:
         self._tally = STATS.tallies[self._manager._deployment_id]
         self.intakes = Intakes(news.pool, self._manager._deployment_id.name, self._hand_back)
         self._trips: dict[ItemList, _Trip] = {}
-        self._is_closed = False
+        # The deployment's options for admission, if they give an item any terms.
+        self.admission: AdmissionSettings | None = None
+        # From when it has first handed items back, each caller asks whether it takes theirs.
+        self._is_closed = self.is_in_doubt = False
         # What has been added to Ray's count of queued requests.
         self._queued = 0
 
@@ -94,7 +99,7 @@ class ListSender:
         self._hand_back(None)
 
     def _hand_back(self, method: str | None) -> None:
-        items = self._gatherer.take_waiting(method)
+        items, self.is_in_doubt = self._gatherer.take_waiting(method), True
         self._tally.requests -= min(self._tally.requests, len(items))
         _tell(items, _resolve, [UNSENT] * len(items))
 
@@ -322,20 +327,20 @@ Settle = Callable[[Item, Any], None]
 
 
 def _tell(items: list[Item], settle: Settle, outcomes: Iterable[Any]) -> None:
-    def settle_all(pairs: list[tuple[Item, Any]]) -> None:
-        for item, outcome in pairs:
+    def settle_all(items: list[Item], outcomes: list[Any]) -> None:
+        for item, outcome in zip(items, outcomes, strict=True):
             if not item.future.done():
                 settle(item, outcome)
 
-    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Item, Any]]] = {}
-    for pair in zip(items, outcomes, strict=True):
-        by_loop.setdefault(pair[0].future.get_loop(), []).append(pair)
-    for loop, pairs in by_loop.items():
+    loops, outcomes = [item.future.get_loop() for item in items], list(outcomes)
+    for loop in set(loops):
+        is_its = [each is loop for each in loops]
+        its = list(compress(items, is_its)), list(compress(outcomes, is_its))
         if loop is asyncio._get_running_loop():
-            settle_all(pairs)
+            settle_all(*its)
         else:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(settle_all, pairs, context=Context())
+                loop.call_soon_threadsafe(settle_all, *its, context=Context())
 
 
 def _resolve(item: Item, value: Any) -> None:

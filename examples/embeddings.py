@@ -25,14 +25,20 @@ def packed(vector: list[float]) -> str:
 
 
 @serve.deployment
-@serve.ingress(api)
-class Embeddings:
+class Encoder:
     def __init__(self, load=lambda: minilm.Encoder(minilm.download())):
         self.model = load()
 
     @serve_ext.batch(max_batch_size=32, length_fn=len)
     def embed(self, texts: list[str]) -> list[tuple[list[float], int]]:
         return list(zip(self.model(texts), map(self.model.count_tokens, texts), strict=True))
+
+
+@serve.deployment
+@serve.ingress(api)
+class Embeddings:
+    def __init__(self, encoder):
+        self.embed = serve_ext.gathered(encoder.embed)
 
     @api.post("/v1/embeddings")
     async def embeddings(self, request: Request) -> dict:
@@ -51,4 +57,4 @@ class Embeddings:
         }
 
 
-app = Embeddings.bind()
+app = Embeddings.bind(Encoder.bind())

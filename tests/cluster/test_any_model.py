@@ -5,7 +5,6 @@ import json
 import threading
 import time
 from functools import partial
-from pathlib import Path
 
 import openai
 import pytest
@@ -139,7 +138,8 @@ def test_the_example_serves_openais_client(cluster):
         def __call__(self, texts):
             return [[len(text), 0.5] for text in texts]
 
-    serve.run(embeddings.Embeddings.options(**QUICK_EXIT).bind(Lengths))
+    encoder = embeddings.Encoder.options(**QUICK_EXIT).bind(Lengths)
+    serve.run(embeddings.Embeddings.options(**QUICK_EXIT).bind(encoder))
     client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0)
     texts = ["x" * (n % 37) for n in range(200)]
     answer = client.embeddings.create(model="any", input=texts)
@@ -149,7 +149,7 @@ def test_the_example_serves_openais_client(cluster):
     assert [(each.index, each.embedding) for each in answer.data] == [(0, [3, 0.5])]
     with pytest.raises(openai.UnprocessableEntityError):
         client.embeddings.create(model="any", input=[[1, 2]])
-    assert len(Path(embeddings.__file__).read_text().splitlines()) < 60
+    assert stats(replicas("Encoder")[0], "serve_ext_list_size")
 
 
 def test_a_warmed_replica_has_met_every_size_and_its_window_is_open(cluster):

@@ -1,14 +1,17 @@
 """The examples of compiled models and of token generation, on the smallest real models."""
 
 import gc
+import io
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import openai
 import pytest
+import requests
+from PIL import Image
 from ray import serve
 
-from testkit.actors import inside, replicas
+from testkit.actors import inside, replicas, stats
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import wait_until
 from tests.cluster.helpers import post
@@ -125,3 +128,38 @@ def test_the_chat_example_with_openais_client(cluster):
         ask("word " * 1100)
     with pytest.raises(openai.BadRequestError, match="stop"):
         ask("Hi", stop=["."])
+
+
+@pytest.mark.release
+def test_the_reranker_and_the_image_classifier(cluster):
+    from examples import images, reranker
+
+    serve.run(reranker.app, name="ranks", route_prefix="/rank")
+    passages = ["Bread is baked in an oven."] * 40 + ["Berlin has 3.5 million inhabitants."]
+    ranked = post(
+        cluster, {"query": "How many people live in Berlin?", "passages": passages}, "/rank"
+    )
+    assert (ranked[0]["index"], len(ranked)) == (40, 41)
+    assert stats(replicas("CrossEncoder", "ranks")[0], "serve_ext_list_size")
+
+    def classified(body):
+        return requests.post(f"{cluster.url}/see", data=body, timeout=120)
+
+    def drawn(number):
+        Image.effect_mandelbrot((320, 240), (-2, -1, number, 1), 30).save(
+            file := io.BytesIO(), "PNG"
+        )
+        return file.getvalue()
+
+    serve.run(images.app, name="images", route_prefix="/see")
+    bodies = [drawn(number % 3) for number in range(12)]
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        together = [each.json() for each in pool.map(classified, bodies)]
+    alone = [classified(body).json() for body in bodies[:3]] * 4
+    assert [each["label"] for each in together] == [each["label"] for each in alone]
+    assert [each["chance"] for each in together] == pytest.approx(
+        [e["chance"] for e in alone], 1e-3
+    )
+    assert classified(b"no image").status_code == 400
+    for app, name in ("ranks", "Reranker"), ("images", "Decoder"):
+        assert stats(replicas(name, app)[0], "window")

@@ -188,6 +188,24 @@ PLAIN = {
         "response = self.model.options(method_name='run').remote(request)\nreturn await response",
         callee="Model",
     ),
+    **{
+        f"gathered: {body}": app(
+            f"""
+            def __init__(self, model):
+                self.model, self.embed = model, serve_ext.gathered(model.options().run)
+
+            async def __call__(self, request):
+                return await {body}
+            """,
+            callee="Model",
+        )
+        for body in (
+            "self.embed(await request.json())",
+            "self.embed.options(multiplexed_model_id='a')(request)",
+            "serve_ext.gathered(self.model.run)(request)",
+            "serve_ext.map(self.embed, await request.json())",
+        )
+    },
     "a handle's method": app(
         """
         def __init__(self, model):
@@ -202,6 +220,27 @@ PLAIN = {
 
 # Each with the start of what is said, and a text on the line that is named.
 KEPT = {
+    **{
+        f"gathered, and {said}": (
+            app(
+                f"""
+                def __init__(self, model):
+                    self.embed = serve_ext.gathered(model)
+
+                async def __call__(self, request):
+                    return {body}
+                """,
+                callee="Model",
+            ),
+            f"__call__ {said}",
+            "self.embed(",
+        )
+        for body, said in (
+            ("await self.embed(await self.embed(request))", "makes a second call"),
+            ("self.embed(request)", "may not wait for its call"),
+            ("[await self.embed(each) for each in request]", "waits for its call in a loop"),
+        )
+    },
     "a fallback": (
         app("try:\n    return await self.run(request)\nexcept Exception:\n    return 'neutral'"),
         "__call__ may give an ordinary answer when its batch fails",

@@ -42,6 +42,7 @@ from serve_ext._types import (
     Item,
     Later,
     Method,
+    ModelsSection,
     Rest,
     Result,
     RetrySection,
@@ -61,6 +62,7 @@ def options(
     batching: BatchingSection | None = None,
     transport: TransportSection | None = None,
     admission: AdmissionSection | None = None,
+    models: ModelsSection | None = None,
     autoscaling: AutoscalingSection | None = None,
     routing: RoutingSection | None = None,
     retry: RetrySection | None = None,
@@ -76,6 +78,9 @@ def options(
         transport: `bundle`: True, False, or "auto" for deployments that batch and their callers.
         admission: `timeout_s`, a budget for each request; `shed`, to refuse a request as soon as
             it is known to be too late; and `priority_header` ("lower", "any" or "ignore").
+        models: For `@serve.multiplexed`: `place`, to choose where models go and which stay;
+            `concurrent_loads`; `preload`, the ids to load before a replica takes traffic; and
+            `max_bytes`, a budget for all of a replica's models.
         autoscaling: `target_utilization`, the share of their measured capacity at which to hold the
             replicas. It needs an `autoscaling_config`.
         routing: `eject`, to keep requests away from a replica that fails or hangs unlike its peers.
@@ -88,6 +93,7 @@ def options(
         "batching": batching,
         "transport": transport,
         "admission": admission,
+        "models": models,
         "autoscaling": autoscaling,
         "routing": routing,
         "retry": retry,

@@ -3,7 +3,7 @@
 # A method of a subclass of list would also match as a function. No other handler does.
 # mypy: disable-error-code="overload-overlap"
 
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -71,6 +71,15 @@ class AdmissionSection(TypedDict, total=False):
     timeout_s: float | None
     shed: bool
     priority_header: Literal["lower", "any", "ignore"]
+
+
+class ModelsSection(TypedDict, total=False):
+    """The `models` argument of `serve_ext.options`."""
+
+    place: bool
+    concurrent_loads: int
+    max_bytes: float | None
+    preload: Sequence[str]
 
 
 class AutoscalingSection(TypedDict, total=False):

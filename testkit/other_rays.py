@@ -127,6 +127,9 @@ RELEASES = {
     "autoscaling": Release(
         changed("serve/autoscaling_policy.py", "_apply_autoscaling_config"), ("autoscaling",)
     ),
+    "models": Release(
+        changed("serve/multiplex.py", "_ModelMultiplexWrapper.load_model"), ("models",)
+    ),
     "another number": Release(
         replaced(r'(?m)^version = ".*"', 'version = "2.99.0"', "_version.py"), ()
     ),

@@ -19,6 +19,7 @@ from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 from ray.serve._private.request_router.common import PendingRequest
 
 from serve_ext import _clock
+from serve_ext._core.protocol import ASK
 from serve_ext._core.request import Terms
 from serve_ext._core.settings import Settings
 from serve_ext._ray.bundles.result import BundledResult
@@ -30,7 +31,9 @@ from serve_ext._routing.pool import NotUnderstood
 
 DEPLOYMENT = DeploymentID("Model", "app")
 _numbers = count()
-_NO_QUEUE_BOUND = SimpleNamespace(_deployment_config=None, num_queued_requests=0)
+_NO_QUEUE_BOUND = SimpleNamespace(
+    _deployment_config=None, _deployment_id=DEPLOYMENT, num_queued_requests=0
+)
 
 
 def on_virtual_clock(main: Coroutine) -> Any:
@@ -113,6 +116,10 @@ class Replica:
         await asyncio.sleep(self.delay())
         await self.awake.wait()
 
+    def answer(self, verb: str, router: str, *details: Any) -> Coroutine:
+        """A replica with no multiplexed function has nothing to say of models."""
+        return self.waitlist.ask(router, *details) if verb == ASK else asyncio.sleep(0)
+
     def admit(self, metadata: Any) -> bool:
         router = routed(metadata).router
         if self.ongoing >= self.limit or (self.waitlist and not self.waitlist.admits(router)):
@@ -159,7 +166,7 @@ class _Running:
     async def _ask(self, question: tuple, token: str) -> tuple:
         if not self.replica.waitlist:
             raise NotUnderstood
-        return await self._round_trip(lambda: self.replica.waitlist.ask(*question[1:]))
+        return await self._round_trip(lambda: self.replica.answer(*question))
 
     async def _round_trip(self, question: Callable[[], Coroutine]) -> Any:
         self._router.counts["probes"] += 1
@@ -214,6 +221,7 @@ class Router:
                 _metrics_manager=_NO_QUEUE_BOUND, _event_loop=loop, _self_actor_id=""
             )
             profile.settings = Settings(deadline=deadline, routing={"eject": eject})
+            profile.features = features | {"models"}
             self.hooks = RequestRouterHooks(owner, self.inner, features)
             self.hooks.configure(profile)
         self.update(replicas)

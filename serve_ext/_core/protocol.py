@@ -18,6 +18,11 @@ READ = "read"
 # About lists: whether a method takes them, and that some of one's items are no longer wanted.
 OFFER_LISTS, DROP = "offer lists", "drop"
 
+# It asks for a `ModelReport`, as soon as that is newer than the one whose number it gives.
+MODELS = "models"
+# A model's states in a replica.
+READY, LOADING, QUEUED = range(3)
+
 # The name of every router without the plugin.
 STOCK = ""
 # The longest that a router on a replica's waitlist goes without an answer.
@@ -48,6 +53,31 @@ class Intake(NamedTuple):
 def slots_held(slots: int, items: int, unanswered: int) -> int:
     """A list gives its slots back as its items are answered. Both sides work them out alike."""
     return max(1, -(-slots * unanswered // items))
+
+
+class Held(NamedTuple):
+    """One model in a replica."""
+
+    state: int
+    # Its requests a second, scaled to a model of the usual cost and size.
+    worth: float
+    # How many requests have lately been using it at a time.
+    busy: float
+
+
+class ModelReport(NamedTuple):
+    """The answer to `MODELS`."""
+
+    models: dict[str, Held]
+    # How many more would fit, and how many loads may run at once.
+    free: float
+    loaders: int
+    # How long each running load has taken so far, and how many requests wait for any load.
+    load_ages: list[float]
+    waiters: int
+    # How long a load takes, and how long a request uses its model. 0 until they are known.
+    load_s: float
+    use_s: float
 
 
 class WindowReport(NamedTuple):

@@ -88,6 +88,25 @@ class AdmissionSettings(_Section):
     )
 
 
+class ModelSettings(_Section):
+    """How a deployment's multiplexed models are placed, loaded and kept."""
+
+    place: _Flag = True
+    concurrent_loads: int = Field(
+        default=1, strict=True, ge=1, description="a whole number, 1 or more"
+    )
+    max_bytes: Annotated[float, Field(strict=True, ge=1)] | None = Field(
+        default=None, description="a number of bytes, 1 or more"
+    )
+    preload: list[Annotated[str, Field(strict=True, min_length=1)]] = Field(
+        default=[], description="a list of model ids, each a string"
+    )
+
+    @property
+    def need_our_cache(self) -> bool:
+        return bool(self.place or self.concurrent_loads > 1 or self.max_bytes or self.preload)
+
+
 class AutoscalingSettings(_Section):
     """The share of their capacity at which a deployment's replicas are held, if any."""
 
@@ -115,6 +134,7 @@ class Settings(_Section):
     batching: BatchingSettings = BatchingSettings()
     transport: TransportSettings = TransportSettings()
     admission: AdmissionSettings = AdmissionSettings()
+    models: ModelSettings = ModelSettings()
     autoscaling: AutoscalingSettings = AutoscalingSettings()
     routing: RoutingSettings = RoutingSettings()
     retry: RetrySettings = RetrySettings()

@@ -50,6 +50,11 @@ METRICS = {
     "serve_ext_list_size": Metric(
         "histogram", "Items in one list.", tuple(2**n for n in range(1, 11))
     ),
+    "serve_ext_model_requests": Metric("counter", "Requests for a model, by whether they waited."),
+    "serve_ext_model_loads": Metric("counter", "Loads of a model, by how they ended."),
+    "serve_ext_model_wait_ms": Metric(
+        "histogram", "A request's wait for a load.", (10, 30, 100, 300, 1000, 3000, 10000, 30000)
+    ),
     "serve_ext_admission_requests": Metric(
         "counter", "Requests passed over, refused or served late.", is_of_a_replica=False
     ),

@@ -1,8 +1,8 @@
 """Where one request's time goes. A replica keeps this for a sample of its requests."""
 
 # A request may do several of these at once. The moment then counts for the last of them.
-PARTS = ("code", "downstream", "batch_queue", "model", "replica")
-CODE, DOWNSTREAM, BATCH_QUEUE, MODEL, REPLICA = range(len(PARTS))
+PARTS = ("code", "downstream", "load", "batch_queue", "model", "replica")
+CODE, DOWNSTREAM, LOAD, BATCH_QUEUE, MODEL, REPLICA = range(len(PARTS))
 
 
 class Timeline:

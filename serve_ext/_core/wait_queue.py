@@ -209,9 +209,12 @@ class WaitQueue(Generic[W]):
         """When the request came that has waited longest in that group."""
         return min([next(iter(line)).since for line in self.groups[group].values()])
 
-    def least_urgent(self) -> W | None:
-        """The newest request of the lowest priority."""
-        lines = (line for lines in self.groups.values() for line in lines.values())
+    def size_of(self, group: Hashable) -> int:
+        return sum(map(len, self.groups.get(group, {}).values()))
+
+    def least_urgent(self, *groups: Hashable) -> W | None:
+        """The newest request of the lowest priority, in these groups or else in any."""
+        lines = (line for group in groups or self.groups for line in self.groups[group].values())
         last = (next(reversed(line)) for line in lines)
         return max(last, key=lambda each: (each.terms.priority, each.number), default=None)
 
@@ -381,6 +384,11 @@ class WaitQueue(Generic[W]):
                 self.losses.lost(budget_s(request), False, self._served, now)
                 self._shed_until = max(self._shed_until, request.terms.deadline)
                 self.refuse(request)
+
+
+def rank_of(request: Waiter) -> tuple[Any, ...]:
+    """Orders the first requests of several groups."""
+    return request.terms.priority, _position(request)
 
 
 def _passed_first(line: Line[Any]) -> tuple[int, bool]:

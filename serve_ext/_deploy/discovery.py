@@ -1,6 +1,7 @@
 """Reads a deployment's code, without running it, to find its batched functions."""
 
 import inspect
+import math
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -52,10 +53,23 @@ def batch_holders(definition: Any) -> list[Any]:
     return list({id(holder): holder for holder in holders}.values())
 
 
-def most_models(definition: Any) -> int | None:
-    """The least `max_num_models_per_replica`, which Ray keeps only in its decorator's closure."""
-    given = (closure(each).get("max_num_models_per_replica") for each in _reachable(definition))
-    return min((most for most in given if type(most) is int and most > 0), default=None)
+def model_loaders(definition: Any) -> dict[FunctionType, float]:
+    """Each function under `@serve.multiplexed`, and how many of its models a replica keeps.
+
+    Ray has that number only in its decorator's closure.
+    """
+    given = {f: closure(f).get("max_num_models_per_replica") for f in _reachable(definition)}
+    return {f: most if most > 0 else math.inf for f, most in given.items() if type(most) is int}
+
+
+def why_no_preload(definition: Any, models: int) -> str | None:
+    """What keeps `models.preload` from loading so many models, if anything."""
+    if len(loaders := model_loaders(definition)) != 1:
+        found = f"{len(loaders)} were found in its code. Load the models in __init__ instead."
+        return f"models.preload needs one function under @serve.multiplexed, and {found}"
+    if models > (most := min(loaders.values())):
+        return f"models.preload has {models} ids. Raise max_num_models_per_replica from {most}."
+    return None
 
 
 def maps_lists(definition: Any) -> bool:

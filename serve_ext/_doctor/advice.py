@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from serve_ext._batching.executor import blocking_advice
 from serve_ext._core.request import OUT_OF_TIME
 from serve_ext._deploy import limits
+from serve_ext._doctor import models
 from serve_ext._doctor.facts import Cluster
 from serve_ext._doctor.times import PARTS
 
@@ -167,6 +168,9 @@ class Adviser:
             return Advice(None, f"None: {why}.")
         if gain := next(filter(None, map(_for_tuning, report["batches"])), None):
             return gain
+        if (held := report["models"]) and held["would_help"] == "places":
+            waits = f"{held['waited_share']:.0%} of its requests wait for a model to load."
+            return Advice("load", f"{waits} {models.HELPS['places']}")
         work = _largest_work(report)
         if work == "downstream":
             return self._for_downstream(name)

@@ -22,5 +22,7 @@ def changes(deployment: Deployment, report: dict[str, Any]) -> Iterator[str]:
     if report["router_wait_ms"] is not None and len(deployment.replicas) > 1:
         ejects = ", and eject broken replicas" * report["ejects"]
         yield f"routers keep their own queue{ejects}"
+    if report["models"]:
+        yield "models are placed by demand, and not unloaded while in use"
     for section, options in deployment.settings.model_dump(exclude_defaults=True).items():
         yield from (f"{section}.{name} is {value}" for name, value in options.items())

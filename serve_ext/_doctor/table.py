@@ -1,9 +1,11 @@
 """The doctor's report for a person to read."""
 
+import reprlib
 import textwrap
 from collections import Counter
 from typing import Any
 
+from serve_ext._doctor import models
 from serve_ext._doctor.times import PARTS
 from serve_ext._terminal import printable
 
@@ -20,6 +22,7 @@ _CAUSES = {
     "limit": "its max_ongoing_requests",
     "code": "its own code",
     "downstream": "its calls to another app",
+    "load": "its loads of models",
     "batch_queue": "its wait for a batch",
     "model": "its model",
 }
@@ -87,6 +90,8 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
                 **batch
             )
         rows.append(("batch", text))
+    if held := deployment["models"]:
+        rows.append(("models", _models(held)))
     if changes := deployment["changes"]:
         rows.append(("vs stock", "; ".join(changes)))
     if seen := deployment["requests"]:
@@ -94,6 +99,15 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
     else:
         rows.append(("time", "not measured"))
     return [*rows, ("change", deployment["advice"])]
+
+
+def _models(held: dict[str, Any]) -> str:
+    text = "{waited_share:.0%} of requests wait for a load of {load_ms:.0f} ms".format(**held)
+    text += f"; {held['loaded']} loaded" + (
+        f" in {held['places']} places" if held["places"] else ""
+    )
+    top = ", ".join(f"{reprlib.repr(each['id'])} on {each['copies']}" for each in held["top"])
+    return f"{text}; copies of the most wanted: {top}. {models.HELPS[held['would_help']]}"
 
 
 def _requests(seen: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ PARTS = {
     "replica": "waiting in the replica",
     "code": "in the app's own code",
     "downstream": "in downstream calls",
+    "load": "waiting for a model to load",
     "batch_queue": "in batch queues",
     "model": "in the model",
 }

@@ -7,6 +7,7 @@ from ray.serve.exceptions import RayServeException
 
 from serve_ext import _activation
 from serve_ext._core.settings import OptionsError
+from serve_ext._deploy import discovery
 from serve_ext._hooks import argument
 from serve_ext._log import contained
 from serve_ext._ray import app_limits, controller, features, ignored_keys, marker, profile
@@ -31,6 +32,7 @@ def build(wrapped: Any, app: Any, args: Any, kwargs: Any) -> None:
     for deployment in deployments:
         if marker.is_marked(deployment._deployment_config):
             profile.validate(deployment)
+            _require_a_loader(deployment)
     with contained("sizing an app's limits"):
         sized = _having("batching", configs)
         for deployment in (each for each in deployments if each.name in sized):
@@ -42,6 +44,12 @@ def build(wrapped: Any, app: Any, args: Any, kwargs: Any) -> None:
         raise RayServeException(" ".join(refusals.conflicts))
     with contained("looking for ignored keys"):
         ignored_keys.warn_for_code(_having("config_warnings", configs))
+
+
+def _require_a_loader(deployment: Any) -> None:
+    wanted = set(profile.settings_of(deployment.name, deployment._deployment_config).models.preload)
+    if wanted and (why := discovery.why_no_preload(deployment.func_or_class, len(wanted))):
+        raise OptionsError(f"{deployment.name}: {why}")
 
 
 def run(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Our one wrapper on each of Ray's functions, and the seven extensions and their parts.
+"""Our one wrapper on each of Ray's functions, and the extensions and their parts.
 
 A wrapper that several parts share takes a part's steps only where that is among the deployment's
 features. Never hook `ReplicaActor`: the controller copies that class for every app.
@@ -16,6 +16,7 @@ from serve_ext._ray import (
     ledger,
     metadata,
     metrics,
+    multiplexing,
     proxy,
     replica,
     router,
@@ -400,6 +401,22 @@ AUTOSCALING = Extension(
     needs=targets.AUTOSCALING,
     requires=("propagation",),
     cost="Ray's own policy scales the replicas, and the doctor cannot measure load or time.",
+)
+
+MODELS = Extension(
+    hooks=(
+        _on(
+            targets.MULTIPLEX,
+            "_ModelMultiplexWrapper.load_model",
+            "model_id",
+            multiplexing.load_model,
+        ),
+        *_IN_REPLICAS,
+        _MESSAGES,
+    ),
+    needs=targets.MODELS,
+    requires=("propagation",),
+    cost="Ray places and unloads multiplexed models, also while they are in use.",
 )
 
 CONFIG_WARNINGS = Extension(

@@ -28,7 +28,8 @@ def served(metadata: Any) -> Served:
         return carried
     request = vars(metadata)[_ATTRIBUTE] = Served()
     if carried and carried[0] == protocol.TOKEN:
-        _, request.router, request.attempt, terms, request.offered, request.sent, listed = carried
+        _, request.router, request.attempt, terms, *of_its_router = carried
+        request.offered, request.sent, listed, request.copies = of_its_router
         if terms:
             request.terms = Terms.received(terms, _clock.now())
         if listed:
@@ -40,7 +41,7 @@ def has_request(metadata: Any) -> bool:
     return _ATTRIBUTE in vars(metadata)
 
 
-def _as_tuple(request: Request, of_its_router: tuple[Any, ...] = (None,) * 3) -> tuple[Any, ...]:
+def _as_tuple(request: Request, of_its_router: tuple[Any, ...] = (None,) * 4) -> tuple[Any, ...]:
     """Pickles it as a plain tuple, which needs no plugin to load, with the time that is left."""
     terms = request.terms.sent(_clock.now())
     return tuple, ((protocol.TOKEN, request.router, request.attempt, terms, *of_its_router),)
@@ -50,7 +51,7 @@ def _as_sent(request: Routed) -> tuple[Any, ...]:
     now = _clock.now()
     offered = request.tally.take(now) if request.tally else None
     sent = (now - request.since, now) if request.since else None
-    return _as_tuple(request, (offered, sent, request.listed))
+    return _as_tuple(request, (offered, sent, request.listed, request.copies))
 
 
 copyreg.pickle(Routed, _as_sent)

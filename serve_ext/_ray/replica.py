@@ -17,7 +17,7 @@ from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, current, enter, with_
 from serve_ext._core.timeline import CODE, REPLICA
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
-from serve_ext._ray import batching, controller, features, handlers, proxy
+from serve_ext._ray import batching, controller, features, handlers, multiplexing, proxy
 from serve_ext._ray.bundles import receiving
 from serve_ext._ray.lists import serving
 from serve_ext._ray.metadata import served
@@ -43,6 +43,9 @@ def can_accept(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             here.gauge.hear(request)
         if request.listed and here.slots:
             has_a_slot &= here.slots.held() + request.slots <= here.slots.limit()
+        # Only a router of ours waits before it tries again.
+        if has_a_slot and meta.multiplexed_model_id and request.router != protocol.STOCK:
+            has_a_slot = _has_room_for(meta.multiplexed_model_id)
         return (
             has_a_slot
             and (
@@ -52,6 +55,10 @@ def can_accept(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             and (not waitlist or waitlist.admits(request.router, request.slots))
         )
     return has_a_slot
+
+
+def _has_room_for(model: str) -> bool:
+    return not (here.models and here.slots) or here.models.has_room_for(model, here.slots.limit())
 
 
 def count(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
@@ -109,7 +116,14 @@ async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
         request.keep = handlers.keeper(ray_replica, meta, request) if batching.holders else None
         if timed := traffic and traffic.begin(request, now := _clock.now()):
             timed.timeline.move(CODE, REPLICA, now)
+    # The models that it is given are in use until it ends.
+    models, model = here.models, meta.multiplexed_model_id
+    models = models if models and (model or models.is_multiplexed()) else None
     try:
+        if models:
+            if model and meta.is_direct_ingress and here.slots:
+                await models.until_room_for(model, here.slots.limit)
+            models.enter(request, model)
         # It takes a slot. Only under HAProxy does it have to wait for one.
         async with slot:
             with contained("counting a request"):
@@ -121,6 +135,8 @@ async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                 if gauge := here.gauge:
                     gauge.hear(request)
                     gauge.meter.begin(now)
+                if models:
+                    models.admitted(request)
                 if window := here.window:
                     window.enter(request, meta.multiplexed_model_id)
             try:
@@ -142,6 +158,9 @@ async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                     if here.slots:
                         here.slots.ended(request, was_cancelled)
     finally:
+        if models:
+            with contained("letting go of a request's models"):
+                models.leave(request)
         if traffic:
             with contained("timing a request"):
                 traffic.ended += request.items
@@ -235,6 +254,8 @@ async def hear(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         verb, router, *details = args[0]
         if verb in (protocol.OFFER_LISTS, protocol.DROP):
             return serving.hear(verb, router, *details)
+        if verb == protocol.MODELS:
+            return await here.models.answer(*details) if here.models else None
         if verb != protocol.ASK:
             return receiving.hear(verb, router, *details)
         if here.waitlist:
@@ -250,6 +271,7 @@ async def initialize(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> 
     with batching.while_settings_change(is_first=True):
         result = await wrapped(*args, **kwargs)
     _configured()
+    await multiplexing.preload(ray_replica)
     return result
 
 

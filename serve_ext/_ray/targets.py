@@ -16,6 +16,7 @@ HANDLE = "ray.serve.handle"
 HTTP = f"{_PRIVATE}.http_util"
 RESPONSES = f"{_PRIVATE}.proxy_response_generator"
 LOCAL = f"{_PRIVATE}.local_testing_mode"
+MULTIPLEX = "ray.serve.multiplex"
 PROXY = f"{_PRIVATE}.proxy"
 REPLICA = f"{_PRIVATE}.replica"
 ROUTER = f"{_PRIVATE}.router"
@@ -448,6 +449,19 @@ AUTOSCALING = (
     having(REPLICA, "Replica", "_metrics_manager"),
     having(REPLICA, "UserCallableWrapper", "event_loop"),
     having(f"{_PRIVATE}.metrics_utils", "InMemoryMetricsStore", "add_metrics_point"),
+)
+
+MODELS = (
+    *_REQUESTS,
+    *_REPLICAS,
+    Piece(MULTIPLEX, "_ModelMultiplexWrapper"),
+    having(
+        MULTIPLEX,
+        "_ModelMultiplexWrapper",
+        "_func _model_load_tasks _push_multiplexed_replica_info",
+    ),
+    having("ray.serve", "context", "_get_serve_batch_request_context"),
+    having(REPLICA, "UserCallableWrapper", "_deployment_def event_loop user_callable"),
 )
 
 # The checker reads these too.

@@ -13,6 +13,7 @@ from ray.serve import context
 from serve_ext._core.stats import STATS, Series
 from serve_ext._deploy import discovery
 from serve_ext._log import contained
+from serve_ext._models.host import ModelHost
 from serve_ext._ray import app_limits, features, ledger, marker
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.slots import Slots
@@ -40,6 +41,7 @@ class ThisReplica:
         # Only a limit that we sized has a window beneath it.
         self.window: Window | None = None
         self.trials: Trials | None = None
+        self.models: ModelHost | None = None
         self._ledger_prefix = b""
         # Ray counts the requests once after each admission, for its reply to this one.
         self.replying_to: Served | None = None
@@ -82,6 +84,10 @@ class ThisReplica:
         """`work` gives the load of the batched functions, for so many calls in the replica."""
         self.ray_replica = ray_replica
         on = self.profile.follow(self.name, config).features
+        if not ("models" in on and self.profile.settings.models.need_our_cache):
+            self.models = None
+        elif not self.models:
+            self.models = ModelHost(self._places(), ray_replica._user_callable_wrapper.event_loop)
         if not on & _USE_SLOTS:
             self.close_parts()
             return
@@ -101,10 +107,15 @@ class ThisReplica:
             )
         self._configure_the_window(slots, config)
 
+    def _places(self) -> float | None:
+        """How many multiplexed models the replica keeps. None if it is not seen to have any."""
+        loaders = discovery.model_loaders(self.ray_replica._user_callable_wrapper._deployment_def)
+        return min(loaders.values(), default=None)
+
     def close(self) -> None:
         """Leave the replica as stock Ray made it. Any thread may call this."""
         self.close_parts()
-        self.ray_replica, self.profile = None, Profile()
+        self.ray_replica, self.profile, self.models = None, Profile(), None
 
     def close_parts(self) -> None:
         self._close_the_window()
@@ -122,10 +133,11 @@ class ThisReplica:
             self._close_the_window()
             return
         if not self.window:
-            most_models = discovery.most_models(
-                self.ray_replica._user_callable_wrapper._deployment_def
+            # Our cache makes a load wait for a place. Ray's would unload a model that is in use.
+            places = None if self.models else self._places()
+            self.window = Window(
+                slots, stock_limit, int(places) if places and places < math.inf else None
             )
-            self.window = Window(slots, stock_limit, most_models)
             slots.limit_to(self.window.size)
             self._asking = asyncio.ensure_future(self._ask_for_the_request_timeout())
         self._follow_the_ledger(config)

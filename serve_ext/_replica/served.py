@@ -64,6 +64,8 @@ class Served(Waiter):
     admitted: Admitted | None = None
     bundle: Bundled | None = None
     listed: Listed | None = None
+    # What its router says that the copies of other models here are worth.
+    copies: dict[str, float] | None = None
     # Copies a result before the next batch can overwrite it.
     keep: Callable[[Any], Any] | None = None
 

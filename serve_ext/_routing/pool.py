@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Any, Protocol
 
@@ -67,6 +67,7 @@ class ReplicaPool:
         self.unsure: ReplicaSet = OrderedDict()
         # Rises with each change that a waiting request should look at.
         self.version = 0
+        self.listener: Callable[[], None] | None = None
         self._sleepers: dict[asyncio.Future[bool], tuple[float, int]] = {}
         self._waking = False
         self._last_lost: Hashable = None
@@ -127,6 +128,8 @@ class ReplicaPool:
 
     def announce(self) -> None:
         self.version += 1
+        if self.listener:
+            self.listener()
         self._start_waking()
 
     async def sleep(

@@ -11,7 +11,8 @@ from serve_ext._core.request import NO_TERMS, PRIORITIES
 from serve_ext._core.wait_queue import Report, WaitQueue
 from serve_ext._routing.routed import Routed
 
-# The two groups. A replica that is found for a request of the first may serve any of them.
+# The two groups that are searched for. A replica that is found for a request of the first may serve
+# any of them.
 ANY_REPLICA, OWN_REPLICA = "any", "own"
 # Slots are kept for a priority for this long after it was last seen.
 _HEADROOM_S = 10.0
@@ -39,6 +40,9 @@ class Finder(Protocol):
         """Give back the slot of a request that was cancelled before it could be sent."""
 
     def keep_headroom(self, is_needed: bool) -> None: ...
+
+    def other_group_changed(self) -> None:
+        """A request of any other group has come or gone. Such a one gets its replica by `give`."""
 
     def refusal(self, is_displaced: bool) -> Exception: ...
 
@@ -128,6 +132,9 @@ class RouterQueue:
     # The searches.
 
     def _changed(self, group: Hashable) -> None:
+        if group not in self._searches:
+            self._finder.other_group_changed()
+            return
         searches, before = self._searches[group], len(self._searches[group])
         while request := self._unsought(group):
             searches[request] = task = self._loop.create_task(self._search(request))
@@ -159,7 +166,7 @@ class RouterQueue:
                 error = raised.__cause__ or raised
             task = searches.pop(request)
             if error is None:
-                self._give(request, replica)
+                self._give_to_the_next(request, replica)
             elif group == ANY_REPLICA:
                 self._unroutable.add(request)
             else:
@@ -168,20 +175,23 @@ class RouterQueue:
                 searches[request] = task
             self._changed(group)
 
-    def _give(self, sought: Routed, replica: Any) -> None:
+    def _give_to_the_next(self, sought: Routed, replica: Any) -> None:
         group = sought.group
         while request := self.waiting.next(group) if group == ANY_REPLICA else sought:
-            # A request that has been cancelled hears of it only in the next turn of the loop.
-            if not request.future.done():
-                self._finder.assign(request, replica)
-                self.waiting.serve([request], _clock.now())
-                self._stop_searching_for(request)
-                request.future.set_result(replica)
+            if self.give(request, replica) or group != ANY_REPLICA:
                 return
+
+    def give(self, request: Routed, replica: Any) -> bool:
+        """The request leaves the queue. Returns False if it had been cancelled."""
+        # A request that has been cancelled hears of it only in the next turn of the loop.
+        if is_there := not request.future.done():
+            self._finder.assign(request, replica)
+            self.waiting.serve([request], _clock.now())
+            request.future.set_result(replica)
+        else:
             self.waiting.leave(request, has_given_up=True)
-            self._stop_searching_for(request)
-            if group != ANY_REPLICA:
-                return
+        self._stop_searching_for(request)
+        return is_there
 
     def _search_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
@@ -193,7 +203,7 @@ class RouterQueue:
 
     def _stop_searching_for(self, request: Routed) -> None:
         self._unroutable.discard(request)
-        if task := self._searches[request.group].pop(request, None):
+        if task := self._searches.get(request.group, {}).pop(request, None):
             task.cancel()
 
     def _drop(self, request: Routed) -> None:

@@ -54,6 +54,9 @@ class OwnRequests:
     def __len__(self) -> int:
         return len(self._ids)
 
+    def __contains__(self, number: object) -> bool:
+        return number in self._ids
+
     def add(self, number: int, request_id: str) -> None:
         self._ids[number] = request_id
         self._numbers.setdefault(request_id, []).append(number)

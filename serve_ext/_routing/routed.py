@@ -25,6 +25,9 @@ class Routed(Waiter):
     item_list: ItemList | None = None
     listed: tuple[int, int, int] | None = None
 
+    # If its replica has to load its model: what the copies of other models there are worth.
+    copies: dict[str, float] | None = None
+
     # Where the latest attempt went, and whether that replica has answered yes or no.
     replica: Replica | None = None
     stamp: Stamp | None = None

@@ -217,10 +217,19 @@ class Searcher:
         replicas = chain(search.offered.values(), pool.among(pool.unsure, candidates))
         unsure = (replica for replica in replicas if replica.key in pool.unsure)
         for replica in islice(unsure, max(_ASKED_PER_PAUSE, self._waiting())):
-            if replica.has_waitlist and replica.frees_unseen(now) and replica.known(now):
-                self._prober.join_waitlist(replica, max(1, self._waiting()))
-            elif not replica.fresh(now):
-                self._prober.probe(replica)
+            self._ask_for_slots(replica, max(1, self._waiting()), now)
+
+    def ask_after(self, replica: Replica, wants: int) -> None:
+        """Make sure that the pool hears when this replica has room, though no search is waiting."""
+        self._pool.reindex(replica)
+        if replica.key in self._pool.unsure:
+            self._ask_for_slots(replica, wants, self._loop.time())
+
+    def _ask_for_slots(self, replica: Replica, wants: int, now: float) -> None:
+        if replica.has_waitlist and replica.frees_unseen(now) and replica.known(now):
+            self._prober.join_waitlist(replica, wants)
+        elif not replica.fresh(now):
+            self._prober.probe(replica)
 
     def _explain(self, search: _Search) -> None:
         now = self._loop.time()

@@ -163,3 +163,19 @@ def test_the_reranker_and_the_image_classifier(cluster):
     assert classified(b"no image").status_code == 400
     for app, name in ("ranks", "Reranker"), ("images", "Decoder"):
         assert stats(replicas(name, app)[0], "window")
+
+
+@pytest.mark.release
+def test_each_customer_has_a_head_of_its_own(cluster, tmp_path):
+    pytest.importorskip("onnxruntime")
+    from examples import heads, minilm
+
+    def ask(customer, text):
+        headers = {"serve_multiplexed_model_id": customer}
+        return requests.post(cluster.url, json=text, headers=headers, timeout=60)
+
+    heads.train(tmp_path, minilm.Encoder(minilm.download()), heads.EXAMPLES)
+    serve.run(heads.build({"folder": str(tmp_path)}))
+    assert ask("bank", "Somebody took my credit card").json() == {"label": "card"}
+    assert ask("shop", "My package has not come").json() == {"label": "delivery"}
+    assert ask("../shop", "Hello").status_code == 404

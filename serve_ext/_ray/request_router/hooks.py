@@ -68,6 +68,9 @@ class RequestRouterHooks:
         self.bundler.configure(profile)
         if not self.has_our_queue:
             return
+        has_cache = "models" in profile.features and settings.models.place
+        self.placement.replicas_keep_a_slot = has_cache
+        self.placement.places_models = has_cache and self._kind.chooses_as_default
         if self.lists:
             admission = settings.admission
             has_terms = "admission" in self.features and (admission.timeout_s or admission.shed)
@@ -92,6 +95,7 @@ class RequestRouterHooks:
             if self.lists:
                 self.lists.close()
             self.queue.close()
+            self.placement.dispatcher.watcher.close()
             self.news.drop(list(self.news.pool.replicas))
 
         if self._guard.is_attached:
@@ -219,6 +223,7 @@ class RequestRouterHooks:
     def _replicas_changed(self, *_: Any) -> None:
         if self.has_our_queue:
             self.news.follow_replicas()
+            self.placement.dispatcher.watcher.follow_replicas()
         self.queue.replicas_changed()
 
     def _describe(self) -> dict[str, Any] | None:

@@ -211,7 +211,8 @@ class ListSender:
         try:
             if replica and not self._is_closed and self._gatherer.waiting_for(sent) > 1:
                 intake = await self.intakes.of(replica, meta.call_method)
-            slots = 1 + (replica.spare if replica else 0)
+            # Items do not wait for a load in the replica's slots, apart from the first.
+            slots = 1 + (replica.spare if replica and request.copies is None else 0)
             packed = self._gatherer.fill(
                 sent, slots, intake, lambda item: packer.pack_arguments(item.args, item.kwargs)
             )

@@ -34,7 +34,7 @@ class Offers:
         except Exception as error:
             logging.getLogger("ray.serve").exception(f"{type(self._router).__name__} failed.")
             raise Unroutable from error
-        if avoided := self._avoided(pending.metadata):
+        if avoided := self.avoided(pending.metadata):
             ranks = await self._avoiding(avoided, ranks, pending)
         return Offer(ranks, backs_off=pending.routing_context.should_backoff)
 
@@ -48,7 +48,7 @@ class Offers:
         detector = self._ejector.detector
         matters = detector.ejected and (len(allowed) < len(every) or self._ejector.last_choices())
         if allowed and (matters or detector.suspects or routed(meta).avoids):
-            avoided = self._avoided(meta)
+            avoided = self.avoided(meta)
             allowed = {*allowed} - avoided or self._pool.replicas.keys() - avoided or allowed
         if len(allowed) == 1:
             two = list(allowed)
@@ -76,7 +76,7 @@ class Offers:
             self._ejector.detector.pardon(replica.health)
         return chosen
 
-    def _avoided(self, meta: Any) -> set[Hashable]:
+    def avoided(self, meta: Any) -> set[Hashable]:
         ejector = self._ejector
         avoided, doubted = ejector.out() | routed(meta).avoids, ejector.last_choices()
         # Mere suspicion is no reason to move a model or a session.

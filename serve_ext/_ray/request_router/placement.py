@@ -12,6 +12,8 @@ from serve_ext import _clock
 from serve_ext._core.averages import Recent
 from serve_ext._core.cost import CostModel
 from serve_ext._core.stats import admission_report
+from serve_ext._models import dispatcher
+from serve_ext._models.dispatcher import Dispatcher, ModelGroup
 from serve_ext._ray import features
 from serve_ext._ray.proxy import mark_session
 from serve_ext._ray.request_router.guard import Guard
@@ -69,6 +71,19 @@ class Placement:
             router._compute_backoff_s,
             lambda: self.queue.waiting.size + self.waiting_items,
         )
+        # Whether model ids decide where requests go, and whether replicas have our cache of models.
+        self.places_models = self.replicas_keep_a_slot = False
+        self.dispatcher = Dispatcher(
+            news.pool,
+            dispatcher.Router(
+                self.queue.waiting,
+                lambda request: self._offers.avoided(self._pending[request][0].metadata),
+                lambda request, each: self.queue.give(request, router.curr_replicas[each.key]),
+                self._searcher.ask_after,
+                guard.run,
+            ),
+        )
+        news.pool.listener = self.dispatcher.changed
 
     async def choose(
         self, request: Routed, pending: Any, rays_way: "partial[Any]", is_understood: bool
@@ -76,6 +91,8 @@ class Placement:
         """Returns Ray's record of the replica. Ray's queue gets a call that is not understood."""
         chosen, start, guard = None, _clock.now(), self._guard
         guard.run(self.begin_attempt, request, pending)
+        if (model := pending.metadata.multiplexed_model_id) and self._is_ours:
+            await self._group_by_model(request, model)
         if guard.is_attached:
             if self._kind.has_own_queue or not is_understood:
                 chosen = await self._offers.from_its_own_queue(pending, rays_way)
@@ -106,6 +123,16 @@ class Placement:
             if refuser := request.replica:
                 refuser.refused(self._pool.loop.time())
                 self._pool.reindex(refuser)
+
+    async def _group_by_model(self, request: Routed, model: str) -> None:
+        may_be_cold, request.copies = request.copies is not None, None
+        if self.places_models and await self.dispatcher.watcher.is_placing():
+            request.group = ModelGroup(model)
+        else:
+            may_be_cold = self.replicas_keep_a_slot
+        if request.attempt > 2 and may_be_cold:
+            # A replica refuses a request that would wait for a load in its last slot.
+            await asyncio.sleep(self._router._compute_backoff_s(request.attempt - 3))
 
     def free_replica(self, pending: Any) -> Replica | None:
         """One of the first two replicas that the default class would offer, if it has room."""
@@ -218,6 +245,9 @@ class Placement:
 
     def keep_headroom(self, is_needed: bool) -> None:
         self._pool.keep_headroom(is_needed)
+
+    def other_group_changed(self) -> None:
+        self.dispatcher.arrived()
 
     def refusal(self, is_displaced: bool) -> Exception:
         config, waiting = self._manager._deployment_config, self._manager.num_queued_requests

@@ -7,6 +7,7 @@ from contextvars import Context
 
 import pytest
 
+from serve_ext._core.cost import CostModel
 from serve_ext._core.protocol import Intake
 from serve_ext._core.request import HIGH, LOW, NORMAL, Flow, Terms
 from serve_ext._routing.gatherer import GAP_S, MOST_BYTES, Gatherer
@@ -30,7 +31,7 @@ class Fleet:
     def ask(self, *values, priority=NORMAL, flow=None):
         items = [Item(self.loop.create_future(), None, (each,), {}, Context()) for each in values]
         for item in items:
-            item.group, item.flow = DESTINATIONS[priority], flow
+            item.group, item.flow, item.cost = DESTINATIONS[priority], flow, CostModel()
             item.terms = Terms(priority=priority) if priority != NORMAL else item.terms
         self.gatherer.add(items)
         return items

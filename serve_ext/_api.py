@@ -25,6 +25,7 @@ from serve_ext._batching import columns, keys, shapes, threads, wrappers
 from serve_ext._batching.lists import map_items
 from serve_ext._core.request import PRIORITIES, Asked, asked, terms_in_force
 from serve_ext._core.settings import problems_of_a_part, refuse
+from serve_ext._core.tenants import name_of
 from serve_ext._deploy.discovery import holder_of
 from serve_ext._ray import profile
 from serve_ext._types import (
@@ -77,7 +78,8 @@ def options(
             `adaptive`; and `functions`, which sets a batched function's size and wait by its name.
         transport: `bundle`: True, False, or "auto" for deployments that batch and their callers.
         admission: `timeout_s`, a budget for each request; `shed`, to refuse a request as soon as
-            it is known to be too late; and `priority_header` ("lower", "any" or "ignore").
+            it is known to be too late; `priority_header` ("lower", "any" or "ignore");
+            `tenant_header`, which names whom a request is for; and `tenant_weights`.
         models: For `@serve.multiplexed`: `place`, to choose where models go and which stay;
             `concurrent_loads`; `preload`, the ids to load before a replica takes traffic; and
             `max_bytes`, a budget for all of a replica's models.
@@ -310,15 +312,21 @@ async def map(fn: Any, items: Iterable[Any], *, return_exceptions: bool = False)
 
 
 def request(
-    *, priority: Literal["high", "normal", "low"] | None = None, timeout_s: float | None = None
+    *,
+    priority: Literal["high", "normal", "low"] | None = None,
+    timeout_s: float | None = None,
+    tenant: str | None = None,
 ) -> AbstractContextManager[None]:
-    """Set the priority and the budget of the calls made inside a `with` block.
+    """Set the priority, the budget and the tenant of the calls made inside a `with` block.
 
     Args:
         priority: Replaces the priority of the request that is being served.
         timeout_s: Counted from the start of the block. A call that is still unanswered by then is
             cancelled and raises `TimeoutError`. It never extends the budget that is in force.
+        tenant: Whom the calls are for. Each queue shares the model's time fairly among tenants.
     """
+    if not isinstance(tenant, str | None):
+        raise TypeError(f"tenant is a {type(tenant).__name__}. Use a string, or None.")
     if priority is not None and priority not in PRIORITIES:
         raise ValueError(f"priority is {priority!r}. Use 'high', 'normal' or 'low'.")
     if timeout_s is not None:
@@ -327,14 +335,16 @@ def request(
             raise TypeError(remedy)
         if not float(timeout_s) > 0:
             raise ValueError(remedy)
-    return _asking(None if priority is None else PRIORITIES.index(priority), timeout_s)
+    rank = None if priority is None else PRIORITIES.index(priority)
+    return _asking(rank, timeout_s, tenant and name_of(tenant))
 
 
 @contextmanager
-def _asking(priority: int | None, timeout_s: float | None) -> Iterator[None]:
+def _asking(priority: int | None, timeout_s: float | None, tenant: str | None) -> Iterator[None]:
     block = (outer := asked.get()) or Asked()
     cutoff = min(block.cutoff, _clock.now() + (timeout_s or math.inf))
-    asked.set(Asked(block.priority if priority is None else priority, cutoff, block.flow))
+    priority = block.priority if priority is None else priority
+    asked.set(Asked(priority, cutoff, block.flow, block.tenant if tenant is None else tenant))
     try:
         yield
     finally:

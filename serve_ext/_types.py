@@ -3,7 +3,15 @@
 # A method of a subclass of list would also match as a function. No other handler does.
 # mypy: disable-error-code="overload-overlap"
 
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import (
     Any,
     Concatenate,
@@ -71,6 +79,8 @@ class AdmissionSection(TypedDict, total=False):
     timeout_s: float | None
     shed: bool
     priority_header: Literal["lower", "any", "ignore"]
+    tenant_header: str | None
+    tenant_weights: Mapping[str, float]
 
 
 class ModelsSection(TypedDict, total=False):

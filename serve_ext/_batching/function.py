@@ -15,6 +15,7 @@ from serve_ext._batching.measure import Measure
 from serve_ext._batching.tuner import Limits, Tuner
 from serve_ext._batching.wrappers import Extras
 from serve_ext._core.stats import STATS, Family
+from serve_ext._core.tenants import Usage
 from serve_ext._core.wait_queue import Report
 from serve_ext._deploy.limits import ceiling_of
 
@@ -49,6 +50,9 @@ class Host:
 
     def weigh(self, call: Call) -> None:
         """A request that the window has admitted has made this call."""
+
+    def charge(self, call: Call, seconds: float, wait_s: float) -> None:
+        """Where there are tenants: this was the call's part of its batch's time, and its wait."""
 
     def clear(self, size: float, may_try: bool) -> float:
         """A batch beyond stock's is ready. Returns its size if it may start, or one that may."""
@@ -99,6 +103,8 @@ class BatchedFunction:
         self.is_nested = self.has_met_terms = False
         # The calls that it has had, and how long they have spent in it.
         self.calls, self.inside_s = 0, 0.0
+        # What the calls of each tenant cost.
+        self.usage = Usage()
         self.configure(settings)
 
     def configure(self, settings: BatchSettings) -> None:

@@ -66,6 +66,7 @@ class BatchQueue:
         self.waiting: WaitQueue[Call] = WaitQueue(
             loop, function.clock, function.host.admission_report, self._refuse
         )
+        self.waiting.price = function.usage.prices
         self.planner = Planner(function, self.waiting)
         self.runner = Runner(function, loop, self.waiting, self.wake, self.is_stopped)
         self.prefetch = Prefetch(self) if function.extras.overlap else None

@@ -204,8 +204,21 @@ class Runner:
             if function.has_met_terms or waiting.losses.occasions:
                 for call in calls:
                     waiting.ended(call, now, has_given_up(call))
+            if waiting.accounts:
+                self._charge(calls, run_s, now)
             function.tuner.ended(batch, has_succeeded, run_s, now)
             function.tuner.answered(batch, run_s, function.concurrency, waiting.size, now)
+
+    def _charge(self, calls: list[Call], run_s: float, now: float) -> None:
+        """Share the batch's time among its calls, by their lengths or sizes if they have any."""
+        function = self._function
+        amounts = [call.length or call.size for call in calls]
+        unit_s = run_s / (sum(amounts) or 1)
+        for call, amount in zip(calls, amounts, strict=True):
+            function.usage.served(call.terms.tenant, unit_s * amount, 0, now)
+            # A stream may end long before its batch, so its request's own time says more.
+            if not self.executor.streams:
+                function.host.charge(call, unit_s * amount, call.started_at - call.since)
 
     def learn(self, batch: Batch, seconds: float | None, had_backlog: bool) -> None:
         function, tuner = self._function, self._function.tuner

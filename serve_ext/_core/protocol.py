@@ -20,6 +20,8 @@ OFFER_LISTS, DROP = "offer lists", "drop"
 
 # It asks for a `ModelReport`, as soon as that is newer than the one whose number it gives.
 MODELS = "models"
+# It asks what a request of each tenant costs, and what one of any other does.
+PRICES = "prices"
 # A model's states in a replica.
 READY, LOADING, QUEUED = range(3)
 

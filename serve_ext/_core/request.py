@@ -25,6 +25,9 @@ class Terms(NamedTuple):
     cutoff: float = math.inf
     # It is a retry, or a call that one has made.
     is_repeat: bool = False
+    # Whom it is for, and that tenant's weight. The weight is 0 where none has been set.
+    tenant: str = ""
+    weight: float = 0
 
     def ending_by(self, cutoff: float) -> "Terms":
         return self._replace(deadline=min(self.deadline, cutoff), cutoff=min(self.cutoff, cutoff))
@@ -35,20 +38,22 @@ class Terms(NamedTuple):
         if is_from_outside and terms.priority != NORMAL and settings.priority_header != "any":
             may_stay = settings.priority_header == "lower" and terms.priority > NORMAL
             terms = terms if may_stay else terms._replace(priority=NORMAL)
+        if weight := settings.tenant_weights.get(terms.tenant):
+            terms = terms._replace(weight=weight)
         return terms._replace(shed=True) if settings.shed else terms
 
     def sent(self, now: float) -> tuple[Any, ...] | None:
         """These terms as plain data for another process, with the time that is left."""
         if self is NO_TERMS:
             return None
-        return self.deadline - now, self.priority, self.shed, self.is_repeat
+        return self.deadline - now, self.priority, self.shed, self.is_repeat, *self[-2:]
 
     @staticmethod
     def received(sent: tuple[Any, ...] | None, now: float) -> "Terms":
         if not sent:
             return NO_TERMS
-        time_left_s, priority, shed, is_repeat = sent
-        return Terms(now + time_left_s, priority, shed, is_repeat=is_repeat)
+        time_left_s, priority, shed, *rest = sent
+        return Terms(now + time_left_s, priority, shed, math.inf, *rest)
 
 
 NO_TERMS = Terms()
@@ -56,8 +61,9 @@ NO_TERMS = Terms()
 
 def loosest(members: Iterable[Terms]) -> Terms:
     """The terms of work that is done for several requests, and is of use while any of them is."""
-    deadlines, priorities, sheds, _, repeats = zip(*members, strict=True)
-    return Terms(max(deadlines), min(priorities), all(sheds), is_repeat=all(repeats))
+    deadlines, priorities, sheds, _, repeats, tenants, weights = zip(*members, strict=True)
+    terms = Terms(max(deadlines), min(priorities), all(sheds), is_repeat=all(repeats))
+    return terms._replace(tenant=tenants[0], weight=weights[0]) if len({*tenants}) == 1 else terms
 
 
 class Flow:
@@ -87,6 +93,7 @@ class Asked(NamedTuple):
     priority: int | None = None
     cutoff: float = math.inf
     flow: Flow | None = None
+    tenant: str | None = None
 
 
 # The request that is being served. Its terms are cleared when it ends, as tasks may outlive it.
@@ -105,6 +112,8 @@ def terms_in_force() -> Terms:
         terms = terms.ending_by(block.cutoff)
     if block and block.priority is not None:
         terms = terms._replace(priority=block.priority)
+    if block and block.tenant not in (None, terms.tenant):
+        terms = terms._replace(tenant=block.tenant or "", weight=0)
     return terms
 
 

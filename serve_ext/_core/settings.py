@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StringConstraints, ValidationError
 
 from serve_ext._core.finding import Finding
 from serve_ext._core.spelling import nearest, only_reading
@@ -24,6 +24,8 @@ class OptionsError(ValueError, TypeError):
 _SECONDS = "a number of seconds above 0"
 _Seconds = Annotated[float, Field(strict=True, gt=0, description=_SECONDS)]
 _Share = Annotated[float, Field(strict=True, gt=0, lt=1)]
+# Servers give the names of headers in lower case.
+_Header = Annotated[str, StringConstraints(strict=True, pattern=r"^[\w.-]+$", to_lower=True)]
 _Flag = Annotated[StrictBool, Field(description="true or false")]
 _FlagOrAuto = Annotated[StrictBool | Literal["auto"], Field(description="true, false or 'auto'")]
 
@@ -86,6 +88,16 @@ class AdmissionSettings(_Section):
     priority_header: Literal["lower", "any", "ignore"] = Field(
         default="lower", description="'lower', 'any' or 'ignore'"
     )
+    tenant_header: _Header | None = Field(
+        default=None, description="the name of a header, such as 'x-tenant'"
+    )
+    tenant_weights: dict[str, Annotated[float, Field(strict=True, gt=0)]] = Field(
+        default={}, description="a mapping from each tenant's name to a number above 0"
+    )
+
+    @property
+    def changes_terms(self) -> bool:
+        return bool(self.timeout_s or self.shed or self.tenant_weights)
 
 
 class ModelSettings(_Section):
@@ -228,7 +240,8 @@ def _explained(error: Any) -> Finding:
     if error["type"] in ("extra_forbidden", "invalid_key"):
         return _stray(keys[:-1], given if error["type"] == "invalid_key" else keys[-1])
     if keys[-1:] == ("[key]",):
-        message = f"{KEY}.batching.functions has the key {reprlib.repr(given)}. Use a name."
+        where = ".".join((KEY, *keys[:-2]))
+        message = f"{where} has the key {reprlib.repr(given)}. Use a name, in quotes if need be."
         return Finding("invalid-option", message, (*keys[:-2], given), is_stray_key=True)
     # Beyond an option's own key, pydantic names the member of a union.
     while keys and _held_at(keys[:-1]) is None:
@@ -267,8 +280,12 @@ def _held_at(path: tuple[str, ...]) -> Any:
             (held,) = held
         elif held:
             kind = held.model_fields[key].annotation
-            if get_origin(kind) is dict:
+            if get_origin(kind) is dict and _is_a_section(get_args(kind)[1]):
                 held = [get_args(kind)[1]]
             else:
-                held = kind if isinstance(kind, type) and issubclass(kind, _Section) else None
+                held = kind if _is_a_section(kind) else None
     return held
+
+
+def _is_a_section(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, _Section)

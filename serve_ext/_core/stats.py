@@ -7,8 +7,9 @@ from weakref import WeakSet
 
 from serve_ext import _log
 from serve_ext._core.averages import Recent
-from serve_ext._core.request import PRIORITIES
-from serve_ext._core.wait_queue import Outcome, Report
+from serve_ext._core.request import PRIORITIES, Terms
+from serve_ext._core.tenants import Usage
+from serve_ext._core.wait_queue import Outcome
 
 
 class Metric(NamedTuple):
@@ -57,6 +58,11 @@ METRICS = {
     ),
     "serve_ext_admission_requests": Metric(
         "counter", "Requests passed over, refused or served late.", is_of_a_replica=False
+    ),
+    "serve_ext_tenant_requests": Metric("counter", "Requests served for a tenant."),
+    "serve_ext_tenant_seconds": Metric("counter", "The model's time that a tenant has had."),
+    "serve_ext_tenant_refusals": Metric(
+        "counter", "Requests of a tenant that were refused.", is_of_a_replica=False
     ),
     "serve_ext_ejected_replicas": Metric(
         "gauge", "Replicas that a router keeps away from.", is_of_a_replica=False
@@ -182,12 +188,30 @@ class Family(dict[tuple[str, ...], Series]):
 STATS = Stats()
 
 
-def admission_report(application: str, deployment: str, queue: str) -> Report:
+def tenant_tag(terms: Terms) -> str:
+    """Only a tenant that has a weight is named in metrics, as any other name is outside input."""
+    return terms.tenant if terms.weight else "other"
+
+
+class AdmissionReport:
     """Counts the requests that one `WaitQueue` passes over, refuses and serves late."""
-    tags = {"application": application, "deployment": deployment, "queue": queue}
-    counts = Family("serve_ext_admission_requests", "priority", "outcome", **tags)
 
-    def report(outcome: Outcome, priority: int) -> None:
-        counts[PRIORITIES[priority], outcome].add()
+    def __init__(self, application: str, deployment: str, queue: str, clock: Callable[[], float]):
+        tags = {"application": application, "deployment": deployment}
+        self._counts = Family(
+            "serve_ext_admission_requests", "priority", "outcome", queue=queue, **tags
+        )
+        self._refusals = Family("serve_ext_tenant_refusals", "tenant", **tags)
+        self._usage, self._clock = Usage(), clock
+        self._watch = STATS.watch("refused tenants", lambda: self._usage.describe(clock()), **tags)
 
-    return report
+    def __call__(self, outcome: Outcome, terms: Terms) -> None:
+        self._counts[PRIORITIES[terms.priority], outcome].add()
+        if outcome == "refused":
+            self.turned_away(terms)
+
+    def turned_away(self, terms: Terms) -> None:
+        """A request has been refused, whether or not it had entered the queue."""
+        if terms.tenant:
+            self._usage.refused(terms.tenant, self._clock())
+            self._refusals[tenant_tag(terms),].add()

@@ -2,9 +2,11 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from operator import attrgetter
 from typing import Any, TypeVar
 
+from serve_ext._core.accounts import Account
 from serve_ext._core.cost import CostModel
 from serve_ext._core.request import Flow, Request
 
@@ -31,12 +33,24 @@ class Waiter(Request):
     # Its position: the round in which it is due, and how many requests came before it.
     turn = 0.0
     number = 0
+    # Its tenant's standing, in a queue that has met tenants.
+    account: Account | None = None
 
 
 W = TypeVar("W", bound=Waiter)
+position = attrgetter("turn", "number")
 
 
 class Line(OrderedDict[W, None]):
     """Requests of one group that are served first come, first served."""
 
     lane: Lane
+
+    def in_order(self) -> Iterator[W]:
+        return iter(self)
+
+    def least_urgent(self) -> W:
+        return next(reversed(self))
+
+    def put_first(self, request: W) -> None:
+        self.move_to_end(request, last=False)

@@ -9,7 +9,7 @@ from typing import Any
 from serve_ext._autoscaling import capacity
 from serve_ext._core.protocol import TOKEN
 from serve_ext._deploy import limits
-from serve_ext._doctor import models, times
+from serve_ext._doctor import models, tenants, times
 from serve_ext._doctor.advice import Adviser
 from serve_ext._doctor.changes import changes
 from serve_ext._doctor.facts import Cluster, Deployment, Process
@@ -86,6 +86,9 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
         "load": load,
         "batches": batches,
         "models": models.describe(deployment),
+        "tenants": tenants.describe(
+            deployment.rows("tenants") + _about(deployment, cluster, "refused tenants")
+        ),
         "admission": _admission(cluster, deployment),
         "ejects": any(each["ejects"] for each in routers),
         "ejected": list({e["replica"]: e for each in routers for e in each["ejected"]}.values()),

@@ -80,6 +80,12 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
     for each in deployment["admission"]:
         counts = "{passed_over} passed over, {refused} refused, {late} served late".format(**each)
         rows.append(("missed", f"{each['priority']} priority, {each['queue']} queue: {counts}"))
+    for each in deployment["tenants"]:
+        used = (
+            "{share_of_time:.0%} of the time, waits {wait_ms:.0f} ms, {refused_share:.0%} refused"
+        )
+        name = reprlib.repr(each["tenant"]) if each["tenant"] else "(none)"
+        rows.append(("tenant", f"{name}: {used.format(**each)}"))
     for batch in deployment["batches"]:
         text = f"{batch['function']}: {batch['max_batch_size']} configured"
         if batch["mean_size"] is not None:

@@ -21,8 +21,9 @@ from serve_ext._batching.need import need_of
 from serve_ext._batching.queue import Batcher, BatchQueue
 from serve_ext._batching.tuner import LOOKAHEAD, Limits, Tuner
 from serve_ext._batching.wrappers import Extras
+from serve_ext._core.request import current
 from serve_ext._core.settings import FunctionSettings
-from serve_ext._core.stats import STATS, admission_report
+from serve_ext._core.stats import STATS, AdmissionReport
 from serve_ext._deploy import discovery, limits
 from serve_ext._deploy.discovery import shape_of
 from serve_ext._ray import features
@@ -32,6 +33,7 @@ from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import SHED, backpressure
 from serve_ext._replica.meter import Work
 from serve_ext._replica.payloads import bytes_of
+from serve_ext._replica.served import Served
 
 # Where our queue is kept on Ray's holder of a function's settings. It bears the name of the
 # property that we wrap, so that later lookups find it in the instance and skip the hook.
@@ -99,9 +101,11 @@ class ServeHost(Host):
         self._told_of_limits: set[int] = set()
         if "admission" in here.profile.features:
             callee = here.ray_replica._deployment_id
-            self.admission_report = admission_report(callee.app_name, callee.name, "batch")
+            self.admission_report = AdmissionReport(
+                callee.app_name, callee.name, "batch", _clock.now
+            )
         elif "admission" in _activation.active and not here.ray_replica:
-            self.admission_report = lambda outcome, priority: None
+            self.admission_report = lambda outcome, terms: None
 
     def limits(self, loop: asyncio.AbstractEventLoop) -> Limits:
         profile, window = here.profile, here.window
@@ -130,6 +134,14 @@ class ServeHost(Host):
         if window := here.window:
             with _log.contained("weighing a call's arguments"):
                 window.weigh(sum(map(bytes_of, call.arguments[1::2])), is_an_argument=True)
+
+    def charge(self, call: Call, seconds: float, wait_s: float) -> None:
+        if type(request := call.context.get(current)) is Served:
+            if request.listed:
+                here.tenant_meter().served(call.terms, seconds, wait_s + request.waited_s)
+            else:
+                request.work_s += seconds
+                request.waited_s += wait_s
 
     def clear(self, size: float, may_try: bool) -> float:
         if not (trials := here.trials):

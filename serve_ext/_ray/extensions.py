@@ -10,6 +10,7 @@ from serve_ext._ray import (
     batching,
     controller,
     deploy,
+    direct_ingress,
     features,
     handlers,
     ignored_keys,
@@ -68,9 +69,10 @@ _REPLICAS_LIFE = (
     _on(REPLICA, "Replica.reconfigure", "deployment_config", replica.reconfigure),
 )
 _START = _on(REPLICA, "Replica._start_request", "request_metadata", replica.start_request)
+_CAN_ACCEPT = _on(REPLICA, "Replica._can_accept_request", "request_metadata", replica.can_accept)
 _IN_REPLICAS = (
     *_REPLICAS_LIFE,
-    _on(REPLICA, "Replica._can_accept_request", "request_metadata", replica.can_accept),
+    _CAN_ACCEPT,
     _on(REPLICA, "Replica.get_num_ongoing_requests", "", replica.count),
     _START,
 )
@@ -359,7 +361,18 @@ ADMISSION = Extension(
         _on(LOCAL, "LocalRouter.assign_request", "request_meta", router.assign_locally),
         *_REPLICAS_LIFE,
         _START,
-        _on(REPLICA, "Replica._parse_request_timeout", "headers", replica.read_headers),
+        _on(REPLICA, "Replica._parse_request_timeout", "headers", direct_ingress.read_headers),
+        _CAN_ACCEPT,
+        _MESSAGES,
+        _on(
+            REPLICA, "Replica._direct_ingress_asgi", "scope receive send", direct_ingress.serve_http
+        ),
+        _on(
+            REPLICA,
+            "Replica._prepare_direct_ingress_grpc_request",
+            "service_method context",
+            direct_ingress.prepare_grpc,
+        ),
         _on(REPLICA, f"{_USER}.call_user_method", "", handlers.enforce_timeout),
         _on(REPLICA, f"{_USER}.handle_exception", "exc", handlers.answer_error),
         _on(
@@ -371,7 +384,7 @@ ADMISSION = Extension(
     ),
     needs=targets.ADMISSION,
     requires=("propagation",),
-    cost="Budgets and priorities do nothing.",
+    cost="Budgets, priorities and tenants do nothing.",
 )
 
 AUTOSCALING = Extension(

@@ -10,10 +10,12 @@ import pickle
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from serve_ext import _clock
 from serve_ext._core.request import NO_TERMS, NORMAL, PRIORITIES, Terms, enter, with_terms
+from serve_ext._core.tenants import name_of
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
 from serve_ext._ray.metadata import has_request, served
@@ -35,6 +37,9 @@ _LOST = (
     "is not kept for another. Send the request again."
 )
 
+# The headers of the HTTP request that the proxy is handling.
+_headers: ContextVar[Mapping[bytes, bytes] | None] = ContextVar("serve_ext_headers", default=None)
+
 
 def receive(wrapped: Any, proxy: Any, args: Any, kwargs: Any) -> Any:
     """A request has come to the HTTP or the gRPC proxy."""
@@ -44,7 +49,8 @@ def receive(wrapped: Any, proxy: Any, args: Any, kwargs: Any) -> Any:
         if hasattr(arrived, "ray_serve_grpc_context"):
             terms = grpc_terms(arrived.ray_serve_grpc_context, timeout_s)
         else:
-            terms = http_terms(dict(arrived.headers), timeout_s)
+            _headers.set(headers := dict(arrived.headers))
+            terms = http_terms(headers, timeout_s)
         # 2. They are in force from here on. Always set, as a connection may reuse its context.
         enter(with_terms(terms))
     # 3. Ray makes a handle call of it, which `metadata.stamp` gives those terms.
@@ -64,6 +70,18 @@ def http_terms(headers: Mapping[bytes, bytes], timeout_s: float | None) -> Terms
 def grpc_terms(context: Any, timeout_s: float | None) -> Terms:
     priority = dict(context.invocation_metadata()).get(_PRIORITY_HEADER, "")
     return _stated(priority, vars(context).get(_TIME_REMAINING), timeout_s)
+
+
+def with_tenant(terms: Terms, headers: Mapping[Any, Any], header: str | bytes) -> Terms:
+    given = headers.get(header)
+    return terms._replace(tenant=name_of(given)) if given else terms
+
+
+def with_clients_tenant(terms: Terms, meta: Any, header: str) -> Terms:
+    """For a router in the proxy, which is the first to know which header names the tenant."""
+    if meta.is_grpc_request:
+        return with_tenant(terms, dict(meta.grpc_context.invocation_metadata()), header)
+    return with_tenant(terms, _headers.get() or {}, header.encode())
 
 
 def _stated(priority: str, asked_s: float | None, configured_s: float | None) -> Terms:

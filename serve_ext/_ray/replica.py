@@ -13,12 +13,13 @@ from typing import Any
 
 from serve_ext import _clock
 from serve_ext._core import protocol
-from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, current, enter, with_terms
+from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, enter
 from serve_ext._core.timeline import CODE, REPLICA
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
-from serve_ext._ray import batching, controller, features, handlers, multiplexing, proxy
+from serve_ext._ray import batching, controller, direct_ingress, features, handlers, multiplexing
 from serve_ext._ray.bundles import receiving
+from serve_ext._ray.direct_ingress import refusing
 from serve_ext._ray.lists import serving
 from serve_ext._ray.metadata import served
 from serve_ext._ray.outcomes.kinds import brief
@@ -30,7 +31,7 @@ from serve_ext._replica.served import Served
 # 1. The replica accepts the request or refuses it, and tells the router its load.
 
 
-def can_accept(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+def can_accept(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
     has_a_slot = wrapped(*args, **kwargs)
     if not here.profile.features:
         return has_a_slot
@@ -41,6 +42,8 @@ def can_accept(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         # What our router says counts even if the request is refused. Any other sends it again.
         if here.gauge and (request.offered or meta.is_direct_ingress):
             here.gauge.hear(request)
+        if meta.is_direct_ingress and not has_a_slot:
+            has_a_slot = direct_ingress.make_room(ray_replica, meta)
         if request.listed and here.slots:
             has_a_slot &= here.slots.held() + request.slots <= here.slots.limit()
         # Only a router of ours waits before it tries again.
@@ -108,7 +111,7 @@ def start_request(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any
 async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
     """The steps in a replica, in order."""
     request, was_cancelled, window, gauge = served(meta), False, None, None
-    traffic, timed = here.gauge and here.gauge.traffic, None
+    traffic, timed, began_at = here.gauge and here.gauge.traffic, None, None
     with contained("beginning a request"):
         # Its terms come into force, for the queues ahead and for the calls that it makes.
         _apply_terms(ray_replica, meta, request)
@@ -137,6 +140,11 @@ async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                     gauge.meter.begin(now)
                 if models:
                     models.admitted(request)
+                if request.terms.tenant or here.tenants:
+                    began_at = now
+                    request.waited_s = now - request.since + (request.sent or (0,))[0]
+                    if here.slots and meta.is_direct_ingress:
+                        here.slots.admitted(request)
                 if window := here.window:
                     window.enter(request, meta.multiplexed_model_id)
             try:
@@ -155,6 +163,9 @@ async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
                         gauge.meter.end(_clock.now())
                     if window:
                         window.leave(request, meta.multiplexed_model_id)
+                    if began_at and not request.listed:
+                        work_s = request.work_s or _clock.now() - began_at
+                        here.tenant_meter().served(request.terms, work_s, request.waited_s)
                     if here.slots:
                         here.slots.ended(request, was_cancelled)
     finally:
@@ -179,12 +190,7 @@ def _apply_terms(ray_replica: Any, meta: Any, request: Served) -> None:
     if meta.is_direct_ingress:
         if here.slots:
             here.slots.order_waiters()
-        if not meta.is_http_request:
-            stated = proxy.grpc_terms(
-                meta.grpc_context, ray_replica._grpc_options.request_timeout_s
-            )
-        elif arrived := current.get():
-            stated = arrived.terms
+        stated, request.refuse = direct_ingress.stated_terms(ray_replica, meta), refusing.get()
     if stated is NO_TERMS and not (admission.timeout_s or admission.shed):
         return
     terms = stated.under(admission, meta.is_direct_ingress, _clock.now())
@@ -193,20 +199,6 @@ def _apply_terms(ray_replica: Any, meta: Any, request: Served) -> None:
         request.terms = (
             terms if terms.deadline < stated.deadline else terms._replace(cutoff=math.inf)
         )
-
-
-def read_headers(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
-    """Under HAProxy, read a request's terms as a proxy would. Returns the timeout for Ray."""
-    timeout_s = wrapped(*args, **kwargs)
-    if "admission" in here.profile.features:
-        with contained("reading a request's headers"):
-            headers = argument(args, kwargs, 0, "headers")
-            terms = proxy.http_terms(headers, ray_replica._http_options.request_timeout_s)
-            if terms is not NO_TERMS or current.get():
-                enter(with_terms(terms))
-            if own_s := here.profile.settings.admission.timeout_s:
-                return min(timeout_s or math.inf, own_s)
-    return timeout_s
 
 
 def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -254,6 +246,8 @@ async def hear(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         verb, router, *details = args[0]
         if verb in (protocol.OFFER_LISTS, protocol.DROP):
             return serving.hear(verb, router, *details)
+        if verb == protocol.PRICES:
+            return here.tenants and here.tenants.prices()
         if verb == protocol.MODELS:
             return await here.models.answer(*details) if here.models else None
         if verb != protocol.ASK:

@@ -23,6 +23,7 @@ from serve_ext._log import contained
 from serve_ext._ray import features
 from serve_ext._ray.metadata import has_request, routed
 from serve_ext._ray.profile import Profile, settings_of
+from serve_ext._ray.proxy import with_clients_tenant
 from serve_ext._ray.request_router.hooks import FEATURES, NEED_HOOKS, RequestRouterHooks
 from serve_ext._ray.request_router.rays_probes import RaysProbes
 from serve_ext._ray.timeouts import TimedResult, within
@@ -89,6 +90,8 @@ class Router:
             request.tally.requests += 1
         if "admission" in on:
             is_from_outside = meta.is_http_request or meta.is_grpc_request
+            if is_from_outside and admission.tenant_header:
+                request.terms = with_clients_tenant(request.terms, meta, admission.tenant_header)
             request.terms = request.terms.under(admission, is_from_outside, _clock.now())
 
     def let_go(self) -> None:
@@ -120,8 +123,10 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
         router.count_in(request, meta)
         if 0 <= profile.config.max_queued_requests <= manager.num_queued_requests:
             hooks = router.hooks if "admission" in profile.features else None
-            if hooks and hooks.queue.displace_one_below(request.terms.priority):
+            if hooks and hooks.queue.displace_for(request.terms):
                 return _passing(check, manager)
+            if hooks and hooks.placement.report:
+                hooks.placement.report.turned_away(request.terms)
             if request.tally:
                 request.tally.dropped += 1
     return check

@@ -7,8 +7,10 @@ from typing import Any
 
 from serve_ext import _clock
 from serve_ext._core.cost import CostModel
-from serve_ext._core.stats import admission_report
-from serve_ext._core.wait_queue import Report, WaitQueue
+from serve_ext._core.request import Terms
+from serve_ext._core.stats import AdmissionReport
+from serve_ext._core.tenants import Prices
+from serve_ext._core.wait_queue import WaitQueue
 from serve_ext._hooks import wrap
 from serve_ext._log import contained
 from serve_ext._replica.served import Served, being_served
@@ -25,6 +27,7 @@ class Slots:
         self.on_free: Callable[[], None] | None = None
         self._semaphore, self._deployment = semaphore, deployment
         self._loop = asyncio.get_running_loop()
+        self._price: Callable[[str], float] = Prices()
         self._rays_limit = semaphore._get_value_fn
         self._unwrap = wrap(semaphore, "_wake_up_next", self._fill)
 
@@ -52,8 +55,27 @@ class Slots:
         """Serve the semaphore's waiters by priority. Under HAProxy, requests wait here."""
         waiters, callee = self._semaphore._waiters, self._deployment
         if not (isinstance(waiters, _Waiters) or waiters):
-            report = admission_report(callee.app_name, callee.name, "replica")
-            self._semaphore._waiters = _Waiters(report)
+            report = AdmissionReport(callee.app_name, callee.name, "replica", _clock.now)
+            self._semaphore._waiters = _Waiters(report, lambda tenant: self._price(tenant))
+
+    def charge_by(self, price: Callable[[str], float]) -> None:
+        self._price = price
+
+    def admitted(self, request: Served) -> None:
+        if isinstance(waiters := self._semaphore._waiters, _Waiters) and not request.number:
+            waiters.waiting.skip(request.terms)
+
+    def displace_for(self, terms: Terms) -> bool:
+        """The queue is full. Returns True if a waiter has been refused to make room for one."""
+        if not isinstance(waiters := self._semaphore._waiters, _Waiters):
+            return False
+        last = waiters.waiting.to_displace(terms)
+        if not (last and last.refuse and last.future.cancel()):
+            waiters.report.turned_away(terms)
+            return False
+        last.refuse()
+        waiters.waiting.refuse(last, lambda _: None)
+        return True
 
     def ended(self, request: Served, was_cancelled: bool) -> None:
         if isinstance(waiters := self._semaphore._waiters, _Waiters) and request.number:
@@ -86,8 +108,9 @@ class _Waiters:
     It sheds nothing, as Ray would answer an error raised here with status 500.
     """
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: AdmissionReport, price: Callable[[str], float]) -> None:
         self.waiting: WaitQueue[Served] = WaitQueue(asyncio.get_running_loop(), _clock.now, report)
+        self.report, self.waiting.price = report, price
         self.requests: dict[asyncio.Future[bool], Served] = {}
         self._cost = CostModel()
 

@@ -429,7 +429,7 @@ ADMISSION = (
     having(PROXY, "GenericProxy", "request_timeout_s"),
     having(LOCAL, "LocalRouter", "_deployment_id _user_callable_wrapper"),
     having(REPLICA, "UserCallableWrapper", "_deployment_config _user_code_event_loop"),
-    having(REPLICA, "Replica", "_grpc_options _http_options"),
+    having(REPLICA, "Replica", "_grpc_options _http_options _quiescing"),
 )
 
 AUTOSCALING = (

@@ -20,6 +20,7 @@ from serve_ext._ray.slots import Slots
 from serve_ext._replica.memory import PeakMemory
 from serve_ext._replica.meter import LoadGauge, Work
 from serve_ext._replica.served import Served
+from serve_ext._replica.tenants import TenantMeter
 from serve_ext._replica.trials import Trials
 from serve_ext._replica.waitlist import Waitlist
 from serve_ext._replica.window import Window
@@ -42,6 +43,7 @@ class ThisReplica:
         self.window: Window | None = None
         self.trials: Trials | None = None
         self.models: ModelHost | None = None
+        self.tenants: TenantMeter | None = None
         self._ledger_prefix = b""
         # Ray counts the requests once after each admission, for its reply to this one.
         self.replying_to: Served | None = None
@@ -55,6 +57,13 @@ class ThisReplica:
     def list_sizes(self) -> Series:
         self._list_sizes = self._list_sizes or STATS.series("serve_ext_list_size")
         return self._list_sizes
+
+    def tenant_meter(self) -> TenantMeter:
+        if not self.tenants:
+            self.tenants = TenantMeter()
+            if self.slots:
+                self.slots.charge_by(self.tenants.usage.prices)
+        return self.tenants
 
     def wants_our_queue(self) -> bool:
         """False in a replica of an app that did not import the plugin."""

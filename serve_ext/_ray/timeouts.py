@@ -21,7 +21,10 @@ SHED = (
     "as it would not be answered in time, with {} waiting, and admission.shed is on. "
     "Try again later, or allow it more time."
 )
-DISPLACED = "for one of a higher priority, with {} waiting and max_queued_requests reached."
+DISPLACED = (
+    "for one of a higher priority or of a tenant that has had less, with {} waiting and "
+    "max_queued_requests reached."
+)
 
 
 def backpressure(config: Any, waiting: int, why: str) -> Exception:

@@ -64,6 +64,10 @@ class Served(Waiter):
     admitted: Admitted | None = None
     bundle: Bundled | None = None
     listed: Listed | None = None
+    # Where there are tenants: its time in batches and downstream, and how long it has waited.
+    work_s = waited_s = 0.0
+    # Under HAProxy, this makes its answer a refusal, once its wait for a slot has been cancelled.
+    refuse: Callable[[], None] | None = None
     # What its router says that the copies of other models here are worth.
     copies: dict[str, float] | None = None
     # Copies a result before the next batch can overwrite it.

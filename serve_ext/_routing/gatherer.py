@@ -93,7 +93,7 @@ class Gatherer:
             if room < needs:
                 self.waiting.add_all(admitted)
                 admitted.clear()
-                if not self._displace_one_below(item):
+                if not self._displace_for(item):
                     self._carrier.refuse(item, "full")
                     continue
             if lane is None or item.group is not destination:
@@ -284,9 +284,8 @@ class Gatherer:
         self.waiting.leave(item, has_given_up)
         self._lanes[item.group].waiting -= 1
 
-    def _displace_one_below(self, item: Item) -> bool:
-        last = self.waiting.least_urgent()
-        if last is None or last.terms.priority <= item.terms.priority:
+    def _displace_for(self, item: Item) -> bool:
+        if not (last := self.waiting.to_displace(item.terms)):
             return False
         self.waiting.refuse(last, partial(self._shed, why="displaced"))
         return True

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from serve_ext import _clock
-from serve_ext._core.request import NO_TERMS, PRIORITIES
+from serve_ext._core.request import NORMAL, PRIORITIES, Terms
 from serve_ext._core.wait_queue import Report, WaitQueue
 from serve_ext._routing.routed import Routed
 
@@ -87,9 +87,9 @@ class RouterQueue:
                 self._finder.unassign(request)
             raise
 
-    def displace_one_below(self, priority: int) -> bool:
-        last = self.waiting.least_urgent()
-        if last is None or last.terms.priority <= priority:
+    def displace_for(self, terms: Terms) -> bool:
+        """The queue is full. Returns True if another request has been refused to make room."""
+        if not (last := self.waiting.to_displace(terms)):
             return False
         self.waiting.refuse(last, partial(self._refuse, is_displaced=True))
         return True
@@ -115,9 +115,10 @@ class RouterQueue:
     def starts_timing(self, request: Routed) -> bool:
         """Whether to time this request. If so, `ended` must follow.
 
-        Of the requests with no terms and no wait, a sample is enough.
+        Of the requests with no budget, priority or wait, a sample is enough.
         """
-        if request.terms == NO_TERMS and request.started_at - request.since < _BRIEF_S:
+        is_routine = request.terms.deadline == math.inf and request.terms.priority == NORMAL
+        if is_routine and request.started_at - request.since < _BRIEF_S:
             if self._timed or request.started_at < self._sample_after:
                 return False
             self._sample_after = request.started_at + _SAMPLED_EVERY_S

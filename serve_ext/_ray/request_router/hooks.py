@@ -73,7 +73,7 @@ class RequestRouterHooks:
         self.placement.places_models = has_cache and self._kind.chooses_as_default
         if self.lists:
             admission = settings.admission
-            has_terms = "admission" in self.features and (admission.timeout_s or admission.shed)
+            has_terms = "admission" in self.features and admission.changes_terms
             self.lists.admission = admission if has_terms else None
         news.prober.options = settings.deadline.over(
             router.queue_len_response_deadline_s, router.max_queue_len_response_deadline_s

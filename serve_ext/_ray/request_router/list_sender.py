@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -19,7 +20,7 @@ from ray.serve.exceptions import BackPressureError
 from serve_ext import _clock
 from serve_ext._core import protocol
 from serve_ext._core.cost import CostModel
-from serve_ext._core.request import NO_TERMS, Terms, enter, loosest
+from serve_ext._core.request import NO_TERMS, Terms, current, enter, loosest
 from serve_ext._core.settings import AdmissionSettings
 from serve_ext._core.stats import STATS
 from serve_ext._log import contained
@@ -33,6 +34,7 @@ from serve_ext._ray.request_router.news import ReplicaNews, sending
 from serve_ext._ray.request_router.placement import Placement
 from serve_ext._ray.request_router.retries import Retries, too_many_losses
 from serve_ext._ray.timeouts import DISPLACED, SHED, backpressure
+from serve_ext._replica.served import Served
 from serve_ext._routing.ejection import SERVED, Outcome
 from serve_ext._routing.gatherer import Gatherer
 from serve_ext._routing.items import Item, ItemList
@@ -69,6 +71,7 @@ class ListSender:
         self._owner, self._manager = owner, owner._metrics_manager
         self._news, self._pool, self._placement, self._retries = news, news.pool, placement, retries
         self._gatherer = Gatherer(self.loop, self, placement.report)
+        self._gatherer.waiting.price = placement.prices
         self._tally = STATS.tallies[self._manager._deployment_id]
         self.intakes = Intakes(news.pool, self._manager._deployment_id.name, self._hand_back)
         self._trips: dict[ItemList, _Trip] = {}
@@ -84,6 +87,8 @@ class ListSender:
             _tell(items, _resolve, [UNSENT] * len(items))
             return
         self._tally.requests += len(items)
+        for item in (each for each in items if each.terms.tenant):
+            self._placement.charge(item.terms.tenant, partial(_caller_of, item))
         self._gatherer.add(items)
 
     def cost_of(self, method: str) -> CostModel:
@@ -145,6 +150,8 @@ class ListSender:
         config, waiting = self._manager._deployment_config, self._manager.num_queued_requests
         error = backpressure(config, waiting, DISPLACED if why == "displaced" else SHED)
         if why == "full":
+            if self._placement.report:
+                self._placement.report.turned_away(item.terms)
             most, answer = config.max_queued_requests, config.backpressure_config
             error = BackPressureError(most, most, answer.status_code, answer.retry_after_s)
         self.fail(item, error)
@@ -297,6 +304,11 @@ def _metadata_for(first: Item) -> Any:
     async_task_id.set(None)
     enter(None)
     return default_impl.get_request_metadata(first.handle.init_options, first.handle.handle_options)
+
+
+def _caller_of(item: Item) -> Served | None:
+    request = item.context.get(current)
+    return request if type(request) is Served else None
 
 
 def _parcel(items: list[Item], packed: list[Any], packer: Packer) -> Parcel:

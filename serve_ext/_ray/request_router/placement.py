@@ -11,7 +11,7 @@ from ray.serve.exceptions import BackPressureError
 from serve_ext import _clock
 from serve_ext._core.averages import Recent
 from serve_ext._core.cost import CostModel
-from serve_ext._core.stats import admission_report
+from serve_ext._core.stats import AdmissionReport
 from serve_ext._models import dispatcher
 from serve_ext._models.dispatcher import Dispatcher, ModelGroup
 from serve_ext._ray import features
@@ -21,7 +21,9 @@ from serve_ext._ray.request_router.news import ReplicaNews, sending
 from serve_ext._ray.request_router.offers import Offers
 from serve_ext._ray.request_router.router_class import RouterClass
 from serve_ext._ray.timeouts import DISPLACED, SHED, backpressure
+from serve_ext._replica.served import Served, being_served
 from serve_ext._routing.pool import Replica
+from serve_ext._routing.prices import RouterPrices
 from serve_ext._routing.queue import ANY_REPLICA, OWN_REPLICA, RouterQueue
 from serve_ext._routing.routed import Routed
 from serve_ext._routing.search import Searcher
@@ -54,9 +56,12 @@ class Placement:
         self._replays = features.REPLAY in on
         callee = router._deployment_id
         self.report = (
-            admission_report(callee.app_name, callee.name, "router") if self._orders else None
+            AdmissionReport(callee.app_name, callee.name, "router", _clock.now)
+            if self._orders
+            else None
         )
         self.queue = RouterQueue(news.pool.loop, self, self.report)
+        self.queue.waiting.price = self.prices = RouterPrices(news.pool)
         # The items that wait to be taken along by the lists in that queue.
         self.waiting_items = 0
         # How long requests have waited for a replica, and when the latest one got it.
@@ -115,6 +120,8 @@ class Placement:
         takes_any = self._is_ours and self._kind.is_fifo and not is_choosy
         request.group = ANY_REPLICA if takes_any else OWN_REPLICA
         self.queue.note(request)
+        if not (request.attempt or request.item_list):
+            self.charge(request.terms.tenant, being_served)
         if self._is_ours:
             request.router, request.attempt = self._news.router_name, request.attempt + 1
             if self._replays:
@@ -133,6 +140,13 @@ class Placement:
         if request.attempt > 2 and may_be_cold:
             # A replica refuses a request that would wait for a load in its last slot.
             await asyncio.sleep(self._router._compute_backoff_s(request.attempt - 3))
+
+    def charge(self, tenant: str, caller: Callable[[], Served | None]) -> None:
+        """A request that makes a call is charged for it where it is served, as for a batch."""
+        if tenant or self.queue.waiting.accounts:
+            self.prices.refresh()
+            if served := caller():
+                served.work_s += self.prices(tenant)
 
     def free_replica(self, pending: Any) -> Replica | None:
         """One of the first two replicas that the default class would offer, if it has room."""
@@ -182,6 +196,8 @@ class Placement:
             return
         last = self.queue.waiting.least_urgent() or retried
         newest = max(retried, last, key=lambda each: (each.terms.priority, each.since))
+        if self.queue.waiting.accounts:
+            newest = self.queue.waiting.to_displace(retried.terms) or newest
         try:
             # This is Ray's own check, which has the error, status and log line that users expect.
             with self._manager.wrap_request_assignment(self._pending[newest][0].metadata):
@@ -233,6 +249,8 @@ class Placement:
         return 1 if is_shared else max(1, int(self._router.max_num_routing_tasks))
 
     def assign(self, request: Routed, chosen: Any, pending: Any = None) -> None:
+        if request.line is None:
+            self.queue.waiting.skip(request.terms)
         if self._is_ours:
             pending = pending or self._pending[request][0]
             self._router._record_queue_wait_time(pending)

@@ -1,0 +1,96 @@
+"""Requests that HAProxy sends straight to a replica, which then does a proxy's work too."""
+
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from grpc import StatusCode
+from starlette.responses import PlainTextResponse
+
+from serve_ext import _clock
+from serve_ext._core.request import NO_TERMS, Terms, current, enter, with_terms
+from serve_ext._hooks import argument
+from serve_ext._log import contained
+from serve_ext._ray import proxy
+from serve_ext._ray.this_replica import here
+from serve_ext._ray.timeouts import REFUSAL
+
+_MESSAGE = f"{REFUSAL} due to backpressure"
+# Makes the answer to the running request a refusal. Only a replica with a bounded queue sets it.
+refusing: ContextVar[Callable[[], None] | None] = ContextVar("serve_ext_refusing", default=None)
+
+
+def read_headers(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
+    """Read a request's terms as a proxy would. Returns the timeout for Ray."""
+    timeout_s = wrapped(*args, **kwargs)
+    if "admission" in here.profile.features:
+        with contained("reading a request's headers"):
+            headers, admission = (
+                argument(args, kwargs, 0, "headers"),
+                here.profile.settings.admission,
+            )
+            terms = proxy.http_terms(headers, ray_replica._http_options.request_timeout_s)
+            if admission.tenant_header:
+                terms = proxy.with_tenant(terms, headers, admission.tenant_header.encode())
+            if terms is not NO_TERMS or current.get():
+                enter(with_terms(terms))
+            if admission.timeout_s:
+                return min(timeout_s or math.inf, admission.timeout_s)
+    return timeout_s
+
+
+def stated_terms(ray_replica: Any, meta: Any) -> Terms:
+    """What the client has asked for."""
+    if meta.is_http_request:
+        return arrived.terms if (arrived := current.get()) else NO_TERMS
+    terms = proxy.grpc_terms(meta.grpc_context, ray_replica._grpc_options.request_timeout_s)
+    if header := here.profile.settings.admission.tenant_header:
+        return proxy.with_tenant(terms, dict(meta.grpc_context.invocation_metadata()), header)
+    return terms
+
+
+def make_room(ray_replica: Any, meta: Any) -> bool:
+    """The queue is full. Returns True if another request has been refused in this one's stead."""
+    if not (here.slots and "admission" in here.profile.features) or ray_replica._quiescing:
+        return False
+    terms = stated_terms(ray_replica, meta).under(
+        here.profile.settings.admission, True, _clock.now()
+    )
+    return here.slots.displace_for(terms)
+
+
+def _has_a_bounded_queue() -> bool:
+    profile = here.profile
+    return "admission" in profile.features and profile.config.max_queued_requests != -1
+
+
+def serve_http(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
+    async def serve_or_refuse(scope: Any, receive: Any, send: Any) -> None:
+        refused: list[None] = []
+        refusing.set(lambda: refused.append(None))
+        await wrapped(*args, **kwargs)
+        if refused:
+            answer = ray_replica._deployment_config.backpressure_config
+            headers = (
+                {"retry-after": str(math.ceil(answer.retry_after_s))}
+                if answer.retry_after_s
+                else {}
+            )
+            await PlainTextResponse(_MESSAGE, answer.status_code, headers)(scope, receive, send)
+
+    if _has_a_bounded_queue() and len(args) == 3 and args[0]["type"] == "http":
+        return serve_or_refuse(*args)
+    return wrapped(*args, **kwargs)
+
+
+def prepare_grpc(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if _has_a_bounded_queue():
+        context = argument(args, kwargs, 1, "context")
+
+        def refuse() -> None:
+            context.set_code(StatusCode.RESOURCE_EXHAUSTED)
+            context.set_details(_MESSAGE)
+
+        refusing.set(refuse)
+    return wrapped(*args, **kwargs)

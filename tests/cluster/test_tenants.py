@@ -1,0 +1,154 @@
+"""Fair shares on a real cluster. Each test fills a queue behind a gate, and reads the order."""
+
+import asyncio
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import requests
+from ray import serve
+from ray.serve.generated import serve_pb2, serve_pb2_grpc
+
+import serve_ext
+from testkit import actors, apps
+from testkit.cluster import metrics, wait_until
+from tests.cluster.helpers import HAPROXY, doctor, proxies, routers_in
+
+
+def model(admission=None, **options):
+    @serve.deployment(**apps.QUICK_EXIT, **options)
+    class Model:
+        def __init__(self):
+            self.order = []
+
+        async def work(self, names):
+            while os.environ.get("GATE") == "shut":
+                await asyncio.sleep(0.01)
+            self.order += names
+
+        async def __call__(self, request):
+            await self.work([request.query_params["name"]])
+
+        async def Method1(self, message):
+            await self.work([message.name])
+            return serve_pb2.UserDefinedResponse()
+
+        @serve.batch(max_batch_size=2, batch_wait_timeout_s=0)
+        async def batched(self, names):
+            await self.work(names)
+            return names
+
+    return serve_ext.options(admission=admission or {})(Model).bind()
+
+
+def gate(state):
+    actors.inside(actors.replicas("Model")[0], lambda: os.environ.update(GATE=state))
+
+
+def order():
+    (replica,) = actors.replicas("Model")
+    return actors.inside(replica, lambda: serve.get_replica_context().servable_object.order)
+
+
+def queued():
+    def in_the_replica():
+        from serve_ext._ray.this_replica import here
+
+        return here.ray_replica._num_queued_requests
+
+    if HAPROXY:
+        return actors.inside(actors.replicas("Model")[0], in_the_replica)
+    return sum(each["queued"] for each in routers_in(proxies()[0]))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    "protocol",
+    [pytest.param("http", marks=pytest.mark.core), pytest.param("grpc", marks=pytest.mark.slow)],
+)
+def test_a_small_tenant_passes_a_flood_and_the_flood_is_refused(cluster, protocol):
+    admission = {"tenant_header": "X-Tenant", "tenant_weights": {"small": 1}}
+    serve.run(model(admission, max_ongoing_requests=1, max_queued_requests=6))
+    channel = grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}")
+
+    def is_served(name):
+        if protocol == "http":
+            tenant = {"x-tenant": name.encode() + b"\xff\x1b" * (name == "flood")}
+            status = requests.get(cluster.url, {"name": name}, headers=tenant, timeout=60)
+            return {200: True, 503: False}[status.status_code]
+        method = serve_pb2_grpc.UserDefinedServiceStub(channel).Method1
+        try:
+            method(serve_pb2.UserDefinedMessage(name=name), 60, metadata=[("x-tenant", name)])
+        except grpc.RpcError as error:
+            return {grpc.StatusCode.RESOURCE_EXHAUSTED: False}[error.code()]
+        return True
+
+    assert is_served("flood")
+    gate("shut")
+    with ThreadPoolExecutor(12) as pool, channel:
+        flood = [pool.submit(is_served, "flood")]
+        wait_until(
+            lambda: actors.replicas("Model")[0].get_num_ongoing_requests.remote().future().result()
+        )
+        for count in range(1, 7):
+            flood.append(pool.submit(is_served, "flood"))
+            wait_until(lambda: queued() == count)  # noqa: B023
+        assert not is_served("flood")
+        small = [pool.submit(is_served, "small") for _ in range(2)]
+        assert [each.result(60) for each in flood[-2:]] == [False, False]
+        gate("open")
+        assert all(each.result(60) for each in (*flood[:-2], *small))
+    assert order()[2:6].count("small") == 2 and order()[2] == "small"
+
+    if protocol == "http":
+        (found,) = json.loads(doctor("--format", "json").stdout)["deployments"]
+        heaviest, other = found["tenants"]
+        assert (heaviest["tenant"], other["tenant"]) == ("flood\\xff\x1b", "small")
+        assert heaviest["share_of_time"] > 0.5 and heaviest["refused_share"] > 0.2
+        assert other["wait_ms"] > 0 and not other["refused_share"]
+        wait_until(lambda: 'tenant="small"' in metrics() and 'tenant="other"' in metrics())
+        assert 'tenant="flood' not in metrics()
+
+
+@pytest.mark.parametrize("limit", [2, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["call", pytest.param("map", marks=pytest.mark.slow)])
+def test_the_tenant_and_its_weight_follow_a_request_downstream(cluster, limit, how):
+    """Under the low limit the calls wait in the router, and under the high one for their batch."""
+
+    @serve_ext.options(admission={"tenant_weights": {"a": 3}})
+    @serve.deployment(**apps.QUICK_EXIT)
+    class Ingress:
+        def __init__(self, model):
+            self.model, self.sent = model.batched, 0
+
+        async def __call__(self, name, count):
+            if how == "map":
+                return await serve_ext.map(self.model, [name] * count)
+            return await asyncio.gather(*(self.model.remote(name) for _ in range(count)))
+
+    handle = serve.run(Ingress.bind(model(max_ongoing_requests=limit)))
+    handle.remote("", 4).result(timeout_s=60)
+    gate("shut")
+    responses = []
+    for name in "ba":
+        with serve_ext.request(tenant=name):
+            responses.append(handle.remote(name, 24))
+    (ingress,), (replica,) = actors.replicas("Ingress"), actors.replicas("Model")
+
+    def have_all_come():
+        ongoing = replica.get_num_ongoing_requests.remote().future().result()
+        return ongoing + routers_in(ingress)[0]["queued"] >= (
+            3 if (how, limit) == ("map", 2) else 48
+        )
+
+    wait_until(have_all_come)
+    gate("open")
+    assert [len(each.result(timeout_s=60)) for each in responses] == [24, 24]
+    first = order()[6:30]
+    if (how, limit) == ("map", 2):
+        # A map holds back what the replica has no room for, so each has had only a few in.
+        assert 8 <= first.count("a") <= 20
+    else:
+        assert 16 <= first.count("a") <= 20

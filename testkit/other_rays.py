@@ -84,6 +84,7 @@ RELEASES = {
         changed(f"{_PRIVATE}/request_router/replica_wrapper.py", "RunningReplica.try_send_request"),
         (features.BUNDLES, features.ASSIGNMENT, features.PROXY_MESSAGES),
     ),
+    "HAProxy's check": Release(renamed("_dataplane_health_check"), (features.SELF_EJECTION,)),
     "replay": Release(renamed("gRPCStreamingRequest"), (features.REPLAY,)),
     "window": Release(
         changed(f"{_PRIVATE}/replica.py", "Replica._can_accept_request"), (features.WINDOW,)

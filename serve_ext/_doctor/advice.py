@@ -96,9 +96,7 @@ class Adviser:
             return Advice("health", f"Look at {silent[0]}: it is frozen, overloaded or cut off.")
         if ejected := self._reports[name]["ejected"]:
             replica = ejected[0]["replica"]
-            return Advice(
-                "health", f"Mend or restart replica {replica}, which routers have ejected."
-            )
+            return Advice("health", f"Mend or restart replica {replica}, which has been ejected.")
         if not deployment.replicas:
             return Advice(None, "No replica is running. If one should be, see `serve status`.")
         if not deployment.is_python:

@@ -50,6 +50,7 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
 
 def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
     routers = _about(deployment, cluster, "router")
+    ejectors = routers + deployment.rows("self ejection")
     # HAProxy has no router, so the plugin has nothing to do there.
     proxies = [p for p in cluster.proxies if deployment.has_route and not p.seen.get("is_haproxy")]
     places: dict[str, list[str]] = {"active": [], "inactive": [], "unknown": []}
@@ -90,8 +91,8 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
             deployment.rows("tenants") + _about(deployment, cluster, "refused tenants")
         ),
         "admission": _admission(cluster, deployment),
-        "ejects": any(each["ejects"] for each in routers),
-        "ejected": list({e["replica"]: e for each in routers for e in each["ejected"]}.values()),
+        "ejects": any(each["ejects"] for each in ejectors),
+        "ejected": list({e["replica"]: e for each in ejectors for e in each["ejected"]}.values()),
     }
 
 

@@ -92,6 +92,13 @@ _STREAMS = _on(
     handlers.call_stream,
     InnerHook,
 )
+_SHUTDOWN = _on(REPLICA, "Replica.perform_graceful_shutdown", "", replica.shut_down)
+_DELETED = _on(
+    "ray.serve._private.deployment_scheduler",
+    "DeploymentScheduler.on_deployment_deleted",
+    "deployment_id",
+    ledger.forget,
+)
 _RESPONSES = (
     _on(HANDLE, "DeploymentResponse.__await__", "", handlers.await_response),
     _on(HANDLE, "DeploymentResponseGenerator.__anext__", "", handlers.read_response),
@@ -136,6 +143,18 @@ ROUTER_EXTENSION = Extension(
             "A broken replica keeps getting requests, and retry.attempts does nothing.",
             needs=targets.EJECTION,
             requires=(features.ROUTER_QUEUE,),
+        ),
+        Part(
+            features.SELF_EJECTION,
+            "Behind HAProxy, a broken replica keeps getting requests.",
+            hooks=(
+                *_IN_REPLICAS,
+                _RECORD,
+                _SHUTDOWN,
+                _DELETED,
+                _on(REPLICA, "Replica._dataplane_health_check", "", direct_ingress.check_health),
+            ),
+            needs=targets.SELF_EJECTION,
         ),
         Part(
             features.REPLAY,
@@ -183,7 +202,7 @@ BATCHING_EXTENSION = Extension(
                 *_RESPONSES,
                 _UNPACK,
                 _RECORD,
-                _on(REPLICA, "Replica.perform_graceful_shutdown", "", replica.shut_down),
+                _SHUTDOWN,
                 _on(REPLICA, f"{_USER}.call_user_method", "", handlers.call, InnerHook),
                 _on(
                     REPLICA,
@@ -199,12 +218,7 @@ BATCHING_EXTENSION = Extension(
                     replica.limit_threads,
                 ),
                 _on(HANDLE, "DeploymentHandle.remote", "", handlers.call_handle),
-                _on(
-                    "ray.serve._private.deployment_scheduler",
-                    "DeploymentScheduler.on_deployment_deleted",
-                    "deployment_id",
-                    ledger.forget,
-                ),
+                _DELETED,
             ),
             needs=targets.WINDOW,
             requires=(features.BATCH_QUEUE, features.YAML_LIMITS),
@@ -345,7 +359,7 @@ ADMISSION = Extension(
             "ray.serve.grpc_util",
             "RayServegRPCContext.__init__",
             "grpc_context",
-            proxy.keep_grpc_deadline,
+            direct_ingress.copy_grpc_context,
         ),
         _on("ray.serve._private.default_impl", "get_request_metadata", "", metadata.stamp),
         _OFFER,
@@ -366,12 +380,6 @@ ADMISSION = Extension(
         _MESSAGES,
         _on(
             REPLICA, "Replica._direct_ingress_asgi", "scope receive send", direct_ingress.serve_http
-        ),
-        _on(
-            REPLICA,
-            "Replica._prepare_direct_ingress_grpc_request",
-            "service_method context",
-            direct_ingress.prepare_grpc,
         ),
         _on(REPLICA, f"{_USER}.call_user_method", "", handlers.enforce_timeout),
         _on(REPLICA, f"{_USER}.handle_exception", "exc", handlers.answer_error),

@@ -23,9 +23,9 @@ from serve_ext._ray.names import (
 )
 from serve_ext._replica.trials import AFTER_A_DEATH_S, Entry, LedgerDown, Pause
 
-_NAMESPACE = b"serve_ext"
+NAMESPACE = b"serve_ext"
 # The store usually answers in a millisecond. While it is down, no new size is tried.
-_LONGEST_WAIT_S = 0.5
+LONGEST_WAIT_S = 0.5
 # Ray itself ends processes once this share of a node's memory is in use.
 _USABLE_MEMORY = 0.95
 
@@ -88,13 +88,19 @@ def forget(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """In the controller, once the last replica of a deployment that was deleted has gone."""
     # If the store is down, the next deployment of that name removes it.
     with contained("removing the ledger of a deployment"), suppress(LedgerDown):
-        _ask("del", _prefix_of(argument(args, kwargs, 0, "deployment_id")), True)
+        for prefix_of in _prefix_of, board_prefix_of:
+            _ask("del", prefix_of(argument(args, kwargs, 0, "deployment_id")), True)
     return wrapped(*args, **kwargs)
 
 
 def free_bytes() -> float:
     """The memory that is free in this node, or in its cgroup if that has less."""
     return float(_USABLE_MEMORY * get_system_memory() - get_used_memory())
+
+
+def board_prefix_of(deployment: Any) -> bytes:
+    """That of the outcomes which its replicas share behind HAProxy (`board.py`)."""
+    return b"outcomes" + _prefix_of(deployment)
 
 
 def _prefix_of(deployment: Any) -> bytes:
@@ -104,6 +110,6 @@ def _prefix_of(deployment: Any) -> bytes:
 def _ask(verb: str, *arguments: Any) -> Any:
     method = getattr(internal_kv_get_gcs_client(), f"internal_kv_{verb}")
     try:
-        return method(*arguments, namespace=_NAMESPACE, timeout=_LONGEST_WAIT_S)
+        return method(*arguments, namespace=NAMESPACE, timeout=LONGEST_WAIT_S)
     except RayError as error:
         raise LedgerDown from error

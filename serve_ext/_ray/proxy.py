@@ -92,12 +92,10 @@ def _stated(priority: str, asked_s: float | None, configured_s: float | None) ->
     return Terms(deadline, PRIORITIES.index(name) if name in PRIORITIES else NORMAL)
 
 
-def keep_grpc_deadline(wrapped: Any, copy: Any, args: Any, kwargs: Any) -> None:
-    wrapped(*args, **kwargs)
-    with contained("reading a gRPC deadline"):
-        # Users' tests build these from stand-ins.
-        if ask := getattr(argument(args, kwargs, 0, "grpc_context"), "time_remaining", None):
-            vars(copy)[_TIME_REMAINING] = ask()
+def keep_grpc_deadline(copy: Any, context: Any) -> None:
+    # Users' tests build these from stand-ins.
+    if ask := getattr(context, "time_remaining", None):
+        vars(copy)[_TIME_REMAINING] = ask()
 
 
 # Each attempt at a request reads its body from the start.

@@ -5,21 +5,21 @@ These wrappers also run in the replicas of stock apps, where `here` has no featu
 
 import asyncio
 import copy
-import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
-from serve_ext import _clock
 from serve_ext._core import protocol
-from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, enter
-from serve_ext._core.timeline import CODE, REPLICA
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
-from serve_ext._ray import batching, controller, direct_ingress, features, handlers, multiplexing
+from serve_ext._ray import (
+    batching,
+    controller,
+    direct_ingress,
+    features,
+    multiplexing,
+    steps,
+)
 from serve_ext._ray.bundles import receiving
-from serve_ext._ray.direct_ingress import refusing
 from serve_ext._ray.lists import serving
 from serve_ext._ray.metadata import served
 from serve_ext._ray.outcomes.kinds import brief
@@ -27,6 +27,9 @@ from serve_ext._ray.stand_ins import logs
 from serve_ext._ray.this_replica import here
 from serve_ext._replica.payloads import bytes_of
 from serve_ext._replica.served import Served
+
+# On the metadata of a request that has taken Ray's own path.
+_PASSED = "_serve_ext_passed"
 
 # 1. The replica accepts the request or refuses it, and tells the router its load.
 
@@ -37,13 +40,13 @@ def can_accept(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
         return has_a_slot
     with contained("admitting a request"):
         meta = argument(args, kwargs, 0, "request_metadata")
+        if meta.is_direct_ingress:
+            return _accepts_from_haproxy(ray_replica, meta, has_a_slot)
         request, window, waitlist = served(meta), here.window, here.waitlist
-        here.replying_to = None if meta.is_direct_ingress else request
+        here.replying_to = request
         # What our router says counts even if the request is refused. Any other sends it again.
-        if here.gauge and (request.offered or meta.is_direct_ingress):
+        if here.gauge and request.offered:
             here.gauge.hear(request)
-        if meta.is_direct_ingress and not has_a_slot:
-            has_a_slot = direct_ingress.make_room(ray_replica, meta)
         if request.listed and here.slots:
             has_a_slot &= here.slots.held() + request.slots <= here.slots.limit()
         # Only a router of ours waits before it tries again.
@@ -52,12 +55,23 @@ def can_accept(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
         return (
             has_a_slot
             and (
-                not window
-                or window.has_room_for(meta.multiplexed_model_id, not meta.is_direct_ingress)
+                not window or window.has_room_for(meta.multiplexed_model_id, can_go_elsewhere=True)
             )
             and (not waitlist or waitlist.admits(request.router, request.slots))
         )
     return has_a_slot
+
+
+def _accepts_from_haproxy(ray_replica: Any, meta: Any, has_room_to_wait: bool) -> bool:
+    if not (has_room_to_wait or direct_ingress.make_room(ray_replica, meta)):
+        if here.gauge:
+            here.gauge.hear(served(meta))
+        if here.ejector:
+            here.ejector.overloaded()
+        return False
+    if window := here.window:
+        window.has_room_for(meta.multiplexed_model_id, can_go_elsewhere=False)
+    return not here.waitlist or here.waitlist.admits(protocol.STOCK)
 
 
 def _has_room_for(model: str) -> bool:
@@ -104,101 +118,16 @@ def start_request(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any
         _configure(ray_replica, ray_replica._deployment_config)
     if not here.profile.features:
         return slot
-    return _serve(ray_replica, argument(args, kwargs, 0, "request_metadata"), slot)
-
-
-@asynccontextmanager
-async def _serve(ray_replica: Any, meta: Any, slot: Any) -> AsyncIterator[None]:
-    """The steps in a replica, in order."""
-    request, was_cancelled, window, gauge = served(meta), False, None, None
-    traffic, timed, began_at = here.gauge and here.gauge.traffic, None, None
-    with contained("beginning a request"):
-        # Its terms come into force, for the queues ahead and for the calls that it makes.
-        _apply_terms(ray_replica, meta, request)
-        enter(request)
-        request.keep = handlers.keeper(ray_replica, meta, request) if batching.holders else None
-        if timed := traffic and traffic.begin(request, now := _clock.now()):
-            timed.timeline.move(CODE, REPLICA, now)
-    # The models that it is given are in use until it ends.
-    models, model = here.models, meta.multiplexed_model_id
-    models = models if models and (model or models.is_multiplexed()) else None
-    try:
-        if models:
-            if model and meta.is_direct_ingress and here.slots:
-                await models.until_room_for(model, here.slots.limit)
-            models.enter(request, model)
-        # It takes a slot. Only under HAProxy does it have to wait for one.
-        async with slot:
-            with contained("counting a request"):
-                now = _clock.now()
-                request.since = request.since or now
-                if timed:
-                    timed.timeline.move(REPLICA, CODE, now)
-                # It counts as load, and against the window.
-                if gauge := here.gauge:
-                    gauge.hear(request)
-                    gauge.meter.begin(now)
-                if models:
-                    models.admitted(request)
-                if request.terms.tenant or here.tenants:
-                    began_at = now
-                    request.waited_s = now - request.since + (request.sent or (0,))[0]
-                    if here.slots and meta.is_direct_ingress:
-                        here.slots.admitted(request)
-                if window := here.window:
-                    window.enter(request, meta.multiplexed_model_id)
-            try:
-                # Its handler runs (`handlers.py`), and may call a batched function (`batching.py`).
-                if request.listed:
-                    with serving.holding_slots(request.listed):
-                        yield
-                else:
-                    yield
-            except asyncio.CancelledError:
-                was_cancelled = True
-                raise
-            finally:
-                with contained("ending a request"):
-                    if gauge:
-                        gauge.meter.end(_clock.now())
-                    if window:
-                        window.leave(request, meta.multiplexed_model_id)
-                    if began_at and not request.listed:
-                        work_s = request.work_s or _clock.now() - began_at
-                        here.tenant_meter().served(request.terms, work_s, request.waited_s)
-                    if here.slots:
-                        here.slots.ended(request, was_cancelled)
-    finally:
-        if models:
-            with contained("letting go of a request's models"):
-                models.leave(request)
-        if traffic:
-            with contained("timing a request"):
-                traffic.ended += request.items
-                if was_cancelled and _clock.now() >= request.terms.deadline:
-                    traffic.failed, traffic.latest_error = traffic.failed + 1, OUT_OF_TIME
-                if timed:
-                    traffic.end(timed, _clock.now())
-        request.terms = NO_TERMS
-
-
-def _apply_terms(ray_replica: Any, meta: Any, request: Served) -> None:
-    if "admission" not in here.profile.features:
-        request.terms = NO_TERMS
-        return
-    stated, admission = request.terms, here.profile.settings.admission
-    if meta.is_direct_ingress:
-        if here.slots:
-            here.slots.order_waiters()
-        stated, request.refuse = direct_ingress.stated_terms(ray_replica, meta), refusing.get()
-    if stated is NO_TERMS and not (admission.timeout_s or admission.shed):
-        return
-    terms = stated.under(admission, meta.is_direct_ingress, _clock.now())
-    if terms != NO_TERMS:
-        # A router of ours has applied the deployment's timeout already, and enforces it.
-        request.terms = (
-            terms if terms.deadline < stated.deadline else terms._replace(cutoff=math.inf)
-        )
+    meta, gauge = argument(args, kwargs, 0, "request_metadata"), here.gauge
+    is_timed = False
+    with contained("looking at a request"):
+        needs_no_steps = steps.needs_none(ray_replica, meta)
+        is_timed = bool(gauge and gauge.traffic.draws(needs_no_steps))
+        if needs_no_steps and not is_timed:
+            # `record` counts it when it ends.
+            vars(meta)[_PASSED] = True
+            return slot
+    return steps.taken(ray_replica, meta, slot, is_timed)
 
 
 def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -217,24 +146,49 @@ def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def record(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if features.LOG_LINES in here.profile.features:
-        logs.gather_while(lambda: True)
-    if here.profile.features:
-        with contained("counting a request's failure"):
-            error = argument(args, kwargs, 0, "user_exception")
-            status = argument(args, kwargs, 1, "status_code")
-            request, failed = served(argument(args, kwargs, 3, "request_metadata")), 1
-            if (listed := request.listed) and listed.error and error is None:
-                # Serve's log and its error counter then show the list as failed.
-                error, failed = listed.error, listed.failed
-                args, kwargs = with_argument(args, kwargs, 0, "user_exception", error)
-            has_failed = isinstance(error, Exception) or str(status).startswith("5")
-            if (window := here.window) and (has_failed or error is None) and not listed:
-                window.ended(request, has_failed)
-            if (gauge := here.gauge) and (has_failed or (status == "408" and error is None)):
-                gauge.traffic.failed += failed
-                gauge.traffic.latest_error = brief(error) if error else f"HTTP {status}"
+    if not (on := here.profile.features):
+        return wrapped(*args, **kwargs)
+    if features.LOG_LINES in on:
+        logs.gather_while(_always)
+    with contained("counting how a request has ended"):
+        error, status, latency_ms, meta = args if len(args) == 4 else _named(args, kwargs)
+        if (gauge := here.gauge) and _PASSED in vars(meta):
+            gauge.passed(latency_ms / 1000, is_news=meta.is_direct_ingress or not _is_ours(meta))
+        if here.ejector and meta.is_direct_ingress:
+            direct_ingress.judge(here.ejector, meta, error, status, latency_ms / 1000)
+        is_usual = error is None and status in (None, "200", "OK")
+        if not is_usual or here.window or (meta.is_streaming and not meta.is_http_request):
+            error = _count_failures(served(meta), error, status)
+            args, kwargs = with_argument(args, kwargs, 0, "user_exception", error)
     return wrapped(*args, **kwargs)
+
+
+def _always() -> bool:
+    return True
+
+
+def _named(args: Any, kwargs: Any) -> list[Any]:
+    names = "user_exception", "status_code", "latency_ms", "request_metadata"
+    return [argument(args, kwargs, index, name) for index, name in enumerate(names)]
+
+
+def _is_ours(meta: Any) -> bool:
+    """Whether a router of ours has sent it, which has then told of it."""
+    return bool(served(meta).offered)
+
+
+def _count_failures(request: Served, error: Any, status: str | None) -> Any:
+    """Returns the error for Serve's log and its counter. A list has that of one of its items."""
+    failed = 1
+    if (listed := request.listed) and listed.error and error is None:
+        error, failed = listed.error, listed.failed
+    has_failed = isinstance(error, Exception) or str(status).startswith("5")
+    if (window := here.window) and (has_failed or error is None) and not listed:
+        window.ended(request, has_failed)
+    if (gauge := here.gauge) and (has_failed or (status == "408" and error is None)):
+        gauge.traffic.failed += failed
+        gauge.traffic.latest_error = brief(error) if error else f"HTTP {status}"
+    return error
 
 
 # Messages from our routers.
@@ -288,6 +242,8 @@ def _configured() -> None:
             gauge.is_reported = bool(controller.target_of(here.name, here.profile.config))
             if gauge.is_reported:
                 here.ray_replica._metrics_manager.start_metrics_pusher()
+            here.follows_each_request |= gauge.is_reported
+        direct_ingress.configure_ejection()
         if here.slots:
             # The limit may have risen.
             here.slots.wake()
@@ -312,6 +268,9 @@ async def report_load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any
 async def shut_down(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     with contained("ending a replica's trials"):
         here.end_trials()
+    if ejector := here.ejector:
+        here.ejector = None
+        await ejector.close()
     draining = asyncio.ensure_future(here.window.drain()) if here.window else None
     try:
         return await wrapped(*args, **kwargs)

@@ -209,6 +209,15 @@ EJECTION = (
     having("ray.serve.exceptions", "gRPCStatusError", "grpc_code original_exception"),
 )
 
+SELF_EJECTION = (
+    *_SLOTS,
+    Target(_CONSTANTS, "RAY_SERVE_ENABLE_HA_PROXY"),
+    Target("ray.experimental.internal_kv", "internal_kv_get_gcs_client"),
+    having(REPLICA, "Replica", "_ingress _num_queued_requests _replica_id"),
+    having(COMMON, "ReplicaID", "unique_id"),
+    having("ray.serve.exceptions", "gRPCStatusError", "original_exception"),
+)
+
 REPLAY = (
     Piece(PROXY, "HTTPProxy.receive_asgi_messages"),
     Piece(PROXY, "gRPCProxy.receive_grpc_messages"),

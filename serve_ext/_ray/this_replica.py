@@ -24,9 +24,12 @@ from serve_ext._replica.tenants import TenantMeter
 from serve_ext._replica.trials import Trials
 from serve_ext._replica.waitlist import Waitlist
 from serve_ext._replica.window import Window
+from serve_ext._routing.self_ejection import SelfEjector
 
 # These count, order or bound the requests that hold a replica's slots.
-_USE_SLOTS = frozenset((features.ROUTER_QUEUE, features.WINDOW, "admission", "autoscaling"))
+_USE_SLOTS = frozenset(
+    (features.ROUTER_QUEUE, features.SELF_EJECTION, features.WINDOW, "admission", "autoscaling")
+)
 
 
 class ThisReplica:
@@ -44,6 +47,9 @@ class ThisReplica:
         self.trials: Trials | None = None
         self.models: ModelHost | None = None
         self.tenants: TenantMeter | None = None
+        self.ejector: SelfEjector | None = None
+        # Whether some part or option needs to see every request.
+        self.follows_each_request = False
         self._ledger_prefix = b""
         # Ray counts the requests once after each admission, for its reply to this one.
         self.replying_to: Served | None = None
@@ -111,10 +117,13 @@ class ThisReplica:
         if "autoscaling" in on and not self.gauge:
             self.gauge = LoadGauge(
                 slots.limit,
+                slots.held,
                 lambda calls: work(calls * ray_replica.max_ongoing_requests),
                 ray_replica._user_callable_wrapper.event_loop,
             )
         self._configure_the_window(slots, config)
+        admission = self.profile.settings.admission
+        self.follows_each_request = bool(self.window or admission.timeout_s or admission.shed)
 
     def _places(self) -> float | None:
         """How many multiplexed models the replica keeps. None if it is not seen to have any."""
@@ -128,6 +137,9 @@ class ThisReplica:
 
     def close_parts(self) -> None:
         self._close_the_window()
+        ejector, self.ejector = self.ejector, None
+        if ejector:
+            ejector.stop()
         if self.gauge:
             self.gauge.close()
         if self.slots:

@@ -54,6 +54,12 @@ class Meter:
         self.ongoing += 1
         self._begun += 1
 
+    def passed(self, seconds: float, now: float) -> None:
+        """A request has ended that was not seen to begin."""
+        self._begun += 1
+        self._held_s += seconds
+        self.last_busy_at = now
+
     def count_more(self, requests: int) -> None:
         """The request that has begun is a list, and counts as so many more."""
         self._begun += requests
@@ -114,6 +120,7 @@ class LoadGauge:
     def __init__(
         self,
         limit: Callable[[], int],
+        held: Callable[[], int],
         work: Callable[[float], Iterable[Work]],
         users_loop: asyncio.AbstractEventLoop,
     ) -> None:
@@ -121,7 +128,7 @@ class LoadGauge:
         self.meter = Meter(limit(), _clock.now())
         self.traffic = Traffic(Heartbeat(users_loop, self._is_busy))
         self.is_reported = False
-        self._limit, self._work = limit, work
+        self._limit, self._held, self._work = limit, held, work
         self._recent: deque[tuple[float, Sample]] = deque(maxlen=_TICKS_FOR_THE_DOCTOR)
         self._unreported_s, self._unreported = 0.0, Sample()
         self._capacity: float | None = None
@@ -140,6 +147,13 @@ class LoadGauge:
             self.meter.offer(*told[:3])
             self.traffic.dropped += told[3]
             request.offered = _NO_NEWS
+
+    def passed(self, seconds: float, is_news: bool) -> None:
+        """Count a request that has taken Ray's own path. It `is_news` unless a router has told."""
+        self.traffic.ended += 1
+        self.meter.passed(seconds, _clock.now())
+        if is_news:
+            self.meter.offer(1, 0.0)
 
     def report(self) -> dict[str, float]:
         """All that has been measured since the last report."""
@@ -185,5 +199,5 @@ class LoadGauge:
             "sample": sample._asdict(),
             "age_s": now - meter.sampled_at,
             "capacity": self._capacity,
-            "idle_s": 0.0 if meter.ongoing else None if busy_at is None else now - busy_at,
+            "idle_s": 0.0 if self._held() else None if busy_at is None else now - busy_at,
         }

@@ -68,6 +68,8 @@ class Served(Waiter):
     work_s = waited_s = 0.0
     # Under HAProxy, this makes its answer a refusal, once its wait for a slot has been cancelled.
     refuse: Callable[[], None] | None = None
+    # Under HAProxy, the detector's record of it, if it has come to a replica that is ejected.
+    watched: Any = None
     # What its router says that the copies of other models here are worth.
     copies: dict[str, float] | None = None
     # Copies a result before the next batch can overwrite it.

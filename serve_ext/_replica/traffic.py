@@ -17,7 +17,8 @@ from serve_ext._replica.served import Served, being_served
 
 SPAN_S = 10.0
 # About this many requests are timed each second, however many there are.
-_TIMED_PER_TICK = 100
+# Fewer are where the timing is all that a request would pay for.
+_TIMED_PER_TICK, _FEWER_TIMED_PER_TICK = 100, 10
 _BEAT_S = 0.02
 # How far two machines' clocks may drift apart in a second.
 _DRIFT = 1e-4
@@ -93,6 +94,8 @@ class Traffic:
         self.latest_error: str | None = None
         self._heartbeat, self._chance = heartbeat, random.Random().random
         self._begun = self._begun_before = 0
+        # How many requests the latest one would stand for.
+        self._weight = 1.0
         # Each with the totals at its end.
         self._timed: deque[tuple[Timed, Counts]] = deque(maxlen=int(2 * SPAN_S * _TIMED_PER_TICK))
         # By router: the least that its messages have seemed to take, and when that was.
@@ -105,18 +108,20 @@ class Traffic:
     def forget(self) -> None:
         self._timed.clear()
 
-    def begin(self, request: Served, now: float) -> Timed | None:
-        """Count a request, and perhaps begin to time it. If it is timed, `end` must follow."""
+    def draws(self, has_no_other_steps: bool) -> bool:
+        """Count a request, and say whether it is to be timed. If so, `begin` and `end` follow."""
         self._begun += 1
-        weight = max(self._begun, self._begun_before, _TIMED_PER_TICK) / _TIMED_PER_TICK
-        if self._chance() * weight >= 1:
-            return None
+        most = _FEWER_TIMED_PER_TICK if has_no_other_steps else _TIMED_PER_TICK
+        self._weight = max(self._begun, self._begun_before, most) / most
+        return self._chance() * self._weight < 1
+
+    def begin(self, request: Served, now: float) -> Timed:
         self._heartbeat.start(now)
         timeline = request.timeline = Timeline(now)
         router_s, sent_at = request.sent or (None, 0.0)
         if request.sent:
             timeline.seconds[REPLICA] = self._delay_s(request.router, now - sent_at, now)
-        return Timed(timeline, weight * request.items, router_s, self._counts(now))
+        return Timed(timeline, self._weight * request.items, router_s, self._counts(now))
 
     def end(self, timed: Timed, now: float) -> None:
         timed.timeline.end(now)

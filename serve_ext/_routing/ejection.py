@@ -6,7 +6,7 @@ One that serves nothing looks full meanwhile. One that serves some requests is t
 import asyncio
 import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, Literal, NamedTuple
@@ -25,23 +25,19 @@ class Outcome(NamedTuple):
 
 
 SERVED, EXCUSED, CANCELLED = Outcome("served"), Outcome("excused"), Outcome("cancelled")
-_HAS_FAILED = {"served": False, "failed": True, "excused": None}
+HAS_FAILED = {"served": False, "failed": True, "excused": None}
 
 
-class Ejector:
-    """Ejects one router's broken replicas. It runs on that loop, but any thread may `hear`."""
+class EjectionLog:
+    """Whether one deployment's replicas may be ejected, and the log lines and metrics of that."""
 
-    def __init__(self, pool: ReplicaPool, callee: str, tally: Tally, **tags: str) -> None:
-        self.detector = OutlierDetector(self)
+    def __init__(self, callee: str, **tags: str) -> None:
         # Whether replicas are compared at all, and whether a broken one may be ejected.
-        self._is_watching = self.is_on = False
-        self._is_automatic = False
+        self.is_watching = self.is_on = False
+        self._callee, self._is_automatic = callee, False
         self._why_not: str | None = None
-        self._pool, self._loop, self._callee, self._tally = pool, pool.loop, callee, tally
         self._gauge = STATS.series("serve_ext_ejected_replicas", **tags)
         self._ejections = STATS.series("serve_ext_ejections", **tags)
-        self._heard: deque[tuple[Watched, Outcome, float]] = deque()
-        self._timers: dict[Hashable, asyncio.TimerHandle] = {}
 
     def configure(self, eject: bool | str, other_class: str | None) -> None:
         """Apply `routing.eject`.
@@ -50,20 +46,77 @@ class Ejector:
         """
         if other_class:
             self._why_not = f"{other_class} may be sending requests to where their state is"
-        self._is_watching, self._is_automatic = eject is not False, eject == "auto"
-        self._switch()
+        self.is_watching, self._is_automatic = eject is not False, eject == "auto"
+        self.is_on = self.is_watching and not (self._is_automatic and self._why_not)
 
-    def meet_a_session(self) -> None:
-        if not self._why_not:
+    def meet_a_session(self) -> bool:
+        """Returns True if that is news."""
+        if is_news := not self._why_not:
             self._why_not = "requests have session ids, and a replica may hold their state"
-            self._switch()
+            self.is_on &= not self._is_automatic
+        return is_news
 
-    def _switch(self) -> None:
-        self.is_on = self._is_watching and not (self._is_automatic and self._why_not)
+    def count(self, ejected: int) -> None:
+        if ejected or self._gauge.last:
+            self._gauge.set(ejected)
+
+    def ejected(self, health: Health, in_all: int) -> None:
+        self._ejections.add()
+        self.count(in_all)
+        overflow = "the requests that would otherwise wait, and " * health.serves_some
+        _log.warn(
+            f"replica {_name(health)} of {self._callee} is ejected: {_account(health)} It gets "
+            f"{overflow}single requests from time to time, and is taken back when they succeed."
+        )
+
+    def kept(self, health: Health) -> None:
+        if self.is_on:
+            _log.warn_once(
+                f"{self._callee} has more broken replicas than can be ejected, as half of them "
+                "must stay in use. Replace them, or add replicas."
+            )
+        elif self.is_watching:
+            _log.warn_once(
+                f"replica {_name(health)} of {self._callee} fails or hangs unlike its peers. It is "
+                f"not ejected, as {self._why_not}. If any replica can serve any request, set "
+                '@serve_ext.options(routing={"eject": True}).'
+            )
+
+    def returned(self, health: Health, in_all: int) -> None:
+        self.count(in_all)
+        _log.info(f"replica {_name(health)} of {self._callee} is back in use.")
+
+    @staticmethod
+    def describe(ejected: Iterable[Health]) -> list[dict[str, Any]]:
+        return [
+            {"replica": _name(each), "why": each.why, "latest_error": each.latest_error}
+            for each in list(ejected)
+        ]
+
+
+class Ejector:
+    """Ejects one router's broken replicas. It runs on that loop, but any thread may `hear`."""
+
+    def __init__(self, pool: ReplicaPool, callee: str, tally: Tally, **tags: str) -> None:
+        self.detector, self._log = OutlierDetector(self), EjectionLog(callee, **tags)
+        self._pool, self._loop, self._tally = pool, pool.loop, tally
+        self._heard: deque[tuple[Watched, Outcome, float]] = deque()
+        self._timers: dict[Hashable, asyncio.TimerHandle] = {}
+
+    @property
+    def is_on(self) -> bool:
+        return self._log.is_on
+
+    def configure(self, eject: bool | str, other_class: str | None) -> None:
+        self._log.configure(eject, other_class)
         self.resize()
 
+    def meet_a_session(self) -> None:
+        if self._log.meet_a_session():
+            self.resize()
+
     def resize(self) -> None:
-        self.detector.resize(len(self._pool.replicas) if self._is_watching else 0, self.is_on)
+        self.detector.resize(len(self._pool.replicas) if self._log.is_watching else 0, self.is_on)
         self._count()
 
     def forget(self, replica: Replica) -> None:
@@ -84,7 +137,7 @@ class Ejector:
 
     def hear(self, watched: Watched, outcome: Outcome) -> None:
         """Good news of a sound replica waits for the next request, which saves waking the loop."""
-        if outcome.kind in _HAS_FAILED:
+        if outcome.kind in HAS_FAILED:
             self._heard.append((watched, outcome, self._loop.time()))
             if outcome.error or watched.health.state != "in":
                 with suppress(RuntimeError):  # The loop has closed.
@@ -95,7 +148,7 @@ class Ejector:
             while self._heard:
                 watched, outcome, at = self._heard.popleft()
                 watched.health.latest_error = outcome.error or watched.health.latest_error
-                self.detector.answered(watched, _HAS_FAILED[outcome.kind], at)
+                self.detector.answered(watched, HAS_FAILED[outcome.kind], at)
 
     def out(self) -> set[Hashable]:
         now, ejected = self._loop.time(), self.detector.ejected
@@ -107,38 +160,18 @@ class Ejector:
         return {key for key, each in ejected.items() if now < each.out_until and each.serves_some}
 
     def describe(self) -> list[dict[str, Any]]:
-        return [
-            {"replica": _name(each), "why": each.why, "latest_error": each.latest_error}
-            for each in list(self.detector.ejected.values())
-        ]
+        return self._log.describe(self.detector.ejected.values())
 
     # What the detector decides.
 
     def ejected(self, health: Health) -> None:
-        self._ejections.add()
-        self._count()
-        overflow = "the requests that would otherwise wait, and " * health.serves_some
-        _log.warn(
-            f"replica {_name(health)} of {self._callee} is ejected: {_account(health)} It gets "
-            f"{overflow}single requests from time to time, and is taken back when they succeed."
-        )
+        self._log.ejected(health, self._count())
 
     def kept(self, health: Health) -> None:
-        if self.is_on:
-            _log.warn_once(
-                f"{self._callee} has more broken replicas than can be ejected, as half of them "
-                "must stay in use. Replace them, or add replicas."
-            )
-        elif self._is_watching:
-            _log.warn_once(
-                f"replica {_name(health)} of {self._callee} fails or hangs unlike its peers. It is "
-                f"not ejected, as {self._why_not}. If any replica can serve any request, set "
-                '@serve_ext.options(routing={"eject": True}).'
-            )
+        self._log.kept(health)
 
     def returned(self, health: Health) -> None:
-        self._count()
-        _log.info(f"replica {_name(health)} of {self._callee} is back in use.")
+        self._log.returned(health, self._count())
 
     def changed(self, health: Health) -> None:
         if timer := self._timers.pop(health.key, None):
@@ -150,10 +183,10 @@ class Ejector:
         if replica := self._pool.replicas.get(health.key):
             self._pool.reindex(replica)
 
-    def _count(self) -> None:
+    def _count(self) -> int:
         count = self._tally.ejected = len(self.detector.ejected)
-        if count or self._gauge.last:
-            self._gauge.set(count)
+        self._log.count(count)
+        return count
 
 
 def _name(health: Health) -> str:

@@ -9,6 +9,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Hashable
 from functools import lru_cache
+from operator import add
 from typing import Literal, NamedTuple, Protocol
 
 # Chance gives the first once in 10 billion requests. The second is needed only when all replicas
@@ -153,7 +154,8 @@ class Listener(Protocol):
 class OutlierDetector:
     """Finds the broken ones among one router's replicas, and decides when they are out."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, first_trial_s: float = _FIRST_TRIAL_S) -> None:
+        self._first_trial_s = first_trial_s
         # Those that are out or on probation, the earliest first.
         self.ejected: dict[Hashable, Health] = {}
         self.suspects: dict[Health, _Run] = {}
@@ -265,6 +267,13 @@ class OutlierDetector:
             self._check_after = now + _CHECKED_EVERY_S
             self._look_for_silence(now)
 
+    def hear_of_peers(self, health: Health, meanwhile: Counts, lately: Counts) -> None:
+        """For a detector that sees one replica only: the others' new outcomes, and their past."""
+        own = Counts(*(each * self._fading(health) for each in health.recent))
+        self._all = Counts(*map(add, self._all, meanwhile))
+        self._recent = Counts(*map(add, own, lately))
+        health.recent, health.recent_at = own, self._all.tries
+
     # Failures.
 
     def _count_in_a_row(self, watched: Watched, has_failed: bool | None) -> None:
@@ -362,7 +371,7 @@ class OutlierDetector:
     def _eject(self, health: Health, why: str, now: float, news_since: float) -> None:
         is_new = health.state == "in"
         if is_new:
-            health.why, health.pause_s = why, _FIRST_TRIAL_S
+            health.why, health.pause_s = why, self._first_trial_s
             if len(self.ejected) >= self._most:
                 self._listener.kept(health)
                 return

@@ -54,11 +54,27 @@ def of_error(error: BaseException, meta: Any, actor_id: Any) -> Outcome:
         if cause.grpc_code not in _SERVER_CODES:
             return EXCUSED
         cause = cause.original_exception
-    is_late = is_out_of_time(cause)
+    return EXCUSED if _is_an_excuse(cause) else _failure(meta, brief(cause))
+
+
+def _is_an_excuse(cause: BaseException) -> bool:
     status = getattr(cause, "status_code", None)
-    if isinstance(cause, _EXCUSES) or is_late or (type(status) is int and 400 <= status < 500):
+    is_bad = type(status) is int and 400 <= status < 500
+    return is_bad or isinstance(cause, _EXCUSES) or is_out_of_time(cause)
+
+
+def of_status(status: str | None, error: BaseException | None) -> Outcome:
+    """The outcome as the replica itself sees it. The status is HTTP's, or the name of gRPC's."""
+    if error and is_cancellation(error):
+        return CANCELLED
+    cause = error.original_exception if isinstance(error, gRPCStatusError) else error
+    if cause and _is_an_excuse(_cause_of(cause)):
         return EXCUSED
-    return _failure(meta, brief(cause))
+    if status and (status.startswith("5") or status in (code.name for code in _SERVER_CODES)):
+        return Outcome("failed", brief(cause) if cause else f"status {status}")
+    if status and status != "OK" and not status.startswith(("1", "2", "3")):
+        return EXCUSED
+    return Outcome("failed", brief(cause)) if cause else SERVED
 
 
 def brief(error: BaseException) -> str:

@@ -34,7 +34,7 @@ def test_overlapping_parts_add_up_to_the_requests_time(seed):
 def serve(traffic, now, seconds, sent=None):
     request = Served()
     request.sent = sent
-    timed = traffic.begin(request, now)
+    timed = traffic.draws(False) and traffic.begin(request, now)
     traffic.ended += 1
     if timed:
         traffic.end(timed, now + seconds)

@@ -98,9 +98,9 @@ RELEASES = {
     ),
     "assignment": Release(
         changed(f"{_PRIVATE}/router.py", "AsyncioRouter.assign_request"),
-        (features.ASSIGNMENT, features.PROXY_MESSAGES, features.LISTS),
+        (features.ASSIGNMENT, features.PROXY_MESSAGES),
     ),
-    "lists": Release(renamed("get_user_method_info"), (features.LISTS,)),
+    "lists": Release(renamed("_queries_lock"), (features.LISTS,)),
     "proxy messages": Release(
         changed(f"{_PRIVATE}/proxy_response_generator.py", "ProxyResponseGenerator"),
         (features.PROXY_MESSAGES,),

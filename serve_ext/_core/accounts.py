@@ -9,7 +9,9 @@ all newcomers share, and a client that invents names gets no more than that acco
 """
 
 import heapq
+import math
 from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from itertools import count
 
 # All the newcomers together count as this many tenants.
@@ -24,7 +26,9 @@ class Account:
     """One tenant's standing in a queue."""
 
     def __init__(self, tenant: str, newcomers: "Account | None") -> None:
-        self.tenant, self.weight, self.counter = tenant, 1.0, 0.0
+        self.tenant, self.weight, self.counter = tenant, 1.0, -math.inf
+        # The price of the latest request that it has paid for.
+        self.paid_s = 0.0
         # How many of its requests wait.
         self.waiting = 0
         # The account that pays for its next request. It is its own once it has been served.
@@ -34,7 +38,11 @@ class Account:
 class Accounts:
     """The accounts of one queue's tenants at one priority."""
 
-    def __init__(self) -> None:
+    def __init__(self, price: Callable[[str], float]) -> None:
+        self.price = price
+        # It rises whenever counters have been lowered, which no heap of them notices by itself.
+        self.revaluations = 0
+        self._charges = 0
         self.newcomers = Account("", None)
         self.newcomers.weight = NEWCOMERS_WEIGHT
         # The weights of the payers that have requests waiting.
@@ -87,6 +95,7 @@ class Accounts:
         """One more of its requests waits."""
         self._waiting[account.tenant], payer = account, account.payer
         if not payer.waiting:
+            self._revalue([payer])
             self._begin_to_wait(payer, self._least() - _AHEAD)
         payer.waiting += 1
         account.waiting += account is not payer
@@ -100,9 +109,10 @@ class Accounts:
         if not account.waiting:
             del self._waiting[account.tenant]
 
-    def charge(self, account: Account, cost_s: float) -> None:
+    def charge(self, account: Account) -> None:
         """One of its requests has been served, and has left."""
-        payer = account.payer
+        payer, cost_s = account.payer, self.price(account.tenant)
+        payer.paid_s = account.paid_s = cost_s
         self._latest = start = payer.counter
         payer.counter += cost_s / payer.weight
         if account is not payer:
@@ -111,6 +121,26 @@ class Accounts:
                 payer.waiting -= account.waiting
                 self.waiting_weight -= payer.weight * (not payer.waiting)
                 self._begin_to_wait(account, account.counter)
+        # So rarely that it adds only a constant to the time of each request.
+        self._charges += 1
+        if self._charges >= len(self._heap):
+            self._charges = 0
+            self._revalue(self._in_heap)
+
+    def _revalue(self, payers: Iterable[Account]) -> None:
+        """A price may have been far too high, as after a model's slow first batch.
+
+        Whoever paid it would wait until the others had used as much. So its lead is scaled to
+        today's price.
+        """
+        before = self.revaluations
+        for each in payers:
+            price_s = self.price(each.tenant)
+            if each.counter > self._latest and 2 * price_s < each.paid_s:
+                each.counter = self._latest + (each.counter - self._latest) * price_s / each.paid_s
+                each.paid_s, self.revaluations = price_s, before + 1
+        if self.revaluations != before:
+            self._heap = sorted((each.counter, number, each) for _, number, each in self._heap)
 
     def _begin_to_wait(self, payer: Account, at_least: float) -> None:
         payer.counter = max(payer.counter, at_least)

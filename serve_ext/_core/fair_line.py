@@ -2,7 +2,7 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
@@ -14,9 +14,10 @@ from serve_ext._core.waiter import Line, W, position
 class FairLine(Line[W]):
     """The requests of one group and priority. As a mapping, it has them in order of arrival."""
 
-    def __init__(self, accounts: Accounts, price: Callable[[str], float]) -> None:
+    def __init__(self, accounts: Accounts) -> None:
         super().__init__()
-        self._accounts, self._price = accounts, price
+        self._accounts, self._price = accounts, accounts.price
+        self._revaluations = accounts.revaluations
         # Each tenant's single requests, and those of each of its maps.
         self._own: dict[Account, dict[Flow | None, OrderedDict[W, None]]] = {}
         # The tenants that have never been served, in order of arrival. All others are in the heap,
@@ -107,6 +108,9 @@ class FairLine(Line[W]):
         return iter(*lines) if len(lines) == 1 else iter(heapq.merge(*lines, key=position))
 
     def _tidy(self) -> None:
+        if self._revaluations != self._accounts.revaluations:
+            self._revaluations = self._accounts.revaluations
+            self._heap = sorted((each.counter, number, each) for _, number, each in self._heap)
         while self._heap:
             counter, number, account = self._heap[0]
             if account not in self._own:

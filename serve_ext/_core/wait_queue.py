@@ -264,11 +264,7 @@ class WaitQueue(Generic[W]):
             lines = self.groups[request.group] = {}
         is_fair = self.accounts and not lane[1]
         if (line := lines.get(lane := (lane[0], False, None) if is_fair else lane)) is None:
-            line = (
-                FairLine(self.accounts[lane[0]], self.price)
-                if self.accounts and is_fair
-                else Line()
-            )
+            line = FairLine(self.accounts[lane[0]]) if self.accounts and is_fair else Line()
             line.lane, lines[lane] = lane, line
             if self._heaps is not None:
                 self._index(line, request)
@@ -356,7 +352,8 @@ class WaitQueue(Generic[W]):
     def _accounts(self) -> list[Accounts]:
         if not self.accounts:
             waiting = sorted(self, key=lambda each: each.number)
-            self.accounts, self.groups, self._heaps = [Accounts() for _ in PRIORITIES], {}, None
+            self.accounts = [Accounts(self.price) for _ in PRIORITIES]
+            self.groups, self._heaps = {}, None
             for request in waiting:
                 assert request.line is not None
                 self._join(request)
@@ -375,7 +372,9 @@ class WaitQueue(Generic[W]):
         removed = self._remove(requests)
         for request, line, account in served:
             assert self.accounts and account
-            self.accounts[request.terms.priority].charge(account, self.price(account.tenant))
+            before = (accounts := self.accounts[request.terms.priority]).revaluations
+            accounts.charge(account)
+            self._heaps = self._heaps if accounts.revaluations == before else None
             if isinstance(line, FairLine):
                 line.file(account)
         return removed

@@ -148,6 +148,9 @@ def judge(ejector: SelfEjector, meta: Any, error: Any, status: str | None, secon
     """Tell the ejector how a request has ended."""
     if meta.session_id:
         ejector.log.meet_a_session()
+    if status == "OK" and (code := meta.grpc_context.code()):
+        # Ray calls it a success, whatever code the handler has set.
+        status = code.name
     if error is None and status in ("200", "OK") and ejector.health.state == "in":
         ejector.ended(SERVED, seconds, "", None)
         return

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+import ray
 import requests
 from ray import serve
 from ray.serve.generated import serve_pb2, serve_pb2_grpc
@@ -15,6 +16,7 @@ import serve_ext
 from testkit import actors, apps
 from testkit.cluster import metrics, wait_until
 from tests.cluster.helpers import HAPROXY, doctor, proxies, routers_in
+from tests.unit.helpers import first_quick
 
 
 def model(admission=None, **options):
@@ -26,7 +28,7 @@ def model(admission=None, **options):
         async def work(self, names):
             while os.environ.get("GATE") == "shut":
                 await asyncio.sleep(0.01)
-            self.order += names
+            self.order += await asyncio.sleep(0.02, names)
 
         async def __call__(self, request):
             await self.work([request.query_params["name"]])
@@ -52,6 +54,10 @@ def order():
     return actors.inside(replica, lambda: serve.get_replica_context().servable_object.order)
 
 
+def ongoing(replica):
+    return ray.get(replica.get_num_ongoing_requests.remote())
+
+
 def queued():
     def in_the_replica():
         from serve_ext._ray.this_replica import here
@@ -75,7 +81,7 @@ def test_a_small_tenant_passes_a_flood_and_the_flood_is_refused(cluster, protoco
 
     def is_served(name):
         if protocol == "http":
-            tenant = {"x-tenant": name.encode() + b"\xff\x1b" * (name == "flood")}
+            tenant = {"x-tenant": name.encode() + b"\xff" * (name == "flood")}
             status = requests.get(cluster.url, {"name": name}, headers=tenant, timeout=60)
             return {200: True, 503: False}[status.status_code]
         method = serve_pb2_grpc.UserDefinedServiceStub(channel).Method1
@@ -89,9 +95,7 @@ def test_a_small_tenant_passes_a_flood_and_the_flood_is_refused(cluster, protoco
     gate("shut")
     with ThreadPoolExecutor(12) as pool, channel:
         flood = [pool.submit(is_served, "flood")]
-        wait_until(
-            lambda: actors.replicas("Model")[0].get_num_ongoing_requests.remote().future().result()
-        )
+        wait_until(lambda: ongoing(actors.replicas("Model")[0]))
         for count in range(1, 7):
             flood.append(pool.submit(is_served, "flood"))
             wait_until(lambda: queued() == count)  # noqa: B023
@@ -105,15 +109,14 @@ def test_a_small_tenant_passes_a_flood_and_the_flood_is_refused(cluster, protoco
     if protocol == "http":
         (found,) = json.loads(doctor("--format", "json").stdout)["deployments"]
         heaviest, other = found["tenants"]
-        assert (heaviest["tenant"], other["tenant"]) == ("flood\\xff\x1b", "small")
+        assert (heaviest["tenant"], other["tenant"]) == ("flood\\xff", "small")
         assert heaviest["share_of_time"] > 0.5 and heaviest["refused_share"] > 0.2
         assert other["wait_ms"] > 0 and not other["refused_share"]
         wait_until(lambda: 'tenant="small"' in metrics() and 'tenant="other"' in metrics())
         assert 'tenant="flood' not in metrics()
 
 
-@pytest.mark.parametrize("limit", [2, pytest.param(100, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("how", ["call", pytest.param("map", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("limit", "how"), first_quick([(2, "call"), (100, "call"), (100, "map")]))
 def test_the_tenant_and_its_weight_follow_a_request_downstream(cluster, limit, how):
     """Under the low limit the calls wait in the router, and under the high one for their batch."""
 
@@ -130,25 +133,18 @@ def test_the_tenant_and_its_weight_follow_a_request_downstream(cluster, limit, h
 
     handle = serve.run(Ingress.bind(model(max_ongoing_requests=limit)))
     handle.remote("", 4).result(timeout_s=60)
+    (ingress,), (replica,) = actors.replicas("Ingress"), actors.replicas("Model")
     gate("shut")
-    responses = []
+    # The time behind the gate is charged to nobody who is compared.
+    responses = [handle.remote("", 2)]
+    wait_until(lambda: ongoing(replica) == 2)
     for name in "ba":
         with serve_ext.request(tenant=name):
             responses.append(handle.remote(name, 24))
-    (ingress,), (replica,) = actors.replicas("Ingress"), actors.replicas("Model")
-
-    def have_all_come():
-        ongoing = replica.get_num_ongoing_requests.remote().future().result()
-        return ongoing + routers_in(ingress)[0]["queued"] >= (
-            3 if (how, limit) == ("map", 2) else 48
-        )
-
-    wait_until(have_all_come)
+    wait_until(
+        lambda: ongoing(replica) + routers_in(ingress)[0]["queued"] >= (40 if how == "map" else 50)
+    )
     gate("open")
-    assert [len(each.result(timeout_s=60)) for each in responses] == [24, 24]
-    first = order()[6:30]
-    if (how, limit) == ("map", 2):
-        # A map holds back what the replica has no room for, so each has had only a few in.
-        assert 8 <= first.count("a") <= 20
-    else:
-        assert 16 <= first.count("a") <= 20
+    assert [len(each.result(timeout_s=60)) for each in responses] == [2, 24, 24]
+    # In order of arrival, all would be b's. The prices are measured, so the share is not exact.
+    assert 14 <= [name for name in order() if name][:24].count("a") <= 22

@@ -98,6 +98,15 @@ def test_a_small_tenant_goes_next_and_idle_time_earns_no_credit(group):
     assert Counter(server.serve(40)) == {"small": 20, "flood": 20}
 
 
+def test_a_price_that_was_far_too_high_leaves_no_debt():
+    server = Server({"a": 1000, "b": 1000})
+    server.add("a", 100, weight=3)
+    server.add("b", 100)
+    server.serve(2)
+    server.costs.clear()
+    assert Counter(server.serve(40))["b"] in (9, 10, 11)
+
+
 def test_priority_comes_before_fairness():
     server = Server()
     server.add("small", 3)
@@ -130,6 +139,7 @@ def test_choosing_the_next_request_looks_at_few_tenants():
     server.queue.price = lambda tenant: asked.update([tenant]) or 1
     for number in range(5000):
         server.add(str(number), 2, weight=1)
+    asked.clear()
     server.serve(100)
     assert asked.total() <= 4 * 100
 

@@ -2,7 +2,7 @@
 
 The two sides take short turns, as the machine's speed drifts, and each has two copies of the app,
 as two copies of one app can differ by their memory's layout. A figure is the mean of the rounds'
-ratios, with its 95% interval. CPU is that of the caller, the proxies and the side's replica.
+ratios, with its 95% interval. CPU is that of the caller, Serve's proxy and the side's replica.
 """
 
 import asyncio
@@ -11,9 +11,9 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
+from contextvars import Context
 from typing import Any, NamedTuple
 
-import psutil
 from ray import serve
 from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
 from starlette.responses import StreamingResponse
@@ -22,12 +22,11 @@ from benchmarks.report import Row
 from testkit import actors, apps, load
 from testkit.cluster import Cluster, plugin_active
 
-_TURN_S, _COPIES = 0.2, 2
-_ROUNDS = int(os.environ.get("ROUNDS", 12))
+_TURN_S, _COPIES, _WARM_UP_ROUNDS = 0.15, 2, 3
+_ROUNDS = int(os.environ.get("ROUNDS", 16))
 
 
 class _App(NamedTuple):
-    has_plugin: bool
     handle: Any
     url: str
     pids: list[int]
@@ -93,11 +92,11 @@ def _cases(is_batched: bool) -> dict[str, tuple[int, Any]]:
         # Ray's gRPC transport carries 4 MB at most.
         for size in (1,) if RAY_SERVE_USE_GRPC_BY_DEFAULT else (1, 20):
             cases[f"arguments of {size} MB"] = 4, _by_handle("length", b"x" * size * 10**6)
-    return {name: case for name, case in cases.items() if os.environ.get("CASE", "") in name}
+    return cases
 
 
 def _cpu_s(pids: list[int]) -> float:
-    """By the scheduler's clock, as that of psutil ticks only 100 times a second."""
+    """By the clock that Linux keeps for each process, which is exact."""
     return sum(time.clock_gettime((~pid << 3) | 2) for pid in pids)
 
 
@@ -120,26 +119,41 @@ async def _turn(app: _App, clients: int, send: Any) -> tuple[float, float]:
         return count / (time.monotonic() - began), 1e6 * (_cpu_s(app.pids) - before) / count
 
 
-def _deployed(cluster: Cluster, kind: Any) -> list[_App]:
-    cluster.start_serve()
+class _Caller:
+    """The clients of one side, in a process that has the plugin only if that side does."""
+
+    def __init__(self, served: list[_App]) -> None:
+        self._served = [each._replace(pids=[os.getpid(), *each.pids]) for each in served]
+
+    async def __call__(self, is_batched: bool, case: str) -> list[float]:
+        # A task of its own, as a background job would be, which works for no request.
+        turns = [
+            await Context().run(asyncio.ensure_future, _turn(app, *_cases(is_batched)[case]))
+            for app in self._served
+        ]
+        return list(map(statistics.mean, zip(*turns, strict=True)))
+
+
+def _side(cluster: Cluster, kind: Any, has_plugin: bool) -> Any:
+    """Deploys one side's copies of the app, and returns the handle of their caller."""
+    # Stock's replicas import this module, and with it the plugin.
+    switch = {"SERVE_EXT_DISABLE": "" if has_plugin else "1"}
+    options = {"ray_actor_options": {"runtime_env": {"env_vars": switch}}, **apps.QUICK_EXIT}
     served = []
-    for number in range(2 * _COPIES):
-        name, has_plugin = f"app{number}", bool(number % 2)
-        with plugin_active(has_plugin):
-            model = serve.deployment(
-                kind(), name="Model", max_ongoing_requests=128, **apps.QUICK_EXIT
-            )
+    with plugin_active(has_plugin):
+        for name in (f"{has_plugin}{number}" for number in range(_COPIES)):
+            model = serve.deployment(kind(), name="Model", max_ongoing_requests=128, **options)
             handle = serve.run(model.bind(), name=name, route_prefix=f"/{name}")
-        others = *actors.proxies().values(), *actors.replicas("Model", name)
-        pids = [os.getpid(), *(actors.inside(each, os.getpid) for each in others)]
-        pids += [child.pid for child in psutil.Process(pids[1]).children()]
-        served.append(_App(has_plugin, handle, f"{cluster.url}/{name}", pids))
-    return served
+            processes = *actors.proxies().values(), *actors.replicas("Model", name)
+            pids = [actors.inside(each, os.getpid) for each in processes]
+            served.append(_App(handle, f"{cluster.url}/{name}", pids))
+        caller = serve.deployment(_Caller, **options).bind(served)
+        return serve.run(caller, name=f"caller{has_plugin}", route_prefix=None)
 
 
 def _row(case: str, unit: str, stock: list[float], ours: list[float], is_a_cost: bool) -> Row:
     logs = [math.log(b / a) * (-1 if is_a_cost else 1) for a, b in zip(stock, ours, strict=True)]
-    mean, error = statistics.mean(logs), 2.2 * statistics.stdev(logs) / math.sqrt(len(logs))
+    mean, error = statistics.mean(logs), 2.13 * statistics.stdev(logs) / math.sqrt(len(logs))
     unit += f" ({math.exp(mean - error):.2f} to {math.exp(mean + error):.2f})"
     means = map(statistics.geometric_mean, (stock, ours))
     return Row(case, unit, *means, at_least=0.97, is_a_cost=is_a_cost)
@@ -148,21 +162,15 @@ def _row(case: str, unit: str, stock: list[float], ours: list[float], is_a_cost:
 def lone_costs(cluster: Cluster) -> Iterator[Row]:
     """ROUNDS sets their number, and CASE runs only the cases whose names contain it."""
     for title, kind in ("", _batched), (", not batched", lambda: _Unbatched):
-        served, cases = _deployed(cluster, kind), _cases(is_batched=not title)
-        rounds = {(name, side): [] for name in cases for side in (False, True)}
-        for number in range(_ROUNDS + 1):
-            for has_plugin in (False, True)[:: -1 if number % 2 else 1]:
-                # Stock runs with our hooks taken out of this process.
-                with plugin_active(has_plugin):
-                    for name, case in cases.items():
-                        own = (app for app in served if app.has_plugin == has_plugin)
-                        turns = [asyncio.run(_turn(app, *case)) for app in own]
-                        rounds[name, has_plugin].append(
-                            list(map(statistics.mean, zip(*turns, strict=True)))
-                        )
-        for name in cases:
+        cluster.start_serve()
+        callers = [_side(cluster, kind, has_plugin) for has_plugin in (False, True)]
+        for name in (each for each in _cases(not title) if os.environ.get("CASE", "") in each):
+            rounds = {0: [], 1: []}
+            for number in range(_WARM_UP_ROUNDS + _ROUNDS):
+                for side in (0, 1)[:: -1 if number % 2 else 1]:
+                    rounds[side].append(callers[side].remote(not title, name).result())
             stock, ours = (
-                list(zip(*rounds[name, side][1:], strict=True)) for side in (False, True)
+                list(zip(*rounds[side][_WARM_UP_ROUNDS:], strict=True)) for side in rounds
             )
             yield _row(name + title, "req/s", stock[0], ours[0], is_a_cost=False)
             yield _row(name + title, "microseconds of CPU", stock[1], ours[1], is_a_cost=True)

@@ -5,12 +5,14 @@ from typing import Any
 
 from serve_ext import _clock
 from serve_ext._core import protocol
-from serve_ext._core.request import NO_TERMS, Request, Terms, terms_in_force
+from serve_ext._core.request import NO_TERMS, Request, Terms, asked, current, terms_in_force
 from serve_ext._log import contained
 from serve_ext._replica.served import Listed, Served
 from serve_ext._routing.routed import Routed
 
 _ATTRIBUTE = "_serve_ext"
+# In place of a record: a router of ours has let the request take Ray's own path, with no wait.
+_PASSED = "_serve_ext_passed_router"
 
 
 def routed(metadata: Any) -> Routed:
@@ -41,6 +43,14 @@ def has_request(metadata: Any) -> bool:
     return _ATTRIBUTE in vars(metadata)
 
 
+def let_pass(metadata: Any) -> None:
+    vars(metadata)[_PASSED] = True
+
+
+def has_passed(metadata: Any) -> bool:
+    return _PASSED in vars(metadata)
+
+
 def _as_tuple(request: Request, of_its_router: tuple[Any, ...] = (None,) * 4) -> tuple[Any, ...]:
     """Pickles it as a plain tuple, which needs no plugin to load, with the time that is left."""
     terms = request.terms.sent(_clock.now())
@@ -62,9 +72,10 @@ copyreg.pickle(Served, _as_tuple)
 def stamp(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """Gives a call the terms that are in force. It runs in the caller's own thread."""
     metadata = wrapped(*args, **kwargs)
-    with contained("giving a call its budget"):
-        if (terms := terms_in_force()) != NO_TERMS:
-            routed(metadata).terms = terms
+    if current.get() or asked.get():
+        with contained("giving a call its budget"):
+            if (terms := terms_in_force()) != NO_TERMS:
+                routed(metadata).terms = terms
     return metadata
 
 

@@ -21,7 +21,7 @@ from serve_ext._ray import (
 )
 from serve_ext._ray.bundles import receiving
 from serve_ext._ray.lists import serving
-from serve_ext._ray.metadata import served
+from serve_ext._ray.metadata import has_request, served
 from serve_ext._ray.outcomes.kinds import brief
 from serve_ext._ray.stand_ins import logs
 from serve_ext._ray.this_replica import here
@@ -30,6 +30,8 @@ from serve_ext._replica.served import Served
 
 # On the metadata of a request that has taken Ray's own path.
 _PASSED = "_serve_ext_passed"
+# Stands for any request that has no record, where no part of the replica needs one.
+_FROM_STOCK = Served()
 
 # 1. The replica accepts the request or refuses it, and tells the router its load.
 
@@ -42,7 +44,11 @@ def can_accept(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
         meta = argument(args, kwargs, 0, "request_metadata")
         if meta.is_direct_ingress:
             return _accepts_from_haproxy(ray_replica, meta, has_a_slot)
-        request, window, waitlist = served(meta), here.window, here.waitlist
+        window, waitlist = here.window, here.waitlist
+        if not (has_request(meta) or window or (waitlist and waitlist.is_in_use())):
+            here.replying_to = _FROM_STOCK
+            return has_a_slot
+        request = served(meta)
         here.replying_to = request
         # What our router says counts even if the request is refused. Any other sends it again.
         if here.gauge and request.offered:
@@ -81,6 +87,8 @@ def _has_room_for(model: str) -> bool:
 def count(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any:
     ongoing = wrapped(*args, **kwargs)
     request, here.replying_to = here.replying_to, None
+    if request is _FROM_STOCK:
+        return ongoing
     with contained("reporting a replica's load"):
         if here.waitlist and not request:
             here.waitlist.probed()
@@ -174,7 +182,7 @@ def _named(args: Any, kwargs: Any) -> list[Any]:
 
 def _is_ours(meta: Any) -> bool:
     """Whether a router of ours has sent it, which has then told of it."""
-    return bool(served(meta).offered)
+    return has_request(meta) and bool(served(meta).offered)
 
 
 def _count_failures(request: Served, error: Any, status: str | None) -> Any:

@@ -21,7 +21,7 @@ from serve_ext._core.stats import STATS
 from serve_ext._hooks import argument
 from serve_ext._log import contained
 from serve_ext._ray import features
-from serve_ext._ray.metadata import has_request, routed
+from serve_ext._ray.metadata import has_passed, has_request, let_pass, routed
 from serve_ext._ray.profile import Profile, settings_of
 from serve_ext._ray.proxy import with_clients_tenant
 from serve_ext._ray.request_router.hooks import FEATURES, NEED_HOOKS, RequestRouterHooks
@@ -116,7 +116,11 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     if not (profile := router.profile()).features:
         return check
     with contained("admitting a request to a router"):
-        request = routed(meta := argument(args, kwargs, 0, "request_meta"))
+        meta = argument(args, kwargs, 0, "request_meta")
+        if router.hooks and router.hooks.rest.lets_pass(meta):
+            let_pass(meta)
+            return check
+        request = routed(meta)
         if request.item_list:
             # Its items have been counted and admitted one by one.
             return _passing(check, manager)
@@ -150,6 +154,11 @@ def _passing(check: Any, manager: Any) -> Iterator[None]:
 def route(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
     pending = argument(args, kwargs, 0, "pr")
     router = Router.of(owner._metrics_manager)
+    if has_passed(pending.metadata):
+        work, hooks = wrapped(*args, **kwargs), router.hooks
+        return (
+            hooks.watch_in_passing(pending, work) if hooks and hooks.rest.wants_to_watch() else work
+        )
     if not (has_request(pending.metadata) or router.profile().features):
         return wrapped(*args, **kwargs)
     again = partial(owner.route_and_send_request, *args, **kwargs)

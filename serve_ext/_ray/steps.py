@@ -15,7 +15,7 @@ from serve_ext._core.timeline import CODE, REPLICA
 from serve_ext._log import contained
 from serve_ext._ray import batching, direct_ingress, handlers
 from serve_ext._ray.lists import serving
-from serve_ext._ray.metadata import served
+from serve_ext._ray.metadata import has_passed, has_request, served
 from serve_ext._ray.this_replica import here
 from serve_ext._replica.served import Served
 
@@ -36,11 +36,15 @@ def needs_none(ray_replica: Any, meta: Any) -> bool:
         terms = NO_TERMS if meta.is_http_request else direct_ingress.stated_terms(ray_replica, meta)
         if current.get() or terms != NO_TERMS:
             return False
-    elif (request := served(meta)).terms is not NO_TERMS or request.bundle or request.listed:
+    elif has_request(meta) and _brings_anything(served(meta)):
         return False
     if batching.holders and not meta.is_http_request:
         return batching.are_as_on_stock() and ray_replica._semaphore._value < _CROWD
     return True
+
+
+def _brings_anything(request: Served) -> bool:
+    return bool(request.terms is not NO_TERMS or request.bundle or request.listed)
 
 
 @asynccontextmanager
@@ -90,6 +94,8 @@ class _Steps:
         enter(request)
         request.keep = handlers.keeper(ray_replica, meta, request) if batching.holders else None
         if self._gauge and is_timed:
+            if has_passed(meta) and not request.sent:
+                request.sent = 0.0, _clock.now()
             self._timed = self._gauge.traffic.begin(request, now := _clock.now())
             self._timed.timeline.move(CODE, REPLICA, now)
         if self._gauge and meta.is_direct_ingress:

@@ -116,7 +116,11 @@ _REQUEST_ROUTERS = (
         update_replicas="replicas",
     ),
     having(_REQUEST_ROUTER, "RequestRouter", "_deployment_id curr_replicas max_num_routing_tasks"),
-    having(_REQUEST_ROUTER, "PendingRequest", "args kwargs metadata reset_future routing_context"),
+    having(
+        _REQUEST_ROUTER,
+        "PendingRequest",
+        "args future kwargs metadata reset_future routing_context",
+    ),
     having(ROUTER, "AsyncioRouter", "_event_loop _self_actor_id"),
     having(ROUTER, "RouterMetricsManager", "num_queued_requests"),
 )
@@ -179,7 +183,7 @@ ROUTER_QUEUE = (
         "RequestRouter",
         "_pending_requests_to_fulfill _replicas_list _use_replica_queue_len_cache "
         "num_pending_requests num_routing_tasks_gauge num_routing_tasks_in_backoff_gauge "
-        "target_num_routing_tasks",
+        "replica_queue_len_cache target_num_routing_tasks",
     ),
     *_methods(_REQUEST_ROUTER, "LocalityMixin", apply_locality_routing="pending_request"),
     *_methods(_REQUEST_ROUTER, "MultiplexMixin", apply_multiplex_routing="pending_request"),

@@ -46,6 +46,9 @@ class Waitlist:
             router, self._ongoing(), self._free(), granted, self._loop.time()
         )
 
+    def is_in_use(self) -> bool:
+        return bool(self._shares)
+
     def admits(self, router: str, slots: int = 1) -> bool:
         if not self._shares:
             return True

@@ -26,6 +26,7 @@ class Outcome(NamedTuple):
 
 SERVED, EXCUSED, CANCELLED = Outcome("served"), Outcome("excused"), Outcome("cancelled")
 HAS_FAILED = {"served": False, "failed": True, "excused": None}
+_DOUBT_S = 5.0
 
 
 class EjectionLog:
@@ -101,6 +102,7 @@ class Ejector:
         self.detector, self._log = OutlierDetector(self), EjectionLog(callee, **tags)
         self._pool, self._loop, self._tally = pool, pool.loop, tally
         self._heard: deque[tuple[Watched, Outcome, float]] = deque()
+        self._in_doubt_until = -math.inf
         self._timers: dict[Hashable, asyncio.TimerHandle] = {}
 
     @property
@@ -147,8 +149,14 @@ class Ejector:
         with _log.contained("judging a replica"):
             while self._heard:
                 watched, outcome, at = self._heard.popleft()
+                if outcome.error:
+                    self._in_doubt_until = at + _DOUBT_S
                 watched.health.latest_error = outcome.error or watched.health.latest_error
                 self.detector.answered(watched, HAS_FAILED[outcome.kind], at)
+
+    def has_doubts(self) -> bool:
+        """Whether any replica has lately failed a request, or is ejected."""
+        return bool(self.detector.ejected) or self._loop.time() < self._in_doubt_until
 
     def out(self) -> set[Hashable]:
         now, ejected = self._loop.time(), self.detector.ejected

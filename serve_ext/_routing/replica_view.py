@@ -250,6 +250,13 @@ class ReplicaView:
         self.doubt()
         self.refused(now)
 
+    def start_again(self, count: int | None, now: float) -> None:
+        """Requests have come and gone uncounted. `count` is how many it holds, if that is known."""
+        self.own, self.waitlisted = OwnRequests(), False
+        self.doubt()
+        if count is not None:
+            self.reported(self.stamp(), count, now)
+
     def doubt(self) -> None:
         self._heard_at = self._reported_at = -math.inf
         self.granted = 0

@@ -16,7 +16,8 @@ from ray.serve.generated import serve_pb2, serve_pb2_grpc
 from ray.serve.request_router import RequestRouter
 
 import serve_ext
-from testkit import apps
+from serve_ext._ray.router import Router
+from testkit import actors, apps, faults
 from testkit.actors import replicas
 from testkit.cluster import metrics, wait_until
 from testkit.faults import break_replica
@@ -241,3 +242,38 @@ def test_a_router_with_a_queue_of_its_own_keeps_away_from_a_failing_replica(clus
     wait_until(lambda: None not in answers(send, 60))
     break_replica(victim, "")
     wait_until(lambda: answers(send).count(pid) > 10)
+
+
+@pytest.mark.smoke
+def test_a_quiet_router_rests_and_a_budget_a_crowd_or_a_failure_wakes_it(cluster):
+    handle = serve.run(apps.breakable(0, num_replicas=2).bind()).predict
+    replicas = actors.replicas("Model")
+
+    def rest():
+        for _ in range(80):
+            handle.remote().result(timeout_s=30)
+        found = Router.of(handle._router._asyncio_router._metrics_manager).hooks.rest
+        assert found.is_on
+        return found
+
+    with serve_ext.request(timeout_s=30):
+        handle.remote().result()
+    resting = rest()
+    with serve_ext.request(timeout_s=30):
+        handle.remote().result()
+    assert not resting.is_on
+    rest()
+    assert len({each.result(timeout_s=30) for each in [handle.remote() for _ in range(60)]}) == 2
+    rest()
+    counted = [row for each in replicas for row in actors.stats(each, "traffic")]
+    assert sum(row["requests"] for row in counted) > 250
+    assert not any(row["unseen_share"] for row in counted)
+
+    def is_ejected():
+        for _ in range(20):
+            with suppress(RuntimeError):
+                handle.remote().result(timeout_s=30)
+        return Router.of(handle._router._asyncio_router._metrics_manager).hooks.news.ejector.out()
+
+    faults.break_replica(replicas[0], "fails")
+    assert len(wait_until(is_ejected)) == 1

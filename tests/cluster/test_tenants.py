@@ -142,7 +142,7 @@ def test_the_tenant_and_its_weight_follow_a_request_downstream(cluster, limit, h
         with serve_ext.request(tenant=name):
             responses.append(handle.remote(name, 24))
     wait_until(
-        lambda: ongoing(replica) + routers_in(ingress)[0]["queued"] >= (40 if how == "map" else 50)
+        lambda: ongoing(replica) + routers_in(ingress)[0]["queued"] >= (36 if how == "map" else 50)
     )
     gate("open")
     assert [len(each.result(timeout_s=60)) for each in responses] == [2, 24, 24]

@@ -20,7 +20,7 @@ from serve_ext._ray.bundles import body, codec
 from serve_ext._ray.bundles.by_actor import ActorLink
 from serve_ext._ray.bundles.by_grpc import BundlingStub, Prepared
 from serve_ext._ray.bundles.result import BundledResult
-from serve_ext._ray.metadata import routed
+from serve_ext._ray.metadata import has_passed, routed
 from serve_ext._ray.names import async_task_id, is_core_tracing_enabled
 from serve_ext._ray.profile import Profile
 from serve_ext._replica.served import being_served
@@ -65,6 +65,12 @@ class Bundler:
             if ways := vars(replica).pop(_WAYS, None):
                 ways.unwrap()
 
+    def crowd(self, metadata: Any) -> float:
+        """From how many requests under way such a one may gain by a bundle."""
+        if not self.is_wanted:
+            return math.inf
+        return 0 if self._is_forced else _CROWD if metadata._by_reference else _GRPC_CROWD
+
     def is_likely_to_carry(self) -> bool:
         return self._went_alone < _LONE_STREAK
 
@@ -91,6 +97,8 @@ class Bundler:
 
     def _send(self, wrapped: Any, replica: Any, args: Any, kwargs: Any) -> Any:
         prepared = None
+        if has_passed(argument(args, kwargs, 0, "pr").metadata) and not self._expected:
+            return wrapped(*args, **kwargs)
         with contained("bundling a request"):
             request = routed((pending := argument(args, kwargs, 0, "pr")).metadata)
             # An argument that we do not know may mean something on Ray's path.

@@ -6,24 +6,26 @@ on the class.
 
 import asyncio
 import math
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from serve_ext import _clock, _log
+from serve_ext._core.settings import DEFAULTS
 from serve_ext._core.stats import STATS
 from serve_ext._hooks import Wrapper, argument, wrap
 from serve_ext._ray import features
 from serve_ext._ray.bundles.by_grpc import Prepared
 from serve_ext._ray.bundles.sending import Again, Bundler
-from serve_ext._ray.metadata import routed
+from serve_ext._ray.metadata import has_passed, has_request, routed
 from serve_ext._ray.outcomes import kinds, observing
 from serve_ext._ray.profile import Profile
 from serve_ext._ray.request_router.guard import Guard
 from serve_ext._ray.request_router.list_sender import ListSender
 from serve_ext._ray.request_router.news import ReplicaNews
 from serve_ext._ray.request_router.placement import Placement
+from serve_ext._ray.request_router.resting import Rest
 from serve_ext._ray.request_router.retries import Retries
 from serve_ext._ray.request_router.router_class import RouterClass
 from serve_ext._routing.routed import Routed
@@ -60,6 +62,7 @@ class RequestRouterHooks:
             None if self.why_no_lists else ListSender(owner, news, self.placement, self.retries)
         )
         self._watch = STATS.watch("router", self._describe, **tags) if self.has_our_queue else None
+        self.rest = Rest(router, news, self._is_busy)
         self._replicas_changed()
         self._undo = self._attach()
 
@@ -85,6 +88,19 @@ class RequestRouterHooks:
         self.retries.attempts = settings.retry.attempts if may_eject else 1
         needs_a_task = settings.admission.timeout_s or self.retries.attempts > 1
         is_plain = not (self._kind.custom_name or needs_a_task)
+        # A replica with a window tells of it in a form that only we can read.
+        is_sized = profile.config and profile.config.max_ongoing_requests > profile.note.get(
+            "limit", 0
+        )
+        has_options = settings.admission != DEFAULTS.admission or self.retries.attempts > 1
+        has_options |= settings.autoscaling != DEFAULTS.autoscaling
+        self.rest.is_allowed = bool(
+            profile.config
+            and is_plain
+            and not (has_options or (is_sized and not profile.has_users_limit))
+            and profile.config.max_queued_requests == -1
+        )
+        self.rest.crowd = self.bundler.crowd
         has_stand_in = features.ASSIGNMENT in self._on
         self._may_skip_the_queue = has_stand_in and is_plain and self.bundler.is_wanted
 
@@ -102,6 +118,7 @@ class RequestRouterHooks:
             self._guard.is_attached = self._may_skip_the_queue = False
             self._watch = None
             self._undo.close()
+            self.rest.detach()
             self.bundler.close(list(self._router.curr_replicas.values()))
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(hand_back)
@@ -114,8 +131,31 @@ class RequestRouterHooks:
 
     # An attempt that Ray makes.
 
-    async def _choose_replica(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def _choose_replica(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         pending = argument(args, kwargs, 0, "pending_request")
+        if has_passed(pending.metadata) and not kwargs.get("is_retry"):
+            return wrapped(*args, **kwargs)
+        if self.rest.is_on:
+            self._guard.run(self.rest.wake)
+        return self._choose(pending, wrapped, args, kwargs)
+
+    async def watch_in_passing(self, pending: Any, until_accepted: Awaitable[Any]) -> Any:
+        """For a sample of the requests that take Ray's path: tell ejection how they end."""
+        result, meta, ejector = await until_accepted, pending.metadata, self.news.ejector
+        with _log.contained("watching a request"):
+            # One that was refused and sent again has been counted as any other.
+            chosen = None if has_request(meta) else pending.future.result()
+            if replica := chosen and self.news.pool.replicas.get(chosen.replica_id):
+                request_id, now = meta.internal_request_id, self._loop.time
+                kind = self.placement.costs(meta.route, meta.call_method)
+                if watched := ejector.watch(replica, request_id, kind, None, now()):
+                    result.add_done_callback(lambda _: setattr(watched, "ended_at", now()))
+                    routed(meta).watched = watched
+                    tell = partial(ejector.hear, watched)
+                    observing.observe(result, meta, replica.link.actor_id, tell)
+        return result
+
+    async def _choose(self, pending: Any, wrapped: Any, args: Any, kwargs: Any) -> Any:
         request, rays_way = routed(pending.metadata), partial(wrapped, *args, **kwargs)
         if request.replica and not request.is_acknowledged and self.retries.apply_to(request):
             self.retries.was_not_acknowledged(request, request.replica)
@@ -157,7 +197,8 @@ class RequestRouterHooks:
 
     def may_send_at_once(self) -> bool:
         """Whether a request may skip the queue now. Any thread may ask."""
-        return self._may_skip_the_queue and not self._manager.num_queued_requests
+        is_awake = self._may_skip_the_queue and not self.rest.is_on
+        return is_awake and not self._manager.num_queued_requests
 
     def prepare_at_once(
         self, request: Routed, pending: Any, again: Again, company: int
@@ -215,10 +256,15 @@ class RequestRouterHooks:
         with ExitStack() as undo:
             for name, wrapper in wrappers.items():
                 undo.callback(wrap(router, name, wrapper))
+            if self.has_our_queue:
+                self.rest.attach(self.news.request_wrappers())
             if self.has_our_queue and not self._kind.chooses_as_default:
                 undo.callback(setattr, router, "__class__", type(router))
                 router.__class__ = self._kind.counting(lambda: self.queue.waiting.size)
             return undo.pop_all()
+
+    def _is_busy(self) -> bool:
+        return bool(self.queue.waiting.size or (self.lists and self.lists.is_busy()))
 
     def _replicas_changed(self, *_: Any) -> None:
         if self.has_our_queue:

@@ -98,6 +98,9 @@ class ListSender:
     def withdraw(self, item: Item) -> None:
         self._gatherer.withdraw(item)
 
+    def is_busy(self) -> bool:
+        return bool(self._trips or self._gatherer.waiting.size)
+
     def close(self) -> None:
         """The lists that have left are still answered."""
         self._is_closed = True

@@ -43,14 +43,19 @@ class ReplicaNews:
         self.counted = router.on_new_queue_len_info
 
     def wrappers(self, replicas_changed: Wrapper) -> dict[str, Wrapper]:
-        """The wrappers for the router's methods, by the methods' names."""
-        after = self._guard.after
+        """The wrappers for the router's methods that tell of replicas, by the methods' names."""
         return {
             "_probe_queue_lens": self._probe,
+            "on_replica_actor_died": replicas_changed,
+            "on_replica_actor_unavailable": self._guard.after(self._unavailable),
+        }
+
+    def request_wrappers(self) -> dict[str, Wrapper]:
+        """Those for the methods that tell of each request."""
+        after = self._guard.after
+        return {
             "decrement_queue_len_cache": after(lambda *_: self.pool.announce()),
             "on_new_queue_len_info": self._acknowledged,
-            "on_replica_actor_died": replicas_changed,
-            "on_replica_actor_unavailable": after(self._unavailable),
             "on_request_completed": after(self._completed),
             "on_send_request": after(self._sent),
         }

@@ -6,6 +6,7 @@ import random
 import weakref
 
 import pytest
+from ray.serve._private.common import RequestMetadata
 from ray.serve.experimental.round_robin_router import RoundRobinRouter
 from ray.serve.request_router import FIFOMixin, RequestRouter
 
@@ -361,3 +362,21 @@ async def test_a_request_that_is_cancelled_as_it_gets_a_replica_frees_the_slot()
         asyncio.CancelledError,
     ]
     assert [each.load for each in router.hooks.news.pool.replicas.values()] == [0]
+
+
+@virtual
+async def test_a_router_that_wakes_from_its_rest_knows_the_load_and_overfills_no_replica():
+    replicas = [Replica(5) for _ in range(2)]
+    router = Router(replicas)
+    rest, lone = router.hooks.rest, RequestMetadata("a", "b")
+    rest.is_allowed = True
+    for _ in range(70):
+        await router.request(0.01) if not rest.lets_pass(lone) else None
+    assert rest.is_on and "on_send_request" not in vars(router.inner)
+    for each in replicas:
+        each.ongoing = 4
+        router.inner.on_new_queue_len_info(each.id, 4)
+    assert rest.lets_pass(lone)
+    assert not rest.lets_pass(RequestMetadata("a", "b", multiplexed_model_id="m"))
+    await asyncio.gather(*(router.request(0.1) for _ in range(20)))
+    assert not (rest.is_on or router.counts["rejected"])

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 
 import yaml
@@ -19,10 +19,11 @@ from ray.serve.schema import ServeDeploySchema
 from benchmarks.report import Row
 from examples.minilm import mixed_text
 from serve_ext._core.settings import FunctionSettings
-from serve_ext._ray.commands.rig import Rig
-from serve_ext._tune import inputs
+from serve_ext._load.request import HttpRequest
+from serve_ext._load.sender import Sender
+from serve_ext._ray.commands.tuning_rig import TuningRig
 from serve_ext._tune.bench import Bench, Choice
-from serve_ext._tune.load import Sender
+from serve_ext._tune.command import stop_if_rejected
 from testkit import load
 from testkit.cluster import Cluster, program, wait_until
 from testkit.loopback import ROOT
@@ -41,10 +42,10 @@ def _tune(cluster: Cluster, app: str, sample: Path, rate: int, p99_ms: int) -> t
 
 
 def _best_rate(app: str, sample: Path, rate: float, within_s: float) -> float:
-    rig = Rig(is_local=False)
-    try:
-        rig.build({"import_path": f"testkit.tune_apps:{app}"}, str(ROOT))
-        bench = Bench(rig, Sender(rig.url, inputs.bodies(str(sample))))
+    rig, headers = TuningRig(is_local=False), (("content-type", "application/json"),)
+    requests = [HttpRequest("", body, headers) for body in sample.read_bytes().splitlines()]
+    with rig.built({"import_path": f"testkit.tune_apps:{app}"}, str(ROOT)):
+        bench = Bench(rig, Sender(rig.url, lambda: cycle(enumerate(requests)), stop_if_rejected))
         ((name, written),) = rig.deployments.items()
         for size, wait_s in product(_SIZES, _WAITS_S):
             settings = FunctionSettings(max_batch_size=size, batch_wait_timeout_s=wait_s)
@@ -53,8 +54,6 @@ def _best_rate(app: str, sample: Path, rate: float, within_s: float) -> float:
             while bench.offer(plan, _STEP * rate, seconds, within_s).p99_s <= within_s:
                 rate *= _STEP
         return rate
-    finally:
-        rig.remove()
 
 
 def tuned_rate(cluster: Cluster) -> Iterator[Row]:

@@ -50,10 +50,11 @@ def _doctor(arguments: argparse.Namespace) -> int:
     try:
         address = connection.find(arguments.address, arguments.timeout)
         if connection.is_url(address):
-            report = job.report(address, arguments.timeout)
+            report = job.report(address, arguments.timeout, arguments.p99_ms)
         else:
-            report = diagnose(gather.gather(address, arguments.timeout))
-        code = FAULTS if report["problems"] else FINE
+            report = diagnose(gather.gather(address, arguments.timeout), arguments.p99_ms)
+        targets = [each["target"]["met"] for each in report["applications"] if each["target"]]
+        code = FAULTS if report["problems"] or False in targets else FINE
     except CannotRun as error:
         report, code = {"deployments": [], "problems": [str(error)], "applications": []}, INCOMPLETE
     is_json = arguments.format == "json"
@@ -65,6 +66,18 @@ def _tune(arguments: argparse.Namespace) -> int:
     from serve_ext._tune import command
 
     return command.run(arguments)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from serve_ext._compare import command
+
+    return command.run(arguments)
+
+
+def _dashboard(arguments: argparse.Namespace) -> int:
+    from serve_ext._dashboard import command
+
+    return command.run(arguments.folder, arguments.force)
 
 
 def _codes(text: str) -> list[str]:
@@ -129,7 +142,8 @@ def _parser() -> argparse.ArgumentParser:
         "doctor",
         allow_abbrev=False,
         help="say what limits each deployment of a running cluster",
-        epilog="Exits with 0 for a full report, 1 for a partial one, 2 if Serve is out of reach.",
+        epilog="Exits with 0 for a full report, 1 for a partial one or a missed --p99-ms, 2 if "
+        "Serve is out of reach.",
     )
     doctor.set_defaults(run=_doctor)
     add = doctor.add_argument
@@ -137,6 +151,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=["text", "json"], default="text")
     seconds = _number_of("seconds", 3600)
     add("--timeout", type=seconds, default=5.0, metavar="SECONDS", help="to wait for each answer")
+    milliseconds, rate = _number_of("milliseconds", 60_000), _number_of("requests a second", 10**6)
+    add("--p99-ms", type=milliseconds, metavar="MS", help="judge each app against this target")
+
+    compare = commands.add_parser(
+        "compare",
+        allow_abbrev=False,
+        help="run an app with and without the plugin, and show both",
+        epilog="Exits with 1 if answers differ or the plugin is worse, 2 if nothing could run.",
+    )
+    compare.set_defaults(run=_compare, address=None)
+    _add_the_traffic(compare)
+    add = compare.add_mutually_exclusive_group().add_argument
+    add("--rate", type=rate, help="send so many requests a second (default: saturate the app)")
+    add("--clients", type=_number_of("clients", 10_000), help="saturate it with so many")
+    add = compare.add_argument
+    add("--seconds", type=seconds, default=8.0, help="how long each run is measured")
+    add("--tolerance", type=_number_of("parts", 1), default=1e-4, help="for floats in answers")
+    add("--consent", action="store_true", help="also run with the limits that need consent")
+    add("--plot", metavar="FILE", help="draw both sides' rate and latency")
 
     tune = commands.add_parser(
         "tune",
@@ -145,15 +178,35 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exits with 0 if the target is met, 1 if it is not, 2 if nothing could be tried.",
     )
     tune.set_defaults(run=_tune)
+    _add_the_traffic(tune)
     add = tune.add_argument
-    add("app", metavar="APP", help="module:app, or a Serve config")
-    add("--requests", required=True, metavar="FILE", help="one JSON body on each line")
-    milliseconds, rate = _number_of("milliseconds", 60_000), _number_of("requests a second", 10**6)
     add("--p99-ms", required=True, type=milliseconds, metavar="MS", help="for 99%% of requests")
     add("--rate", required=True, type=rate, help="the requests a second to serve")
-    add("--route", metavar="PATH", help="where to post the bodies (default: the app's route)")
-    add("--app-dir", default=".", metavar="DIR", help="where the code is")
+    minutes = _number_of("minutes", 1440)
+    add("--minutes", type=minutes, default=10.0, help="then give the best so far (default: 10)")
     add("--address", help="HOST:PORT of a cluster to use (default: start one)")
     add("--plot", metavar="FILE", help="draw latency against load")
-    add("--format", choices=["text", "json"], default="text")
+
+    dashboard = commands.add_parser(
+        "dashboard", allow_abbrev=False, help="write a Grafana dashboard and Prometheus alert rules"
+    )
+    dashboard.set_defaults(run=_dashboard)
+    add = dashboard.add_argument
+    add("folder", nargs="?", default=".", metavar="DIR", help="where to write them")
+    add("--force", action="store_true", help="replace files that differ")
     return parser
+
+
+def _add_the_traffic(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("app", metavar="APP", help="module:app, or a Serve config")
+    add("--app-dir", default=".", metavar="DIR", help="where the code is")
+    what = "JSON lines, a JSON array, a HAR file, or a folder of files"
+    add("--requests", required=True, metavar="FILE", help=what)
+    add("--requests-as", choices=["lines", "array", "har", "files"], help="how to read it")
+    add("--multipart", metavar="FIELD", help="upload each file in this field of a form")
+    add("--route", metavar="PATH", help="where to send them (default: the app's route)")
+    add("--method", help="(default: as recorded, or POST)")
+    add("--header", action="append", default=[], metavar="'NAME: VALUE'", help="may be repeated")
+    add("--first-chunk", action="store_true", help="time each answer to its first chunk")
+    add("--format", choices=["text", "json"], default="text")

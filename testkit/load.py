@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 
-from serve_ext._tune import loops
+from serve_ext._load import loops
 
 # Sends request number n.
 Send = Callable[[int], Awaitable[Any]]

@@ -41,6 +41,8 @@ class Call(Waiter):
     # These two are copied from the request that made the call.
     admitted: Admitted | None = field(init=False, default=None)
     timeline: Timeline | None = field(init=False, default=None)
+    # Whether its trace shows its wait already, as it may run again in a part of its batch.
+    has_span_of_wait: bool = field(init=False, default=False)
     # Where it is on its request's timeline, if that has one.
     part: int = field(init=False, default=CODE)
 

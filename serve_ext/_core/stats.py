@@ -44,6 +44,11 @@ METRICS = {
         "histogram", "Whole wait of a batch's oldest call.", _WAITS
     ),
     "serve_ext_batch_padding_percent": Metric("histogram", "Padding in a batch.", _PERCENTS),
+    "serve_ext_capacity_used": Metric("gauge", "The load on a replica, where 1 is all it can do."),
+    "serve_ext_capacity": Metric("gauge", "The items a second that a replica can serve."),
+    "serve_ext_stage_seconds": Metric("counter", "The time of requests, by where it went."),
+    "serve_ext_timed_requests": Metric("counter", "The requests that those times stand for."),
+    "serve_ext_dropped_requests": Metric("counter", "Requests that ended in a router."),
     "serve_ext_window": Metric("gauge", "Requests admitted at most."),
     "serve_ext_bundle_size": Metric(
         "histogram", "Requests in one bundle.", tuple(2**n for n in range(8))
@@ -122,11 +127,15 @@ class Tally:
     def __init__(self) -> None:
         # All that were made, and those of them that failed in the router.
         self.requests = self.dropped = 0
+        self.dropped_at = 0.0
         # The callee's replicas that are ejected now.
         self.ejected = 0
         # Items of lists for which no call has been made yet, and their integral over time.
         self.unsent = 0
         self._unsent_s = self._since = 0.0
+
+    def drop(self, now: float) -> None:
+        self.dropped, self.dropped_at = self.dropped + 1, now
 
     def add_unsent(self, items: int, now: float) -> None:
         self._unsent_s += self.unsent * (now - self._since)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from serve_ext._batching.executor import blocking_advice
 from serve_ext._core.request import OUT_OF_TIME
 from serve_ext._deploy import limits
-from serve_ext._doctor import models
+from serve_ext._doctor import models, target, waiting
 from serve_ext._doctor.facts import Cluster
 from serve_ext._doctor.times import PARTS
 
@@ -24,7 +24,9 @@ _FULL = 0.9
 # Serve's own work for a request can take up to this much of the event loop.
 _SERVES_OWN_MS = 5.0
 # These come before any question of time.
-_FAULTS = ("health", "errors")
+_FAULTS = ("health", "unschedulable", "updating", "starting", "errors")
+_AGAIN = "Run the doctor again while it has load."
+_FOR_MORE = "To see how much more load it can take, run `serve-ext tune`."
 
 
 class Advice(NamedTuple):
@@ -43,10 +45,18 @@ class Advice(NamedTuple):
 class Adviser:
     """Judges the deployments of one app, each with its callers and callees."""
 
-    def __init__(self, cluster: Cluster, application: str, reports: list[Report]) -> None:
+    def __init__(
+        self, cluster: Cluster, application: str, reports: list[Report], p99_ms: float | None
+    ) -> None:
         self._app = next((app for app in cluster.applications if app.name == application), None)
         self._deployments = {d.name: d for d in cluster.deployments if d.application == application}
         self._reports = {r["name"]: r for r in reports if r["application"] == application}
+        # An app with no route is judged by its slowest deployment.
+        ingress = max(
+            self._reports,
+            key=lambda n: (self._deployments[n].has_route, self._request(n, "p99_ms")),
+        )
+        self.target = target.judge(self._reports[ingress], p99_ms) if p99_ms else None
 
     def bottleneck(self) -> Report:
         """It follows the slowest requests down to where their time goes."""
@@ -61,6 +71,11 @@ class Adviser:
             for _ in advised:
                 name = advised[name].callee or name
         cause, text, _callee = advised[name]
+        if self.target and self.target["met"] and cause not in _FAULTS:
+            could = (
+                f" To be quicker still: {text}" if advised[name].is_a_change else f" {_FOR_MORE}"
+            )
+            text = f"None: it meets its target.{could}"
         return {"deployment": name if cause else None, "cause": cause, "advice": text}
 
     def advice(self, name: str) -> Advice:
@@ -78,6 +93,8 @@ class Adviser:
             fallback = "Its settings show no fault. Add `import serve_ext` to measure its time."
             return Advice(None, remarks.get("autoscaling") or remarks.get("hint") or fallback)
         found, missing = self._for_time(name), report["plugin"]["inactive"]
+        if not found.is_a_change and found.cause not in (None, "downstream"):
+            found = self._for_lateness(name) or found
         others = [remarks.get("autoscaling")]
         if missing:
             others += [
@@ -97,17 +114,44 @@ class Adviser:
         if ejected := self._reports[name]["ejected"]:
             replica = ejected[0]["replica"]
             return Advice("health", f"Mend or restart replica {replica}, which has been ejected.")
+        if (pending := waiting.why_pending(deployment)) and self._lacks_replicas(name):
+            return Advice(pending[0], _unserved(self._reports[name]) + pending[1])
         if not deployment.replicas:
             return Advice(None, "No replica is running. If one should be, see `serve status`.")
         if not deployment.is_python:
             why = "it runs in Java, where the plugin does nothing and the doctor cannot look"
-            return Advice(None, f"None: {why}.")
+            return Advice(None, f"None: {why}. Read its own metrics.")
         return None
+
+    def _lacks_replicas(self, name: str) -> bool:
+        """Whether those that are not ready matter, as the others may keep up."""
+        deployment, report = self._deployments[name], self._reports[name]
+        keeps_up = deployment.replicas and report["time_ms"] and not _queues(report)
+        return bool(deployment.pending.unschedulable or not keeps_up)
+
+    def _for_lateness(self, name: str) -> Advice | None:
+        """Nothing waits for long, but that is not enough for the target or for the callers."""
+        report = self._reports[name]
+        if self.target and self.target["met"] is False:
+            late = f"The target of {self.target['p99_ms']:g} ms is missed."
+        elif (share := report["requests"]["abandoned_rate"]) >= _NOTICEABLE_ERRORS:
+            late = f"{share:.0%} of its callers leave before their answer."
+        else:
+            return None
+        if _queues(report):
+            return Advice("model", f"{late} Requests wait in bursts. Add replicas for those.")
+        work = _largest_work(report)
+        smaller = "Lower max_batch_size, or make" if work == "model" else "Make"
+        return Advice(
+            work,
+            f"{late} Requests wait little, and spend {report['time_ms'][work]:.0f} ms "
+            f"{PARTS[work]}. {smaller} that quicker, or allow more time.",
+        )
 
     def _for_failures(self, name: str) -> Advice | None:
         """Those that come of waiting are left to what is said of the waiting."""
         seen = self._reports[name]["requests"]
-        if not seen or seen["error_rate"] - seen["dropped_rate"] < _NOTICEABLE_ERRORS:
+        if not seen or own_failures(seen) < _NOTICEABLE_ERRORS:
             return None
         if seen["latest_error"] in ("HTTP 408", "HTTP 503") or any(
             words in (seen["latest_error"] or "") for words in (OUT_OF_TIME, "BackPressureError")
@@ -158,12 +202,13 @@ class Adviser:
         report = self._reports[name]
         load, times = report["load"], report["time_ms"]
         if load and (load["idle_s"] or 0) >= _IDLE_S:
-            return Advice(None, f"None: it has been idle for {load['idle_s']:.0f} s.")
+            return Advice(None, f"None: it has been idle for {load['idle_s']:.0f} s. {_AGAIN}")
         if not times:
             if report["ongoing_requests"]:
-                return Advice(None, "It holds requests, but none has ended. See if its code hangs.")
+                held = "It holds requests, but none has ended. See if its code hangs."
+                return Advice(None, _unserved(report) + held)
             why = "it has had no request yet" if load else "nothing has been measured"
-            return Advice(None, f"None: {why}.")
+            return Advice(None, f"None: {why}. {_AGAIN}")
         if gain := next(filter(None, map(_for_tuning, report["batches"])), None):
             return gain
         if (held := report["models"]) and held["would_help"] == "places":
@@ -177,6 +222,10 @@ class Adviser:
     def _for_downstream(self, name: str) -> Advice:
         times = self._reports[name]["time_ms"]
         spent = f"{times['downstream']:.0f} ms of each request"
+        # A callee that has ended no request has no times, however long its callers wait.
+        silent = (each for each in self._callees(name) if _is_silent(self._reports[each]))
+        if callee := next(silent, None):
+            return Advice("downstream", f"None: {spent} go to {callee}. Look at that.", callee)
         if not (callee := self._slowest_callee(name)):
             return Advice("downstream", f"{spent} go to calls to another app. Look at that app.")
         # A callee whose limit was kept would only hold back what this one let in.
@@ -226,7 +275,8 @@ class Adviser:
                 return Advice(
                     "model",
                     f"None: the replicas are at {load['utilization']:.0%} of their capacity. "
-                    f"Requests have waited {waits} in bursts, or before the load fell.",
+                    f"Requests have waited {waits} in bursts, or before the load fell. If that is "
+                    "too long, add a replica.",
                 )
             if load["autoscaled_on_it"]:
                 return Advice(
@@ -266,6 +316,26 @@ class Adviser:
         return max(least, min(math.ceil(present / report["replicas"]), limits.MOST_SIZED))
 
 
+def own_failures(seen: Report) -> float:
+    """The share of requests that fail in the deployment's own code."""
+    return float(seen["error_rate"] - seen["dropped_rate"] - seen["abandoned_rate"])
+
+
+def _is_silent(report: Report) -> bool:
+    unsent = report["waiting"]
+    is_wanted = unsent["requests"] or unsent["failed"] or report["ongoing_requests"]
+    return not report["time_ms"] and bool(is_wanted or not report["replicas"])
+
+
+def _unserved(report: Report) -> str:
+    unsent = report["waiting"]
+    if not (unsent["requests"] or unsent["failed"]):
+        return ""
+    return "{requests} request(s) wait for a replica, and {failed} have failed waiting. ".format(
+        **unsent
+    )
+
+
 def _waiting_ms(times: dict[str, float]) -> float:
     return times["router"] + times["replica"]
 
@@ -282,6 +352,8 @@ def _queues(report: Report) -> bool:
     """Whether more comes than it takes in. Requests that are refused or unseen show no wait."""
     times, seen, load = report["time_ms"], report["requests"], report["load"]
     waiting_ms = _waiting_ms(times)
+    if (report["waiting"]["longest_ms"] or 0) > max(_NOTICEABLE_MS, seen["p99_ms"]):
+        return True
     if waiting_ms > max(_NOTICEABLE_MS, (seen["mean_ms"] - waiting_ms) / 2):
         return True
     is_full = load and load["utilization"] > (_FULL if seen["unseen_share"] > 0.5 else 1)
@@ -305,7 +377,7 @@ def _little_waiting(work: str, report: Report) -> Advice:
     return Advice(
         work,
         f"None: requests spend little time waiting, and {report['time_ms'][work]:.0f} ms "
-        f"{PARTS[work]}. Any more that clients measure is spent where the doctor cannot see.",
+        f"{PARTS[work]}. If clients measure more, look at the network and the proxy. {_FOR_MORE}",
     )
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from serve_ext._autoscaling import capacity
 from serve_ext._core.protocol import TOKEN
 from serve_ext._deploy import limits
-from serve_ext._doctor import models, tenants, times
-from serve_ext._doctor.advice import Adviser
+from serve_ext._doctor import models, tenants, times, waiting
+from serve_ext._doctor.advice import Adviser, own_failures
 from serve_ext._doctor.changes import changes
 from serve_ext._doctor.facts import Cluster, Deployment, Process
 from serve_ext._replica.load import Sample, load_of, total
@@ -18,14 +18,15 @@ from serve_ext._replica.load import Sample, load_of, total
 _NOTHING_MISSED = {"passed_over": 0, "refused": 0, "late": 0}
 
 
-def diagnose(cluster: Cluster) -> dict[str, Any]:
+def diagnose(cluster: Cluster, p99_ms: float | None = None) -> dict[str, Any]:
     """The report, as `--format json` prints it. Keys may be added, but never changed.
 
     `deployments` stays first, as a doctor finds the report in a job's log by that.
     """
     reports = [_describe(cluster, each) for each in cluster.deployments]
     advisers = {
-        name: Adviser(cluster, name, reports) for name in {each["application"] for each in reports}
+        name: Adviser(cluster, name, reports, p99_ms)
+        for name in {each["application"] for each in reports}
     }
     for deployment, report in zip(cluster.deployments, reports, strict=True):
         report["changes"] = list(changes(deployment, report))
@@ -42,6 +43,7 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
                 "status": each.status,
                 "message": each.message,
                 "bottleneck": advisers[each.name].bottleneck() if each.name in advisers else None,
+                "target": advisers[each.name].target if each.name in advisers else None,
             }
             for each in sorted(cluster.applications, key=lambda each: each.name)
         ],
@@ -64,9 +66,10 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
             entry = off.setdefault(part, {"part": part, "cause": cause, "cost": cost, "in": []})
             entry["in"].append(process.name)
     batches = [_batch(deployment, shape) for shape in deployment.shapes()]
-    timed = times.describe(deployment, any(batch["blocked_ms"] for batch in batches))
+    unsent = waiting.in_routers(_about(deployment, cluster, "waiting"))
+    timed = times.describe(deployment, any(b["blocked_ms"] for b in batches), unsent["failed"])
     load = _load(deployment, sum(each["queued"] for each in routers))
-    if load and (seen := timed["requests"]) and seen["error_rate"] - seen["dropped_rate"] > 0.5:
+    if load and (seen := timed["requests"]) and own_failures(seen) > 0.5:
         # Failures say nothing of what the work would take.
         load |= {"capacity_items_per_s": None, "replicas_needed": None}
     return {
@@ -80,6 +83,8 @@ def _describe(cluster: Cluster, deployment: Deployment) -> dict[str, Any]:
             (each["mean"], each["count"]) for each in deployment.rows("serve_ext_bundle_size")
         ),
         "replicas": len(deployment.replicas),
+        "pending_replicas": waiting.pending_replicas(deployment),
+        "waiting": unsent,
         "ongoing_requests": sum(replica.seen.get("ongoing", 0) for replica in deployment.replicas),
         "router_wait_ms": _mean((each["wait_s"] * 1000, each["requests"]) for each in routers),
         "router_wait_age_s": _least(each["age_s"] for each in routers if each["requests"]),

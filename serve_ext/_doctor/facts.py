@@ -27,6 +27,19 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Pending:
+    """How many of a deployment's replicas do not serve as its config asks, and why."""
+
+    unschedulable: int = 0
+    starting: int = 0
+    updating: int = 0
+    # Of the one that was asked for first.
+    age_s: float = 0
+    # What each needs, of the resources of which the cluster has too little free.
+    lacking: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Deployment:
     """One running deployment, with its settings and its replicas."""
 
@@ -47,6 +60,7 @@ class Deployment:
     # Why the plugin has left its limit alone, if that holds a batch back.
     why_kept: str | None = None
     settings: Settings = DEFAULTS
+    pending: Pending = field(default_factory=Pending)
 
     def batches(self) -> list[dict[str, Any]]:
         return [entry for replica in self.replicas for entry in replica.functions()]

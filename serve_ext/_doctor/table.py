@@ -17,6 +17,9 @@ _SET_BY = {
 }
 _CAUSES = {
     "health": "which is not healthy",
+    "unschedulable": "whose replicas find no node",
+    "updating": "which is being updated",
+    "starting": "whose replicas are starting",
     "errors": "whose requests fail",
     "event_loop": "its event loop",
     "limit": "its max_ongoing_requests",
@@ -43,6 +46,10 @@ def render(report: dict[str, Any]) -> str:
             )
         lines.append("")
     for app in report["applications"]:
+        if judged := app["target"]:
+            outcome = {True: "met", False: "MISSED", None: "unknown"}[judged["met"]]
+            text = f"p99 of {judged['p99_ms']:g} ms for {app['name']}: {outcome}. {judged['why']}"
+            lines += textwrap.wrap(printable(text), 100, subsequent_indent="  ")
         if found := app["bottleneck"]:
             lines += [printable(f"Bottleneck of {app['name']}: {_bottleneck(found)}")]
             advice = printable(found["advice"].removeprefix("None: "))
@@ -66,6 +73,12 @@ def _rows(deployment: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     for each in deployment["plugin"]["off"]:
         rows.append(("ray", "{part} is off, as it {cause}. {cost}".format(**each)))
+    if pending := [f"{n} {why}" for why, n in deployment["pending_replicas"].items() if n]:
+        rows.append(("replicas", ", ".join(pending)))
+    if (unsent := deployment["waiting"])["requests"] or unsent["failed"]:
+        longest = f", the oldest for {unsent['longest_ms']:.0f} ms" if unsent["longest_ms"] else ""
+        failed = f"{unsent['failed']} have failed there since a replica last got one"
+        rows.append(("waiting", f"{unsent['requests']} in routers{longest}; {failed}"))
     if measured := deployment["load"]:
         rows.append(("load", _load(measured)))
     if why := deployment["limit_kept"]:
@@ -118,7 +131,11 @@ def _models(held: dict[str, Any]) -> str:
 
 def _requests(seen: dict[str, Any]) -> str:
     text = "{per_s:g} a second over {over_s:.0f} s".format(**seen) + _ago(seen["age_s"])
-    text += "; {error_rate:.1%} fail; p50 {p50_ms:.0f} ms, p99 {p99_ms:.0f} ms".format(**seen)
+    text += "; {error_rate:.1%} fail".format(**seen)
+    text += " ({abandoned_rate:.1%} as their callers left)".format(**seen) * bool(
+        seen["abandoned_rate"]
+    )
+    text += "; p50 {p50_ms:.0f} ms, p99 {p99_ms:.0f} ms".format(**seen)
     return text + (f"; latest error: {seen['latest_error']}" if seen["latest_error"] else "")
 
 

@@ -18,16 +18,20 @@ PARTS = {
 }
 
 
-def describe(deployment: Deployment, batches_block: bool) -> dict[str, Any]:
-    """The report's `requests`, `time_ms` and `blocks_loop_ms`."""
+def describe(deployment: Deployment, batches_block: bool, untold: int) -> dict[str, Any]:
+    """The report's `requests`, `time_ms` and `blocks_loop_ms`.
+
+    `untold` requests have failed in routers, and no replica has heard of them yet.
+    """
     if not (rows := deployment.rows("traffic")):
         return {"requests": None, "time_ms": None, "blocks_loop_ms": None}
     age_s = min(row["age_s"] for row in rows)
     rows = [row for row in rows if row["age_s"] <= age_s + SPAN_S]
     over_s = max(1.0, *(row["age_s"] - age_s + row["seconds"] for row in rows))
-    served, failed, dropped = (
-        sum(r[key] for r in rows) for key in ("requests", "failed", "dropped")
+    served, failed, dropped, abandoned = (
+        sum(r[key] for r in rows) for key in ("requests", "failed", "dropped", "abandoned")
     )
+    dropped += untold
 
     def mean(values: list[float]) -> float:
         pairs = zip(values, rows, strict=True)
@@ -43,8 +47,9 @@ def describe(deployment: Deployment, batches_block: bool) -> dict[str, Any]:
     return {
         "requests": {
             "per_s": round((served + dropped) / over_s, 1),
-            "error_rate": round(min(1, (failed + dropped) / (served + dropped)), 4),
+            "error_rate": round(min(1, (failed + dropped + abandoned) / (served + dropped)), 4),
             "dropped_rate": round(dropped / (served + dropped), 4),
+            "abandoned_rate": round(min(1, abandoned / (served + dropped)), 4),
             "latest_error": next((row["latest_error"] for row in rows if row["failed"]), None),
             "mean_ms": _ms(sum(parts.values())),
             "p50_ms": _ms(latencies[49]),

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -26,8 +26,8 @@ from serve_ext._core.settings import FunctionSettings
 from serve_ext._core.stats import STATS, AdmissionReport
 from serve_ext._deploy import discovery, limits
 from serve_ext._deploy.discovery import shape_of
-from serve_ext._ray import features
-from serve_ext._ray.names import BatchTraceContextManager, async_task_id
+from serve_ext._ray import features, tracing
+from serve_ext._ray.names import async_task_id, is_tracing_enabled
 from serve_ext._ray.profile import settings_of
 from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import SHED, backpressure
@@ -185,8 +185,7 @@ class ServeHost(Host):
 
     def scope(self, calls: Sequence[Call]) -> AbstractContextManager[object]:
         context._set_batch_request_context([call.request_context for call in calls])
-        scope: AbstractContextManager[object] = BatchTraceContextManager(calls[0].trace_context)
-        return scope
+        return tracing.spans(self._name, calls) if is_tracing_enabled() else nullcontext()
 
 
 # The wrappers on Ray's holder.

@@ -8,6 +8,7 @@ import copy
 import time
 from typing import Any
 
+from serve_ext import _clock
 from serve_ext._core import protocol
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
@@ -165,8 +166,10 @@ def record(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if here.ejector and meta.is_direct_ingress:
             direct_ingress.judge(here.ejector, meta, error, status, latency_ms / 1000)
         is_usual = error is None and status in (None, "200", "OK")
-        if not is_usual or here.window or (meta.is_streaming and not meta.is_http_request):
-            error = _count_failures(served(meta), error, status)
+        is_a_stream = meta.is_streaming and not meta.is_http_request
+        if not is_usual or here.window or is_a_stream:
+            # To leave a stream that has begun is no sign of a fault.
+            error = _count_failures(served(meta), error, status, is_a_stream or status == "200")
             args, kwargs = with_argument(args, kwargs, 0, "user_exception", error)
     return wrapped(*args, **kwargs)
 
@@ -185,7 +188,7 @@ def _is_ours(meta: Any) -> bool:
     return has_request(meta) and bool(served(meta).offered)
 
 
-def _count_failures(request: Served, error: Any, status: str | None) -> Any:
+def _count_failures(request: Served, error: Any, status: str | None, may_have_begun: bool) -> Any:
     """Returns the error for Serve's log and its counter. A list has that of one of its items."""
     failed = 1
     if (listed := request.listed) and listed.error and error is None:
@@ -196,6 +199,9 @@ def _count_failures(request: Served, error: Any, status: str | None) -> Any:
     if (gauge := here.gauge) and (has_failed or (status == "408" and error is None)):
         gauge.traffic.failed += failed
         gauge.traffic.latest_error = brief(error) if error else f"HTTP {status}"
+    elif gauge and isinstance(error, asyncio.CancelledError) and not may_have_begun:
+        # One that has run out of time is counted as a failure.
+        gauge.traffic.abandoned += _clock.now() < request.terms.deadline
     return error
 
 

@@ -17,7 +17,7 @@ from weakref import WeakSet
 from serve_ext import _clock
 from serve_ext._core.request import NO_TERMS, Request, current, enter, with_terms
 from serve_ext._core.settings import KEY
-from serve_ext._core.stats import STATS
+from serve_ext._core.stats import STATS, Tally
 from serve_ext._hooks import argument
 from serve_ext._log import contained
 from serve_ext._ray import features
@@ -44,7 +44,22 @@ class Router:
         self._probes: RaysProbes | None = None
         self._manager, self._profile = manager, Profile()
         self._is_settled = False
+        callee = manager._deployment_id
+        self._watch = STATS.watch(
+            "waiting", self._describe, application=callee.app_name, deployment=callee.name
+        )
         _routers.add(self)
+
+    def _describe(self) -> dict[str, Any]:
+        """Before a deployment's first replica runs, Ray has no request router for us to wrap."""
+        now, tally = _clock.now(), STATS.tallies.get(self._manager._deployment_id) or Tally()
+        waiting = list(self.hooks.queue.waiting) if self.hooks else []
+        return {
+            "queued": self._manager.num_queued_requests,
+            "longest_s": max((now - each.since for each in waiting), default=None),
+            "dropped": tally.dropped,
+            "dropped_age_s": now - tally.dropped_at,
+        }
 
     @staticmethod
     def of(manager: Any) -> "Router":
@@ -132,7 +147,7 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
             if hooks and hooks.placement.report:
                 hooks.placement.report.turned_away(request.terms)
             if request.tally:
-                request.tally.dropped += 1
+                request.tally.drop(_clock.now())
     return check
 
 
@@ -198,10 +213,10 @@ async def _route(
     # The budget ends all of that, and the wait for the answer too.
     try:
         result = await _in_time(request, work)
-    except BaseException as error:
-        has_failed = isinstance(error, Exception) or _clock.now() >= request.terms.deadline
-        if request.tally and has_failed and not request.runs:
-            request.tally.dropped += 1
+    except BaseException:
+        # It has failed, or its caller has given up.
+        if request.tally and not request.runs:
+            request.tally.drop(_clock.now())
         raise
     with contained("timing a request"):
         return _timed(request, result)

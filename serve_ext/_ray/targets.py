@@ -269,6 +269,7 @@ BATCH_QUEUE = (
         "BATCH_WAIT_TIME_BUCKETS_MS",
     ),
     Target(f"{_PRIVATE}.tracing_utils", "BatchTraceContextManager"),
+    Target(f"{_PRIVATE}.tracing_utils", "is_tracing_enabled"),
     Target(REPLICA, "UserCallableWrapper.__init__", ("local_testing_mode", "deployment_config")),
     having(REPLICA, "UserCallableWrapper", "_deployment_def _user_code_event_loop user_callable"),
 )
@@ -499,7 +500,7 @@ DOCTOR = (
         f"{_PRIVATE}.controller",
         "ServeController",
         "_all_running_replicas get_app_configs get_proxies list_deployments_internal "
-        "list_serve_statuses",
+        "list_serve_statuses get_serve_instance_details",
     ),
     having(_PRIVATE, "constants", "SERVE_CONTROLLER_NAME SERVE_NAMESPACE"),
     Target("ray._private.services", "get_ray_address_from_environment"),
@@ -510,7 +511,7 @@ DOCTOR = (
     having(REPLICA, "ReplicaMetricsManager", "get_num_ongoing_requests"),
     having(REPLICA, "UserCallableWrapper", "user_callable"),
 )
-TUNER = (
+RIG = (
     Target("ray._private.node", "Node.start_api_server"),
     Target(f"{_PRIVATE}.utils", "override_runtime_envs_except_env_vars"),
     having("ray.serve", "context", "_get_global_client"),

@@ -136,6 +136,8 @@ class LoadGauge:
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_TICK_S, self._tick, context=Context())
         self._watch = STATS.watch("load", self._describe)
+        self._used = STATS.series("serve_ext_capacity_used")
+        self._can_serve = STATS.series("serve_ext_capacity")
 
     def close(self) -> None:
         self._timer.cancel()
@@ -168,6 +170,10 @@ class LoadGauge:
         with contained("measuring a replica's load"):
             self.traffic.tick()
             self._sample()
+            seconds, summed = self._lately()
+            self._used.set(round(load_of(summed, seconds).offered, 2))
+            if self._capacity:
+                self._can_serve.set(round(self._capacity, 1))
 
     def _is_busy(self) -> bool:
         meter = self.meter

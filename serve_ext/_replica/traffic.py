@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from serve_ext import _clock
 from serve_ext._core.averages import percentiles
-from serve_ext._core.stats import STATS
+from serve_ext._core.stats import STATS, Family
 from serve_ext._core.timeline import CODE, PARTS, REPLICA, Timeline
 from serve_ext._replica.served import Served, being_served
 
@@ -72,6 +72,8 @@ class Counts(NamedTuple):
     failed: int
     # Those that failed in routers, and so never came.
     dropped: int
+    # Those whose callers left before an answer had begun.
+    abandoned: int
     blocked_s: float
 
 
@@ -90,7 +92,7 @@ class Traffic:
     """It describes the last `SPAN_S` seconds in which there were requests."""
 
     def __init__(self, heartbeat: Heartbeat) -> None:
-        self.ended = self.failed = self.dropped = 0
+        self.ended = self.failed = self.dropped = self.abandoned = 0
         self.latest_error: str | None = None
         self._heartbeat, self._chance = heartbeat, random.Random().random
         self._begun = self._begun_before = 0
@@ -101,9 +103,23 @@ class Traffic:
         # By router: the least that its messages have seemed to take, and when that was.
         self._base_delays: dict[str, tuple[float, float]] = {}
         self.watch = STATS.watch("traffic", self.describe)
+        self._unexported: list[Timed] = []
+        self._stages = Family("serve_ext_stage_seconds", "stage")
+        self._timed_requests = STATS.series("serve_ext_timed_requests")
+        self._dropped_requests = STATS.series("serve_ext_dropped_requests")
 
     def tick(self) -> None:
         self._begun_before, self._begun = self._begun, 0
+        timed, self._unexported = self._unexported, []
+        if timed:
+            self._timed_requests.add(sum(each.weight for each in timed))
+            times = ((each.weight, (each.router_s or 0, *each.timeline.seconds)) for each in timed)
+            sums = map(sum, zip(*([weight * s for s in its] for weight, its in times), strict=True))
+            for stage, seconds in zip(("router", *PARTS), sums, strict=True):
+                if seconds > 0:
+                    self._stages[stage,].add(seconds)
+        if dropped := self.dropped - self._dropped_requests.total:
+            self._dropped_requests.add(dropped)
 
     def forget(self) -> None:
         self._timed.clear()
@@ -126,9 +142,11 @@ class Traffic:
     def end(self, timed: Timed, now: float) -> None:
         timed.timeline.end(now)
         self._timed.append((timed, self._counts(now)))
+        self._unexported.append(timed)
 
     def _counts(self, now: float) -> Counts:
-        return Counts(self.ended, self.failed, self.dropped, self._heartbeat.blocked_s(now))
+        blocked_s = self._heartbeat.blocked_s(now)
+        return Counts(self.ended, self.failed, self.dropped, self.abandoned, blocked_s)
 
     def _delay_s(self, router: str, apparent_s: float, now: float) -> float:
         """How long it waited to be read. As in LEDBAT (RFC 6817), the clocks need not agree."""
@@ -170,6 +188,7 @@ class Traffic:
             "requests": requests,
             "failed": self.failed - at_first.failed,
             "dropped": self.dropped - at_first.dropped,
+            "abandoned": self.abandoned - at_first.abandoned,
             "latest_error": self.latest_error,
             "percentiles_s": percentiles(totals),
             "parts_s": {

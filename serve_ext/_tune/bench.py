@@ -1,6 +1,7 @@
 """Runs the app with some settings under some load, and says what came of it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
@@ -9,14 +10,16 @@ from typing import Any, NamedTuple
 import psutil
 
 from serve_ext._core.settings import FunctionSettings
+from serve_ext._load.sender import Answers, Sender
 from serve_ext._ray.commands.probe import Figures
-from serve_ext._ray.commands.rig import Rig
-from serve_ext._tune.load import Answers, Sender
+from serve_ext._ray.commands.tuning_rig import TuningRig
+from serve_ext._terminal import OutOfTime
 
 # A process or a model that is at work for this share of the time may be the limit.
 _BUSY, _HALF = 0.75, 0.5
 # A machine that is this busy has no more to give.
 FULL_MACHINE = 0.85
+_A_DAY_S = 86_400
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,12 @@ class Run(NamedTuple):
 class Bench:
     """A plan of None is stock Ray: the app as its author set it, with one replica of each."""
 
-    def __init__(self, rig: Rig, sender: Sender) -> None:
-        self.rig, self._sender = rig, sender
+    def __init__(self, rig: TuningRig, sender: Sender, until: float = math.inf) -> None:
+        """A run that would end after `until`, on the monotonic clock, raises OutOfTime."""
+        self.rig, self._sender, self._until = rig, sender, until
+
+    def left_s(self) -> float:
+        return self._until - time.monotonic()
 
     def offer(self, plan: Plan | None, rate: float, seconds: float, late_s: float) -> Run:
         async def load() -> tuple[Answers, float]:
@@ -94,13 +101,23 @@ class Bench:
         if is_new:
             # A replica's first requests load code and open connections.
             replicas = max((each.replicas for each in (plan or {}).values()), default=1)
-            asyncio.run(self._sender.in_turn(2 * replicas, 0))
+            self._in_time(self._sender.in_turn(2 * replicas, 0))
         rig.begin()
         psutil.cpu_percent()
         began_at, cpu_s = time.monotonic(), time.process_time()
-        answers, rate = asyncio.run(load())
+        answers, rate = self._in_time(load())
         seconds, cpu_s = time.monotonic() - began_at, time.process_time() - cpu_s
         machine_share = psutil.cpu_percent() / 100
         figures, proxy_s = rig.figures()
         outside_share = max(cpu_s, proxy_s) / seconds
-        return Run(rate, answers, seconds, machine_share, outside_share, figures, *rig.diagnosis())
+        reports, bottleneck = rig.diagnosis()
+        shares = machine_share, outside_share
+        return Run(rate, answers, seconds, *shares, figures, reports, bottleneck["deployment"])
+
+    def _in_time(self, load: Coroutine[Any, Any, tuple[Answers, float]]) -> tuple[Answers, float]:
+        try:
+            return asyncio.run(asyncio.wait_for(load, min(self.left_s(), _A_DAY_S)))
+        except asyncio.TimeoutError:
+            raise OutOfTime(
+                "The time ran out before the app had been measured. Allow more --minutes."
+            ) from None

@@ -1,82 +1,52 @@
-"""`serve-ext tune`: checks what it was given, runs the search, and prints the answer."""
+"""`serve-ext tune`: runs the search, and gives the answer."""
 
 import argparse
-import json
-import os
-import sys
-from contextlib import redirect_stdout
+import time
+from functools import partial
 
-from serve_ext._terminal import (
-    FAULTS,
-    FINE,
-    INCOMPLETE,
-    INTERRUPTED,
-    CannotRun,
-    printable,
-)
-from serve_ext._tune import environment, inputs
+from serve_ext._load import command
+from serve_ext._load.client import Answer
+from serve_ext._load.sample import Sample
+from serve_ext._load.sender import Sender
+from serve_ext._load.target import Target
+from serve_ext._terminal import CannotRun, say
+
+# Left for removing the app and ending the cluster.
+_ENDING_S = 5.0
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        return _run(arguments)
-    except CannotRun as error:
-        _say(str(error))
-        if arguments.format == "json":
-            print(json.dumps({"met": False, "problem": str(error), "deployments": []}, indent=2))
-        return INCOMPLETE
-    except KeyboardInterrupt:
-        _say("Interrupted. Nothing is left running.")
-        return INTERRUPTED
+    until = time.monotonic() + 60 * arguments.minutes - _ENDING_S
+    return command.run(arguments, partial(_tune, until), {"met": False, "deployments": []})
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    bodies = inputs.bodies(arguments.requests)
-    target, within_s = inputs.target(arguments.app, arguments.route), arguments.p99_ms / 1000
-    if arguments.plot:
-        _check_the_plot(arguments.plot)
-    if not arguments.address:
-        environment.isolate()
-    # Only now, as Ray reads those settings when it is imported.
-    from serve_ext._ray.commands.rig import rig_for
+def _tune(
+    until: float, arguments: argparse.Namespace, target: Target, sample: Sample
+) -> command.Result:
+    from serve_ext._ray.commands.rig import cluster_for
+    from serve_ext._ray.commands.tuning_rig import TuningRig
     from serve_ext._tune import report
     from serve_ext._tune.bench import Bench
-    from serve_ext._tune.load import Sender
     from serve_ext._tune.search import Search
 
-    _say(f"Starting the app on {arguments.address or 'a cluster of its own'}.")
-    with (
-        redirect_stdout(sys.stderr),
-        rig_for(target.application, arguments.app_dir, arguments.address) as rig,
-    ):
-        bench = Bench(rig, Sender(rig.url + target.path, bodies))
-        search = Search(bench, arguments.rate, within_s, _say, draws_curves=bool(arguments.plot))
-        outcome = search.run()
+    within_s = arguments.p99_ms / 1000
+    with cluster_for(target.application, arguments.address):
+        rig = TuningRig(not arguments.address, until)
+        with rig.built(target.application, arguments.app_dir):
+            sender = Sender(rig.url, sample.over_and_over, stop_if_rejected, arguments.first_chunk)
+            bench = Bench(rig, sender, until)
+            outcome = Search(bench, arguments.rate, within_s, say, bool(arguments.plot)).run()
     if not rig.imports_plugin:
         outcome.notes += ["Add `import serve_ext` to the app. These settings need it."]
     answer = report.describe(outcome, target, rig.deployments)
-    is_json = arguments.format == "json"
-    print(json.dumps(answer, indent=2) if is_json else report.render(answer, within_s).rstrip())
-    if arguments.plot:
-        try:
-            report.plot(answer, within_s, arguments.plot)
-        except OSError as error:
-            _say(f"Cannot write {arguments.plot}: {error.strerror}. Give --plot another path.")
-            return INCOMPLETE
-    return FINE if answer["met"] else FAULTS
+    return command.Result(
+        answer["met"],
+        answer,
+        report.render(answer, within_s),
+        partial(report.draw, answer, within_s),
+    )
 
 
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
-def _check_the_plot(path: str) -> None:
-    """Fail now if the plot could not be written, and not after minutes of work."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError:
-        raise CannotRun('--plot needs matplotlib. Install "serve-ext[plot]".') from None
-    if os.path.splitext(path)[1][1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise CannotRun(f"Cannot draw {path}. End its name with .png, .svg or .pdf.")
-    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
-        raise CannotRun(f"Cannot write {path}. Name a file in a folder that you may write to.")
+def stop_if_rejected(_: int, answer: Answer) -> None:
+    if answer.is_rejection and answer.has_failed:
+        raise CannotRun(f"{answer!r} Mend that request, or check --route and --method.")

@@ -37,15 +37,23 @@ class Stage(NamedTuple):
 class Costs:
     """The runs so far, by the batch size that each asked for."""
 
-    def __init__(self, bench: Bench, within_s: float, say: Callable[[str], None]) -> None:
-        self._bench, self._within_s, self._say = bench, within_s, say
+    def __init__(
+        self,
+        bench: Bench,
+        within_s: float,
+        say: Callable[[str], None],
+        has_time: Callable[[], bool],
+    ) -> None:
+        self._bench, self._within_s, self._say, self._has_time = bench, within_s, say, has_time
         self._runs: dict[int, Run] = {}
         self._failed_at = math.inf
+        # The least size that there was no time for.
+        self.stopped_at = math.inf
         self.alone = self._run(clients=1, size=1, wait_s=0)
         if self.alone.answers.failed_share > _MOST_FAILURES:
             raise CannotRun(
                 f"The app fails even with one request at a time. {self.alone.answers.latest_error} "
-                "Mend the app, or that line."
+                "Mend the app, or that request."
             )
         say(f"One request at a time takes {1000 * self.alone.answers.percentile_s(50):.0f} ms.")
 
@@ -66,6 +74,9 @@ class Costs:
     def _measure(self, size: int) -> bool:
         """Measure batches of this size. Returns False if it is no use to try a larger one."""
         if size not in self._runs:
+            if not self._has_time():
+                self.stopped_at = min(self.stopped_at, size)
+                return False
             # With two batches' worth of clients and a long wait, every batch is full.
             run = self._run(2 * size, size, self._within_s)
             if run.answers.failed_share > _MOST_FAILURES:

@@ -3,16 +3,19 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from serve_ext._core.settings import KEY, merged
+from serve_ext._load.target import Target
 from serve_ext._ray.commands.deployer import Written
-from serve_ext._terminal import printable
+from serve_ext._terminal import printable, table
 from serve_ext._tune.bench import Choice, Run
-from serve_ext._tune.inputs import Target
 from serve_ext._tune.search import Outcome
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Report = dict[str, Any]
 
@@ -20,12 +23,11 @@ Report = dict[str, Any]
 def describe(outcome: Outcome, target: Target, written: Mapping[str, Written]) -> Report:
     """The report as `--format json` prints it. Keys may be added, but never changed."""
     proof, notes = outcome.proof, list(outcome.notes)
-    assert proof is not None
     if unused := written.keys() - outcome.plan.keys():
         notes += [f"No request reached {', '.join(sorted(unused))}, which is left as it was."]
     deployments = []
     for name, choice in outcome.plan.items():
-        own, seen = written[name], proof.reports[name]["requests"]
+        own, seen = written[name], proof and proof.reports[name]["requests"]
         functions = {
             key: each.model_dump(exclude_none=True) for key, each in choice.functions.items()
         }
@@ -43,7 +45,7 @@ def describe(outcome: Outcome, target: Target, written: Mapping[str, Written]) -
                 "name": name,
                 "per_replica_rps": round(outcome.per_replica[name], 1),
                 "replicas": choice.replicas,
-                "p99_ms": _ms(proof.p99_s) if own.is_ingress else seen and seen["p99_ms"],
+                "p99_ms": _ms(proof.p99_s) if proof and own.is_ingress else seen and seen["p99_ms"],
                 "max_ongoing_requests": choice.limit,
                 "functions": functions,
                 "stock": {"max_ongoing_requests": own.limit, "functions": stock},
@@ -54,9 +56,15 @@ def describe(outcome: Outcome, target: Target, written: Mapping[str, Written]) -
         "problem": outcome.problem,
         "notes": notes,
         "deployments": deployments,
-        "confirmed": _point(proof),
-        "tuned": {"rps": round(outcome.rate, 1), "trials": _points(outcome.trials)},
-        "stock": {"rps": round(outcome.stock_rate, 1), "trials": _points(outcome.stock_trials)},
+        "confirmed": proof and _point(proof),
+        "tuned": {
+            "rps": round(outcome.rate, 1) if proof else None,
+            "trials": _points(outcome.trials),
+        },
+        "stock": {
+            "rps": outcome.stock_rate and round(outcome.stock_rate, 1),
+            "trials": _points(outcome.stock_trials),
+        },
         "yaml": _config(outcome, target, written),
     }
 
@@ -102,10 +110,7 @@ def _entry(given: Report, choice: Choice, written: Written) -> Report:
 
 
 def render(report: Report, within_s: float) -> str:
-    rows = [("", "stock Ray", "tuned"), *_rows(report, within_s)]
-    rows = [(printable(label), stock, tuned) for label, stock, tuned in rows]
-    width = max(len(label) for label, _, _ in rows)
-    lines = [f"{label:<{width}}  {stock:>10}  {tuned:>10}".rstrip() for label, stock, tuned in rows]
+    lines = table([("", "stock Ray", "tuned"), *_rows(report, within_s)])
     verdict = "Confirmed by a run at {rps:g} requests a second, whose p99 was {p99_ms} ms."
     said = [report["problem"] or verdict.format(**report["confirmed"]), *report["notes"]]
     return "\n".join([*lines, "", *map(printable, said), "", str(report["yaml"])])
@@ -123,13 +128,12 @@ def _rows(report: Report, within_s: float) -> Iterator[tuple[str, str, str]]:
         yield "  requests a second for each replica", "", f"{each['per_replica_rps']:g}"
         yield "  replicas", "", str(each["replicas"])
     label = f"Requests a second within {1000 * within_s:g} ms, on one replica of each"
-    yield label, f"{report['stock']['rps']:g}", f"{report['tuned']['rps']:g}"
+    rates = (report[key]["rps"] for key in ("stock", "tuned"))
+    stock_rate, tuned_rate = ("" if each is None else f"{each:g}" for each in rates)
+    yield label, stock_rate, tuned_rate
 
 
-def plot(report: Report, within_s: float, path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 4), layout="constrained")
+def draw(report: Report, within_s: float, figure: "Figure") -> None:
     axes = figure.subplots()
     for key, label, colour in ("stock", "stock Ray", "#757575"), ("tuned", "tuned", "#1565c0"):
         trials = [each for each in report[key]["trials"] if each["p99_ms"]]
@@ -140,4 +144,3 @@ def plot(report: Report, within_s: float, path: str) -> None:
     axes.set(xlabel="requests a second, on one replica of each deployment", ylabel="latency, ms")
     axes.set(xlim=(0, None), ylim=(0, None))
     axes.legend()
-    figure.savefig(path, dpi=110)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from serve_ext._core.settings import FunctionSettings
+from serve_ext._terminal import OutOfTime
 from serve_ext._tune import model
 from serve_ext._tune.bench import FULL_MACHINE, Bench, Choice, Plan, Run
 from serve_ext._tune.costs import Costs, Stage
@@ -19,6 +20,10 @@ _LATE, _LATE_WHEN_CONFIRMING = 0.01, 0.005
 # Replicas are taken away only if the rest stay within this share of the time allowed.
 _TO_SHRINK = 0.9
 _LEAST_LIMIT = 5
+# With less time than a whole search takes, trials are shorter in proportion, down to this share.
+_WHOLE_SEARCH_S, _BRIEFEST = 240.0, 0.4
+# The shares of the time that must be left for costs to be measured further, and the rate.
+_AFTER_COSTS, _AFTER_THE_RATE = 0.65, 0.35
 
 
 @dataclass
@@ -31,9 +36,10 @@ class Outcome:
     # The app's rate with one replica of each, and the trials that found it.
     rate: float = 0.0
     trials: list[Run] = field(default_factory=list)
-    stock_rate: float = 0.0
+    # None if there was no time to measure it.
+    stock_rate: float | None = None
     stock_trials: list[Run] = field(default_factory=list)
-    # The run that the answer rests on.
+    # The run that the answer rests on, if there was time for any.
     proof: Run | None = None
     problem: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -53,11 +59,44 @@ class Search:
         self._bench, self._rate, self._within_s, self._say = bench, rate, within_s, say
         # The search stays near the highest rate, so a chart needs some lower ones too.
         self._lower_shares = (0.3, 0.6) if draws_curves else ()
-        self._outcome = Outcome()
+        self._outcome, self._allowed_s = Outcome(), bench.left_s()
+        self._pace = max(_BRIEFEST, min(1.0, self._allowed_s / _WHOLE_SEARCH_S))
+        self._is_decided = False
 
     def run(self) -> Outcome:
-        outcome, costs = self._outcome, Costs(self._bench, self._within_s, self._say)
+        costs = Costs(self._bench, self._within_s, self._say, lambda: self._has(_AFTER_COSTS))
+        try:
+            self._search(costs)
+        except OutOfTime:
+            if self._is_decided:
+                self._outcome.notes += ["The time ran out before stock Ray had been measured."]
+            else:
+                self._settle(costs)
+        return self._outcome
+
+    def _has(self, share: float) -> bool:
+        """Whether that share of the time is left."""
+        return self._bench.left_s() >= share * self._allowed_s
+
+    def _settle(self, costs: Costs) -> None:
+        """The best answer so far. The model stands in for the trials that have not been run."""
+        outcome, stages = self._outcome, costs.stages()
+        if not outcome.per_replica:
+            outcome.plan, predicted, _ = self._choose(costs)
+            outcome.per_replica = {name: predicted[name] * s.visits for name, s in stages.items()}
+        if all(outcome.per_replica.values()):
+            outcome.plan = self._with({n: math.ceil(x) for n, x in self._loads(stages).items()})
+        source = "trials of one replica" if outcome.rate else "a simulation of the measured costs"
+        outcome.problem = (
+            f"The time ran out before a run had confirmed the answer. It rests on {source}. "
+            "Allow more --minutes."
+        )
+
+    def _search(self, costs: Costs) -> None:
+        outcome = self._outcome
         costs.climb()
+        if costs.stopped_at < math.inf:
+            outcome.notes += [f"There was no time to try batches of {costs.stopped_at} or more."]
         plan, _, _ = self._choose(costs)
         sizes = {f.max_batch_size or 0 for each in plan.values() for f in each.functions.values()}
         for size in sorted(sizes):
@@ -87,12 +126,12 @@ class Search:
                 outcome.notes += ["A replica may serve more than this machine was able to send."]
             self._confirm(costs.stages(), top)
 
+        self._is_decided = True
         self._say("Measuring stock Ray, for comparison.")
         top = self._saturate(None)
         outcome.stock_rate = self._highest_rate(
             None, 0.6 * top.rate, top.rate, outcome.stock_trials
         )
-        return outcome
 
     # By the model.
 
@@ -140,10 +179,11 @@ class Search:
 
     def _saturate(self, plan: Plan | None) -> Run:
         limits = (plan or self._bench.rig.deployments).values()
-        return self._bench.saturate(plan, max(each.limit for each in limits) + 2, _SHORTEST_S / 2)
+        clients = max(each.limit for each in limits) + 2
+        return self._bench.saturate(plan, clients, self._pace * _SHORTEST_S / 2)
 
     def _trial(self, plan: Plan | None, rate: float, longer: float = 1) -> Run:
-        seconds = longer * max(_SHORTEST_S, min(_REQUESTS / rate, _LONGEST_S))
+        seconds = self._pace * longer * max(_SHORTEST_S, min(_REQUESTS / rate, _LONGEST_S))
         run = self._bench.offer(plan, rate, seconds, self._within_s)
         counts = ", ".join(f"{each.replicas} x {name}" for name, each in (plan or {}).items())
         self._say(f"  {counts or 'Stock'}, at {self._result(run)}.")
@@ -173,7 +213,8 @@ class Search:
             is_hopeless = (
                 not low and rate < top / 10 and run.answers.share_over(self._within_s) > 0.5
             )
-            if high <= low * _CLOSE or is_hopeless:
+            is_due = low and not self._has(_AFTER_THE_RATE if plan else _AFTER_THE_RATE / 4)
+            if high <= low * _CLOSE or is_hopeless or is_due:
                 break
             if high == math.inf:
                 # The more time there is to spare, the longer the step.
@@ -187,9 +228,7 @@ class Search:
     def _confirm(self, stages: dict[str, Stage], top: Run) -> None:
         """Runs the whole fleet, and adds or takes away replicas until it is just enough."""
         outcome, rig = self._outcome, self._bench.rig
-        loads = {
-            name: self._rate * s.visits / outcome.per_replica[name] for name, s in stages.items()
-        }
+        loads = self._loads(stages)
         counts = {name: math.ceil(load) for name, load in loads.items()}
         # What cannot all run here is tried in part, at the same load for each replica.
         by_cpu = FULL_MACHINE * top.rate / max(top.machine_share * self._rate, 1e-9)
@@ -200,7 +239,12 @@ class Search:
             share = min(1.0, room, rig.room_for(counts))
             running = {name: max(1, math.floor(share * count)) for name, count in counts.items()}
             share = min(running[name] / counts[name] for name in counts)
-            run = self._trial(self._with(running), share * self._rate, longer=1.5)
+            try:
+                run = self._trial(self._with(running), share * self._rate, longer=1.5)
+            except OutOfTime:
+                if proven is None:
+                    raise
+                break
             busiest = max(counts, key=lambda name: (counts[name] > 1, loads[name] / counts[name]))
             step = math.ceil(counts[busiest] / 8)
             within_s = self._within_s * (_TO_SHRINK if proven else 1)
@@ -230,6 +274,11 @@ class Search:
                 f"This machine cannot carry the whole load, so {proven:.0%} of it was confirmed on "
                 "that share of the replicas. The proxies need CPU for it too."
             ]
+
+    def _loads(self, stages: dict[str, Stage]) -> dict[str, float]:
+        """How many replicas of each the rate keeps busy."""
+        each = self._outcome.per_replica
+        return {name: self._rate * stage.visits / each[name] for name, stage in stages.items()}
 
     def _with(self, counts: dict[str, int]) -> Plan:
         return {name: replace(c, replicas=counts[name]) for name, c in self._outcome.plan.items()}

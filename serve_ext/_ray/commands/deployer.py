@@ -1,8 +1,8 @@
-"""Builds and deploys the app that is being tuned. It is an actor, in the app's `runtime_env`."""
+"""Builds and deploys the app that is being tried. It is an actor, in the app's `runtime_env`."""
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import ray
@@ -12,6 +12,7 @@ from ray.serve._private.utils import override_runtime_envs_except_env_vars
 
 from serve_ext import _activation
 from serve_ext._batching.wrappers import stored
+from serve_ext._core.settings import KEY, merged
 from serve_ext._deploy import discovery
 from serve_ext._ray.commands.build import load
 from serve_ext._ray.deploy import deployments_of
@@ -36,6 +37,8 @@ class Written(NamedTuple):
     resources: dict[str, float]
     autoscaling: dict[str, Any] | None
     router_config: dict[str, Any]
+    # How many it starts with.
+    replicas: int = 1
 
     def scaled_to(self, replicas: int, may_grow: bool = False) -> dict[str, Any]:
         """The keys that give it so many. One that autoscales goes on doing so."""
@@ -54,41 +57,66 @@ class Deployer:
     ) -> tuple[dict[str, Written], bool]:
         """Build the app. Returns its deployments' settings, and whether it imports the plugin."""
         sys.path.insert(0, app_dir)
-        bound, has_plugin = load(application)
-        _activation.deactivate()
-        built = self._built = build_app(bound, name=name, route_prefix=f"/{name}")
-        self._deployments = {each.name: each for each in built.deployments}
-        for entry in application.get("deployments") or ():
-            if entry["name"] not in self._deployments:
-                raise ValueError(f"the app has no deployment {entry['name']}")
-            self._deployments[entry["name"]] = self._deployments[entry["name"]].options(**entry)
+        self._bound, has_plugin = load(application)
+        self._entries = application.get("deployments") or ()
+        built = self._built = self._build(name, f"/{name}")
         self._written = {
-            each.name: _written(self._deployments[each.name], built.ingress_deployment_name)
+            each.name: _written(each, built.ingress_deployment_name)
             for each in deployments_of(built)
         }
         return self._written, has_plugin
 
     def deploy(self, settings: Mapping[str, tuple[int, int]] | None) -> None:
         """Deploy with these replicas and limits for each deployment. None is for stock Ray."""
+        options = {}
+        for name, written in self._written.items():
+            replicas, limit = (settings or {}).get(name, (1, written.limit))
+            options[name] = {"max_ongoing_requests": limit, **written.scaled_to(replicas)}
+        _deploy(self._built, options, has_plugin=bool(settings))
+
+    def deploy_as_written(
+        self, name: str, prefix: str, has_plugin: bool, consenting: Collection[str]
+    ) -> None:
+        """The deployments in `consenting` let the plugin raise their limits."""
+        consent = {"request_router_kwargs": {KEY: {"batching": {"auto_limit": True}}}}
+        options = {
+            each: {"request_router_config": merged(self._written[each].router_config, consent)}
+            for each in consenting
+        }
+        _deploy(self._build(name, prefix), options, has_plugin)
+
+    def _build(self, name: str, prefix: str) -> Any:
+        """The app with its config's entries applied, and as yet with nothing of the plugin's."""
         _activation.deactivate()
-        deployments, environment = [], ray.get_runtime_context().runtime_env
-        for name, deployment in self._deployments.items():
-            if name in self._written:
-                replicas, limit = (settings or {}).get(name, (1, self._written[name].limit))
-                scaling = self._written[name].scaled_to(replicas)
-                deployment = deployment.options(max_ongoing_requests=limit, **scaling)
-            version = f"{self._built.name}-{'tuned' if settings else 'stock'}"
-            options = dict(deployment.ray_actor_options or {})
-            own = options.get("runtime_env") or {}
-            options["runtime_env"] = override_runtime_envs_except_env_vars(dict(environment), own)
-            deployments.append(
-                deployment.options(ray_actor_options=options, version=version, _internal=True)
-            )
-        if settings:
-            _activation.activate()
-        # Making this object is what marks an app as ours.
-        app = dataclasses.replace(self._built, deployments=deployments)
-        context._get_global_client().deploy_applications([app], wait_for_applications_running=False)
+        built = build_app(self._bound, name=name, route_prefix=prefix)
+        deployments = {each.name: each for each in built.deployments}
+        for entry in self._entries:
+            if entry["name"] not in deployments:
+                raise ValueError(f"the app has no deployment {entry['name']}")
+            deployments[entry["name"]] = deployments[entry["name"]].options(**entry)
+        return dataclasses.replace(built, deployments=list(deployments.values()))
+
+
+def _deploy(built: Any, options: Mapping[str, dict[str, Any]], has_plugin: bool) -> None:
+    _activation.deactivate()
+    deployments, environment = [], dict(ray.get_runtime_context().runtime_env)
+    if not has_plugin:
+        # An app that imports the plugin does so in its replicas too.
+        environment["env_vars"] = {**environment.get("env_vars", {}), "SERVE_EXT_DISABLE": "1"}
+    version = f"{built.name}-{'ours' if has_plugin else 'stock'}"
+    for each in built.deployments:
+        deployment = each.options(**options.get(each.name, {}))
+        actor = dict(deployment.ray_actor_options or {})
+        own = actor.get("runtime_env") or {}
+        actor["runtime_env"] = override_runtime_envs_except_env_vars(environment, own)
+        deployments.append(
+            deployment.options(ray_actor_options=actor, version=version, _internal=True)
+        )
+    if has_plugin:
+        _activation.activate()
+    # Making this object is what marks an app as ours.
+    app = dataclasses.replace(built, deployments=deployments)
+    context._get_global_client().deploy_applications([app], wait_for_applications_running=False)
 
 
 def _written(deployment: Any, ingress: str) -> Written:
@@ -103,6 +131,9 @@ def _written(deployment: Any, ingress: str) -> Written:
         resources={name: amount for name, amount in resources.items() if amount},
         autoscaling=scaling and scaling.model_dump(mode="json", exclude_defaults=True),
         router_config=config.request_router_config.model_dump(mode="json", exclude_defaults=True),
+        replicas=(scaling.initial_replicas or scaling.min_replicas)
+        if scaling
+        else config.num_replicas,
     )
 
 

@@ -1,6 +1,9 @@
 """Gathers the doctor's facts from a running cluster. Changes nothing there."""
 
+import time
+from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -9,13 +12,15 @@ from ray.serve.generated import serve_pb2
 
 from serve_ext._core.protocol import TOKEN
 from serve_ext._core.settings import DEFAULTS, salvage
-from serve_ext._doctor.facts import Application, Cluster, Deployment, Process
+from serve_ext._doctor.facts import Application, Cluster, Deployment, Pending, Process
 from serve_ext._hooks import Mismatch
 from serve_ext._ray import app_limits, marker, profile, targets
 from serve_ext._ray.commands import inside
 from serve_ext._ray.commands.connection import joined
 from serve_ext._ray.controller import target_of
 from serve_ext._terminal import CannotRun
+
+_PROCESS_START_S = 5.0
 
 
 def gather(address: str, timeout_s: float) -> Cluster:
@@ -42,9 +47,12 @@ def look(timeout_s: float, only: str | None = None) -> Cluster:
         controller.get_proxies.remote(),
         controller.get_app_configs.remote(),
         controller.list_serve_statuses.remote(),
+        controller.get_serve_instance_details.remote(),
     ]
     try:
-        infos, replicas, proxies, app_configs, statuses = ray.get(questions, timeout=timeout_s)
+        infos, replicas, proxies, app_configs, statuses, details = ray.get(
+            questions, timeout=timeout_s
+        )
     except ray.exceptions.RayError as error:
         raise CannotRun(
             f"Serve's controller gave no answer within {timeout_s:g} s "
@@ -68,12 +76,15 @@ def look(timeout_s: float, only: str | None = None) -> Cluster:
                 actors[name] = running.get_actor_handle()
     processes = _look_inside(actors, timeout_s)
     processes |= {name: Process(name) for name in in_java}
+    free = ray.available_resources()
     return Cluster(
         controller=processes["controller"],
         proxies=[process for name, process in processes.items() if name.startswith("proxy")],
         deployments=[
-            _deployment(
-                key, info, route, app_configs.get(key.app_name), [processes[n] for n in names[key]]
+            replace(
+                _deployment(key, info, route, app_configs.get(key.app_name)),
+                replicas=[processes[name] for name in names[key]],
+                pending=_pending(details["applications"].get(key.app_name), key.name, free),
             )
             for key, (info, route) in infos.items()
         ],
@@ -91,9 +102,28 @@ def _application(serialized: bytes) -> Application:
     return Application(overview.name, status.removeprefix("APPLICATION_STATUS_"), " ".join(ends))
 
 
-def _deployment(
-    key: Any, info: Any, route: str | None, app_config: Any, replicas: list[Process]
-) -> Deployment:
+def _pending(app: Any, name: str, free: dict[str, float]) -> Pending:
+    if not (details := (app or {}).get("deployments", {}).get(name)):
+        return Pending()
+    states = Counter(each["state"] for each in details["replicas"])
+    new = [each for each in details["replicas"] if each["state"] == "STARTING"]
+    ages_s = [time.time() - each["start_time_s"] for each in new]
+    needs = {key: amount for key, amount in details["required_resources"].items() if amount}
+    lacking = {key: amount for key, amount in needs.items() if free.get(key, 0) < amount}
+    # One that has taken the last of a resource learns its node only once its process is up.
+    unplaced = (age_s for each, age_s in zip(new, ages_s, strict=True) if not each.get("node_id"))
+    unschedulable = sum(age_s > _PROCESS_START_S for age_s in unplaced) if lacking else 0
+    is_replacing = details["status"] == "UPDATING" and states["STOPPING"]
+    return Pending(
+        unschedulable=unschedulable,
+        starting=len(new) - unschedulable + states["RECOVERING"],
+        updating=states["UPDATING"] + (states["STOPPING"] if is_replacing else 0),
+        age_s=max(ages_s, default=0),
+        lacking=lacking,
+    )
+
+
+def _deployment(key: Any, info: Any, route: str | None, app_config: Any) -> Deployment:
     config = info.deployment_config
     limit = config.max_ongoing_requests
     note = marker.read_note(config)
@@ -115,7 +145,7 @@ def _deployment(
         limit=limit,
         limit_set_by=set_by,
         on_default_target=app_limits.on_default_target(config),
-        replicas=replicas,
+        replicas=[],
         is_python=config.needs_pickle(),
         target_utilization=target_of(key.name, config),
         limit_in_code=note.get("limit"),
@@ -126,15 +156,12 @@ def _deployment(
 
 
 def _look_inside(actors: dict[str, Any], timeout_s: float) -> dict[str, Process]:
-    ray.cloudpickle.register_pickle_by_value(inside)
-    try:
+    with inside.sent_by_value():
         asked = {
             name: actor.__ray_call__.remote(inside.look, TOKEN)
             for name, actor in actors.items()
             if actor
         }
-    finally:
-        ray.cloudpickle.unregister_pickle_by_value(inside)
     ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout_s)
 
     def result(name: str) -> Process:

@@ -19,10 +19,11 @@ _RAYS_NOTICE = "Running entrypoint for job"
 _REPORT = re.compile(r'^\{\s*"deployments"', re.MULTILINE)
 
 
-def report(address: str, timeout_s: float) -> dict[str, Any]:
+def report(address: str, timeout_s: float, p99_ms: float | None) -> dict[str, Any]:
     client = reach(address, lambda: JobSubmissionClient(address), JOIN_S + timeout_s)
     within_s = _START_S + JOIN_S + _WAITS * timeout_s
-    exit_code, output = reach(address, lambda: _run(client, timeout_s), within_s)
+    flags = f"--timeout {timeout_s}" + (f" --p99-ms {p99_ms}" if p99_ms else "")
+    exit_code, output = reach(address, lambda: _run(client, flags), within_s)
     if not (start := _REPORT.search(output)):
         raise CannotRun(
             f"The doctor could not run on the head of {address}: {_cause(output):.300}. "
@@ -45,8 +46,8 @@ def _cause(output: str) -> str:
     return lines[-1].rstrip(".") if lines else "no output"
 
 
-def _run(client: Any, timeout_s: float) -> tuple[int | None, str]:
-    job = client.submit_job(entrypoint=f"serve-ext doctor --format json --timeout {timeout_s}")
+def _run(client: Any, flags: str) -> tuple[int | None, str]:
+    job = client.submit_job(entrypoint=f"serve-ext doctor --format json {flags}")
     while not (info := client.get_job_info(job)).status.is_terminal():
         time.sleep(_POLL_S)
     # The job stays listed. If it were deleted now, Ray's monitor would write it back as failed.

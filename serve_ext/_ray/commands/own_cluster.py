@@ -13,13 +13,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
+import psutil
 import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve import context
 
 from serve_ext._hooks import wrap
-from serve_ext._terminal import CannotRun, free_port
+from serve_ext._terminal import CannotRun, free_port, uninterrupted
 
 # Ray's count of CPUs is only a number here. What fits on the machine is measured.
 _CPUS = 256
@@ -39,17 +40,18 @@ def own_cluster() -> Iterator[None]:
                 prefix="sx", dir=None if is_short else "/tmp", ignore_cleanup_errors=True
             )
             undo.enter_context(folder)
-            undo.callback(ray.shutdown)
+            undo.callback(_end_ray)
             _start_ray(folder.name)
             serve.start(http_options={"host": "127.0.0.1", "port": free_port()})
         except Exception as error:
             why = textwrap.shorten(str(error), _LONGEST_CAUSE).rstrip(".")
             raise CannotRun(
-                f"Could not start a cluster on this machine: {why}. Mend that, or name a running "
-                "cluster with --address."
+                f"Could not start a cluster on this machine: {why}. Mend that first."
             ) from None
-        undo.callback(_end_serve, context._get_global_client())
+        client = context._get_global_client()
         yield
+        # After an error or an interrupt, nothing waits for the replicas to drain.
+        _end_serve(client)
 
 
 def _start_ray(folder: str) -> None:
@@ -69,6 +71,16 @@ def _start_ray(folder: str) -> None:
         )
     finally:
         unwrap()
+
+
+def _end_ray() -> None:
+    """End every process that this one has started, as a replica that is busy would outlive Ray."""
+    with uninterrupted():
+        started = psutil.Process().children(recursive=True)
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        ray.shutdown()
 
 
 def _end_serve(client: Any) -> None:

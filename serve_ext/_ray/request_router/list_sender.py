@@ -146,7 +146,7 @@ class ListSender:
         trip.dropped.append(index)
 
     def fail(self, item: Item, error: BaseException) -> None:
-        self._tally.dropped += 1
+        self._tally.drop(_clock.now())
         _tell([item], _fail, [error])
 
     def refuse(self, item: Item, why: str) -> None:

@@ -39,10 +39,15 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
     return diagnose(Cluster(Process("controller", ACTIVE), [Process("proxy on b", proxy)], [model]))
 
 
-def traffic(failed=0, dropped=0, stalled_s=0, blocking_s=0, unseen_share=0, **parts):
+def traffic(failed=0, dropped=0, abandoned=0, stalled_s=0, blocking_s=0, unseen_share=0, **parts):
     parts = dict.fromkeys(times.PARTS, 0) | parts
     row = {"name": "traffic", "seconds": 10, "age_s": 0, "requests": 100, "parts_s": parts}
-    row |= {"failed": failed, "dropped": dropped, "latest_error": "KeyError: 'id'"}
+    row |= {
+        "failed": failed,
+        "dropped": dropped,
+        "abandoned": abandoned,
+        "latest_error": "KeyError: 'id'",
+    }
     row |= {"stalled_s": stalled_s, "blocking_s": blocking_s, "unseen_share": unseen_share}
     return row | {"percentiles_s": [sum(parts.values())] * 100}
 

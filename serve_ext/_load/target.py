@@ -1,8 +1,8 @@
-"""What the user gives: the app, as a name or a Serve config, and the sample of requests."""
+"""The app that a command tries, which the user gives as a name or as a Serve config."""
 
-import json
 import os
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import yaml
@@ -11,46 +11,35 @@ from serve_ext._check.source import MAX_BYTES, text_of
 from serve_ext._check.tree import Refusal, documents
 from serve_ext._terminal import CannotRun
 
-_MOST_SAMPLE_BYTES = 256 * 2**20
-
-
-class Body(NamedTuple):
-    """One request of the sample."""
-
-    line: int
-    data: bytes
-
 
 class Target(NamedTuple):
-    """One application of a Serve config, and the path within it that requests go to."""
+    """One application of a Serve config, and the route that requests go to."""
 
     config: dict[str, Any]
     application: dict[str, Any]
-    path: str
+    route: str
+    # The route prefixes of this application, and of all in the config. None ends with a slash.
+    prefix: str
+    prefixes: tuple[str, ...]
+
+    @property
+    def path(self) -> str:
+        """What follows the prefix in the route."""
+        return self.route[len(self.prefix) :]
+
+    def within(self, path: str) -> str | None:
+        """What follows the prefix in a recorded path. None unless that path is under the route."""
+        route = self.route.partition("?")[0].rstrip("/")
+        is_ours = _longest([route], path) == route and _longest(self.prefixes, path) == self.prefix
+        return path[len(self.prefix) :] if is_ours else None
 
 
-def bodies(path: str) -> list[Body]:
-    found = []
-    for number, line in enumerate(re.split("\r\n|\r|\n", _text(path, _MOST_SAMPLE_BYTES)), 1):
-        # Files that were joined may have a byte order mark inside.
-        if line := line.lstrip("\ufeff").strip():
-            try:
-                json.loads(line)
-                found.append(Body(number, line.encode()))
-            except (ValueError, RecursionError) as error:
-                column = (
-                    f", column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-                )
-                raise CannotRun(
-                    f"{path}, line {number}{column}: this is not JSON "
-                    f"({getattr(error, 'msg', error)}). Write one whole body on each line."
-                ) from None
-    if not found:
-        raise CannotRun(f"{path} has no requests. Write one JSON body on each line.")
-    return found
+def _longest(prefixes: Iterable[str], path: str) -> str | None:
+    matches = (each for each in prefixes if re.match(rf"{re.escape(each)}($|[/?])", path))
+    return max(matches, key=len, default=None)
 
 
-def target(given: str, route: str | None) -> Target:
+def read(given: str, route: str | None) -> Target:
     if route is not None and not route.startswith("/"):
         raise CannotRun(f"--route is {route!r}. Use a path that begins with a slash.")
     config: Any = {"applications": [{"import_path": given}]}
@@ -67,18 +56,16 @@ def target(given: str, route: str | None) -> Target:
     if route is None and len(routed) > 1:
         raise CannotRun(f"{given} has several applications. Choose one with --route: {routes}.")
     route = route or next(iter(routed)) or "/"
-    matches = [each for each in routed if re.match(rf"{re.escape(each)}($|[/?])", route)]
-    if not matches:
+    if (prefix := _longest(routed, route)) is None:
         raise CannotRun(f"No application in {given} serves {route}. Their routes are: {routes}.")
-    prefix = max(matches, key=len)
-    return Target(config, routed[prefix], route[len(prefix) :])
+    return Target(config, routed[prefix], route, prefix, tuple(routed))
 
 
 def _config(path: str) -> dict[str, Any]:
     remedy = f"`serve-ext check {path}` says more."
     try:
         # This parser refuses a text that would take too long to load.
-        list(documents(text := _text(path, MAX_BYTES)))
+        list(documents(text := _text(path)))
         config = yaml.safe_load(text)
     except Refusal as refusal:
         line = text.count("\n", 0, refusal.finding.offset) + 1
@@ -91,12 +78,12 @@ def _config(path: str) -> dict[str, Any]:
     return dict(config)
 
 
-def _text(path: str, most_bytes: int) -> str:
+def _text(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            data = file.read(most_bytes + 1)
-        if len(data) > most_bytes:
-            raise CannotRun(f"{path} is over {most_bytes >> 20} MiB. Give a smaller file.")
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise CannotRun(f"{path} is over {MAX_BYTES >> 20} MiB. Give a smaller file.")
         return text_of(data)
     except OSError as error:
         raise CannotRun(f"Cannot read {path}: {error.strerror}. Check the path.") from None

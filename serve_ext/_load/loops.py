@@ -1,6 +1,6 @@
 """The two ways to put a server under load: an open loop and a closed loop.
 
-`serve-ext tune`, the benchmarks and the tests all use these, and each measures what it needs.
+The commands, the benchmarks and the tests all use these, and each measures what it needs.
 """
 
 import asyncio

@@ -1,0 +1,1 @@
+"""`serve-ext compare`: one app and one load, with and without the plugin."""

@@ -1,0 +1,1 @@
+"""`serve-ext dashboard`: what to watch in production, for Grafana and for Prometheus."""

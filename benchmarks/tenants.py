@@ -2,6 +2,9 @@
 
 A batch of up to 16 takes 0.15 s, or 2 ms for each unit of length where lengths differ. With three
 routers, each request takes one of them at random. By HTTP, they are three replicas of an ingress.
+
+Shares are taken after 3 s of load. Where one tenant's requests cost ten times as much, they are
+taken after 8 s: its first ones are admitted at the old price, and 32 of them are 3.2 s of work.
 """
 
 import asyncio
@@ -73,7 +76,8 @@ async def _measure(cluster: Cluster, by_http: bool, routers: int, has_shares: bo
         flood, small = await asyncio.gather(clients("large", 200, 5, 2), clients("small", 2, 5, 2))
         found |= {"beside": small.percentile_ms(90), "total": flood.rate + small.rate}
         for name, (tenant, length) in SHARES.items() if has_shares else ():
-            both = clients(tenant, 100, 5, 2, 5 * length), clients("b", 100, 5, 2, 5)
+            spans = (8, 8) if length > 1 else (3, 3)
+            both = clients(tenant, 100, *spans, 5 * length), clients("b", 100, *spans, 5)
             work = Counter(
                 dict(enumerate(sum(each.answers) for each in await asyncio.gather(*both)))
             )

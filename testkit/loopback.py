@@ -12,6 +12,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def confine() -> None:
+    if "RAY_RAYLET_PID" in os.environ:
+        # A worker has its driver's settings. It is also killed, and would leave its folder behind.
+        return
     scratch = tempfile.mkdtemp(prefix="sx")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     # Without this file in the home folder, Ray asks cloud metadata services where it runs.

@@ -11,6 +11,9 @@ LONGEST_NAME = 128
 MOST_REMEMBERED = 256
 # What has been used fades by a factor of e in this time.
 _MEMORY_S = 30.0
+# A price follows about so many requests. Its noise averages out over the charges, whereas its lag
+# is never made up for: a tenant whose requests get dearer has this many at the old price.
+_PRICED_BY = 4
 _SHOWN = 10
 
 
@@ -40,7 +43,7 @@ class _Used:
 
     def __init__(self) -> None:
         self.work_s = self.requests = self.wait_s = self.refused = 0.0
-        self.price = Recent(memory=32)
+        self.price = Recent(memory=_PRICED_BY)
 
 
 class Usage:

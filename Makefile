@@ -35,10 +35,16 @@ test: lint $(VENV)/torch.installed
 	$(BIN)/pytest -q -n auto tests/unit -m 'not slow'
 	$(BIN)/pytest -q --ignore tests/unit -m 'not slow'
 
-test-slow: $(VENV)/models.installed
+# The dashboard's queries are tested in a real Prometheus. If none is on the PATH, conda-forge's is used.
+test-slow test-all test-haproxy: export PATH := $(PATH):$(abspath $(VENV))/prometheus/bin
+$(VENV)/prometheus.installed: | $(VENV)/test.installed
+	command -v prometheus || micromamba create -q -y -p $(abspath $(VENV))/prometheus -c conda-forge prometheus
+	touch $@
+
+test-slow: $(VENV)/models.installed $(VENV)/prometheus.installed
 	$(BIN)/pytest -q --ignore tests/unit -m 'slow and not release'
 
-test-all: lint $(VENV)/models.installed unit
+test-all: lint $(VENV)/models.installed $(VENV)/prometheus.installed unit
 	$(BIN)/pytest -q --ignore tests/unit
 
 lint: $(VENV)/lint.installed
@@ -56,7 +62,7 @@ smoke: $(VENV)/test.installed
 smoke-haproxy: $(VENV)/test.installed
 	$(THROUGHPUT_MODE) $(BIN)/pytest -q tests/cluster -m '$(SMOKE)'
 
-test-haproxy: $(VENV)/test.installed
+test-haproxy: $(VENV)/test.installed $(VENV)/prometheus.installed
 	$(THROUGHPUT_MODE) $(BIN)/pytest -q tests/cluster
 
 smoke-oldest:

@@ -4,8 +4,7 @@ Four answers in five have 8 tokens, and the others 80. Every server has the same
 on no finished sequence, and holds at most 16 sequences. The load is a share of what the bare model
 does when all 16 places are always taken.
 
-The example gives prompts a pass of their own. LitServe's continuous loop reads them in the running
-sequences' pass, so a variant of the example does that too.
+The example and LitServe's continuous loop both read a new prompt in the running sequences' pass.
 """
 
 import asyncio
@@ -79,17 +78,6 @@ def _ours():
     return Chat.options(**QUICK_EXIT).bind(model)
 
 
-def _ours_in_one_pass():
-    from examples.chat import MOST_SEQUENCES, Chat
-
-    @serve.deployment(max_ongoing_requests=MOST_SEQUENCES, **QUICK_EXIT)
-    class OnePass(Chat.func_or_class):
-        async def prefill(self, sequence):
-            return await self.decode(sequence)
-
-    return OnePass.bind(model)
-
-
 def _generator():
     from starlette.responses import StreamingResponse
 
@@ -143,7 +131,7 @@ def chat(cluster: Cluster) -> Iterator[Row]:
     def measure(url: str) -> list[tuple[float, float]]:
         return [asyncio.run(_offer(url, share * capacity)) for share in _SHARES]
 
-    for name, app in ("the example", _ours), ("one pass", _ours_in_one_pass), (_STOCK, _generator):
+    for name, app in ("the example", _ours), (_STOCK, _generator):
         with cluster.serving(app, plugin=name != _STOCK):
             figures[name] = measure(f"{cluster.url}/v1/chat/completions")
     for kind in "batched", "continuous":
@@ -152,8 +140,7 @@ def chat(cluster: Cluster) -> Iterator[Row]:
     for ours, theirs in (
         ("the example", _STOCK),
         ("the example", "LitServe, batched"),
-        ("one pass", _STOCK),
-        ("one pass", "LitServe, continuous"),
+        ("the example", "LitServe, continuous"),
     ):
         for share, (rate, ms), (our_rate, our_ms) in zip(
             _SHARES, figures[theirs], figures[ours], strict=True

@@ -4,7 +4,6 @@ Their new tokens are laid end to end, so nothing is padded. Only attention treat
 each with a key-value cache of its own. So a sequence can join or leave at any step.
 """
 
-import threading
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -23,6 +22,9 @@ class Sequence:
     prompt: list[int]
     most_tokens: int
     temperature: float = 0
+    top_p: float = 1
+    # Its own source of chance, so that a seed gives the same text whoever shares its steps.
+    chance: torch.Generator | None = None
     output: list[int] = field(default_factory=list)
     # By layer: the keys and values of the tokens that the model has read. None once it is freed.
     cache: dict[int, torch.Tensor] | None = field(default_factory=dict)
@@ -54,6 +56,13 @@ def _attention(layer, queries, keys, values, _mask, *, sequences, scaling, **_):
     return torch.cat(outputs, dim=2).transpose(1, 2), None
 
 
+def _nucleus(logits: torch.Tensor, temperature: float, top_p: float) -> torch.Tensor:
+    """Keeps the likeliest tokens, until their chances add up to `top_p`."""
+    ordered, order = logits.sort(descending=True)
+    chances = ((ordered - ordered[0]).double() / temperature).softmax(0)
+    return logits.index_fill(0, order[1:][chances.cumsum(0)[:-1] >= top_p], -torch.inf)
+
+
 transformers.AttentionInterface.register("by_sequence", _attention)
 
 
@@ -66,8 +75,6 @@ class LanguageModel:
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
             repository, dtype=torch.float32, attn_implementation="by_sequence"
         )
-        # One pass at a time, whichever thread asks.
-        self._device = threading.Lock()
 
     def prompt(self, messages: list[dict[str, str]]) -> list[int]:
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -84,20 +91,22 @@ class LanguageModel:
             tokens += each.unread
             positions += range(length - len(each.unread), length)
         ends = torch.tensor([*accumulate(len(each.unread) for each in sequences)])
-        with self._device:
-            logits = self._model(
-                input_ids=torch.tensor([tokens]),
-                position_ids=torch.tensor([positions]),
-                logits_to_keep=ends - 1,
-                use_cache=False,
-                sequences=sequences,
-            ).logits[0]
+        logits = self._model(
+            input_ids=torch.tensor([tokens]),
+            position_ids=torch.tensor([positions]),
+            logits_to_keep=ends - 1,
+            use_cache=False,
+            sequences=sequences,
+        ).logits[0]
         return [self._extend(each, row) for each, row in zip(sequences, logits, strict=True)]
 
     def _extend(self, sequence: Sequence, logits: torch.Tensor) -> int:
         if sequence.temperature:
+            if sequence.top_p < 1:
+                logits = _nucleus(logits, sequence.temperature, sequence.top_p)
             # The Gumbel-max trick, in a form that no temperature can overflow.
-            logits = logits - sequence.temperature * torch.empty_like(logits).exponential_().log()
+            noise = torch.empty_like(logits).exponential_(generator=sequence.chance).log()
+            logits = logits - sequence.temperature * noise
         sequence.output.append(token := int(logits.argmax()))
         if token == self.stop_token:
             sequence.finish_reason = "stop"

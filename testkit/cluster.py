@@ -27,11 +27,15 @@ def program(name: str) -> str:
     return str(Path(sys.executable).with_name(name))
 
 
-def metrics() -> str:
+def metrics_address() -> str:
     head = ray.get_runtime_context().get_node_id()
     port = next(node["MetricsExportPort"] for node in ray.nodes() if node["NodeID"] == head)
+    return f"127.0.0.1:{port}"
+
+
+def metrics() -> str:
     token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
-    response = requests.get(f"http://127.0.0.1:{port}/metrics", headers=token, timeout=30)
+    response = requests.get(f"http://{metrics_address()}/metrics", headers=token, timeout=30)
     response.raise_for_status()
     return response.text
 

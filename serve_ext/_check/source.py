@@ -9,7 +9,8 @@ from typing import NamedTuple
 from serve_ext._check.tree import Node
 from serve_ext._core.finding import Finding
 
-MAX_BYTES = 16 * 2**20
+# A syntax tree of Python takes far more memory than one of YAML.
+MAX_BYTES, MAX_PYTHON_BYTES = 8 * 2**20, 2**20
 _SNIPPET_WIDTH = 120
 _IGNORE = re.compile(r"#\s*serve-ext:\s*ignore(?:\[([^\]]*)\])?(?![\w\[-])")
 _WORD = re.compile(r"[A-Za-z_][\w.-]*")
@@ -27,8 +28,8 @@ def unreadable(name: str, error: OSError) -> Finding:
     return Finding("unreadable", message, file=name)
 
 
-def too_large(name: str) -> Finding:
-    return Finding("too-large", f"The file is over {MAX_BYTES >> 20} MiB. Split it.", file=name)
+def too_large(name: str, most_bytes: int = MAX_BYTES) -> Finding:
+    return Finding("too-large", f"The file is over {most_bytes >> 20} MiB. Split it.", file=name)
 
 
 class Edit(NamedTuple):
@@ -106,7 +107,7 @@ class Embedded(Source):
         return self._outer.located(finding._replace(offset=self._outer_offset(finding.offset)))
 
     def in_file(self, edits: list[Edit]) -> list[Edit] | None:
-        if self._scalar.event.style != "|" or self._scalar.is_shared:
+        if self._scalar.style != "|" or self._scalar.is_shared:
             return None
         outer, first = self._outer, self._outer.place(self._scalar.offset)[0] + 1
         line = next(number for number, text in enumerate(self.lines) if text)
@@ -127,7 +128,7 @@ class Embedded(Source):
 
     def _outer_offset(self, offset: int) -> int:
         outer, scalar = self._outer, self._scalar
-        if scalar.event.style == "|":
+        if scalar.style == "|":
             line, column = self.place(min(offset, len(self.text.rstrip())))
             outer_line = min(outer.place(scalar.offset)[0] + 1 + line, len(outer.lines) - 1)
             indent = max(0, len(outer.lines[outer_line]) - len(self.lines[line]))
@@ -138,7 +139,7 @@ class Embedded(Source):
 
     @cached_property
     def _twins(self) -> dict[int, int]:
-        span = self._scalar.offset, self._scalar.event.end_mark.index
+        span = self._scalar.offset, self._scalar.opening_end
         places: dict[str, list[int]] = {}
         for match in reversed(list(_WORD_OR_ESCAPE.finditer(self._outer.text, *span))):
             places.setdefault(match[0], []).append(match.start())

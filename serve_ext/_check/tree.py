@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
 from serve_ext._core.finding import Finding
 
 MAX_DEPTH = 100
-MAX_ALIASED_NODES = 250_000
+MAX_NODES, MAX_ALIASED_NODES = 1_000_000, 250_000
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _RESOLVER = yaml.resolver.Resolver()
@@ -31,25 +31,38 @@ class Refusal(Exception):
 class Node:
     """A YAML scalar, list or mapping, with its position."""
 
+    # The parser's events take a kilobyte each, so only what is needed of them is kept.
     __slots__ = (
         "anchored",
         "depth",
         "duplicates",
         "end",
         "entries",
-        "event",
+        "is_flow",
         "is_shared",
         "items",
+        "offset",
+        "opening_end",
         "size",
+        "style",
+        "tag",
+        "text",
         "value_span",
     )
 
     def __init__(self, event: Any) -> None:
-        self.event = event
+        self.offset: int = event.start_mark.index
+        # Where a scalar ends, or the sign that opens a list or a mapping.
+        self.opening_end: int = event.end_mark.index
+        self.end = self.opening_end
+        # A scalar's characters, and the quote or the sign that it is written with.
+        self.text: str | None = getattr(event, "value", None)
+        self.style: str | None = getattr(event, "style", None)
+        self.tag: str | None = event.tag
+        self.is_flow: bool = getattr(event, "flow_style", False)
         self.anchored = event.anchor is not None
         # Whether an alias refers to it.
         self.is_shared = False
-        self.end: int = event.end_mark.index
         # On a key: where its value is written, be that only an alias.
         self.value_span = 0, 0
         self.items: list[Node] | None = None
@@ -58,15 +71,6 @@ class Node:
         self.duplicates: list[tuple[Node, Node]] | None = None
         # With aliases expanded.
         self.size = self.depth = 1
-
-    @property
-    def offset(self) -> int:
-        return int(self.event.start_mark.index)
-
-    @property
-    def text(self) -> str | None:
-        """A scalar's characters."""
-        return getattr(self.event, "value", None)
 
     def get(self, key: str, *deeper: str) -> "Node | None":
         entry = self.entries.get(key) if self.entries else None
@@ -90,16 +94,35 @@ class Node:
             return {key: value.value() for key, (_, value) in self.entries.items()}
         if self.items is not None:
             return [item.value() for item in self.items]
-        event = self.event
-        tag = event.tag or _RESOLVER.resolve(yaml.ScalarNode, event.value, event.implicit)  # type: ignore[no-untyped-call,unused-ignore]
+        is_plain = not self.style, bool(self.style)
+        tag = self.tag or _RESOLVER.resolve(yaml.ScalarNode, self.text or "", is_plain)  # type: ignore[no-untyped-call,unused-ignore]
         if tag.endswith(":str"):
-            return event.value
+            return self.text
         try:
             return yaml.constructor.SafeConstructor().construct_object(
-                yaml.ScalarNode(tag, event.value)
+                yaml.ScalarNode(tag, self.text)
             )
         except (yaml.YAMLError, ValueError, KeyError, AttributeError):
-            return event.value
+            return self.text
+
+
+class _ForgetfulLoader(yaml.SafeLoader):
+    """Refuses what `yaml.safe_load` does, but keeps nothing of the values that have passed."""
+
+    # What stands for a list or a mapping that has passed, and for any other value.
+    _EMPTY: ClassVar[dict[str, yaml.Node]] = {
+        _RESOLVER.DEFAULT_SEQUENCE_TAG: yaml.SequenceNode(_RESOLVER.DEFAULT_SEQUENCE_TAG, []),
+        _RESOLVER.DEFAULT_MAPPING_TAG: yaml.MappingNode(_RESOLVER.DEFAULT_MAPPING_TAG, []),
+    }
+    _OTHER = yaml.ScalarNode(_RESOLVER.DEFAULT_SCALAR_TAG, "")
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        node: Any = super().compose_node(parent, index)
+        # A merge key, or an item of an ordered map, means something only with what is around it.
+        if node.tag not in self.yaml_constructors or (parent and parent.tag not in self._EMPTY):
+            return node
+        self.construct_document(node)
+        return self._EMPTY.get(node.tag, self._OTHER)
 
 
 def is_placeholder(text: str) -> bool:
@@ -114,7 +137,7 @@ def check_as_ray_loads_it(text: str) -> None:
     """
     with _as_refusals(masked := _masked(text)):
         try:
-            yaml.safe_load(masked)
+            yaml.load(masked, _ForgetfulLoader)
         except (ValueError, KeyError, AttributeError, RecursionError) as error:
             raise _broken(f"a value does not fit its type ({error})", 0) from None
 
@@ -159,22 +182,24 @@ def _broken(cause: str, offset: int) -> Refusal:
 def _compose(events: Iterator[Any]) -> Iterator[Node]:
     # Not yaml.compose, which recurses without a limit and expands nothing that we could count.
     anchors: dict[str, Node] = {}
-    open_nodes: list[tuple[Node, list[Node]]] = []
-    aliased = last_end = 0
+    # Each with the event that opened it, and its children so far.
+    open_nodes: list[tuple[Any, list[Node]]] = []
+    written = aliased = last_end = 0
     for event in events:
-        kind = type(event)
+        kind, opening = type(event), event
         if kind is yaml.ScalarEvent:
             node = Node(event)
             node.size += len(event.value) // 100
         elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
-            open_nodes.append((Node(event), []))
+            open_nodes.append((event, []))
             _check_depth(len(open_nodes), event)
             continue
         elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
-            node, children = open_nodes.pop()
+            opening, children = open_nodes.pop()
+            node = Node(opening)
             _close(node, children, is_mapping=kind is yaml.MappingEndEvent)
             # A block ends only where the next thing begins, which may be some comments later.
-            node.end = event.end_mark.index if node.event.flow_style else last_end
+            node.end = event.end_mark.index if node.is_flow else last_end
         elif kind is yaml.AliasEvent:
             if event.anchor not in anchors:
                 cause = f"no anchor &{event.anchor} ends before this alias"
@@ -188,17 +213,17 @@ def _compose(events: Iterator[Any]) -> Iterator[Node]:
         else:
             anchors.clear()
             continue
+        if (written := written + 1) > MAX_NODES:
+            message = f"The file has over {MAX_NODES:,} values. Split it."
+            raise Refusal("too-large", message, event.start_mark.index)
         if node.anchored:
-            anchors[node.event.anchor] = node
+            anchors[opening.anchor] = node
         is_alias = kind is yaml.AliasEvent
         last_end = event.end_mark.index if is_alias else node.end
         if open_nodes:
             siblings = open_nodes[-1][1]
-            if len(siblings) % 2 and type(open_nodes[-1][0].event) is yaml.MappingStartEvent:
-                siblings[-1].value_span = (
-                    (event if is_alias else node.event).start_mark.index,
-                    last_end,
-                )
+            if len(siblings) % 2 and type(open_nodes[-1][0]) is yaml.MappingStartEvent:
+                siblings[-1].value_span = opening.start_mark.index, last_end
             siblings.append(node)
         else:
             yield node
@@ -224,7 +249,7 @@ def _close(node: Node, children: list[Node], is_mapping: bool) -> None:
         name = key.text
         if name is None:
             raise _broken("a mapping or list is used as a key", key.offset)
-        if name == "<<" and not key.event.style:
+        if name == "<<" and not key.style:
             for source in reversed([value] if value.items is None else value.items):
                 if source.entries is None:
                     raise _broken("<< can merge only mappings", key.offset)

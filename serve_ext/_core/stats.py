@@ -215,12 +215,8 @@ class AdmissionReport:
         self._watch = STATS.watch("refused tenants", lambda: self._usage.describe(clock()), **tags)
 
     def __call__(self, outcome: Outcome, terms: Terms) -> None:
+        """A request may be refused without having entered the queue."""
         self._counts[PRIORITIES[terms.priority], outcome].add()
-        if outcome == "refused":
-            self.turned_away(terms)
-
-    def turned_away(self, terms: Terms) -> None:
-        """A request has been refused, whether or not it had entered the queue."""
-        if terms.tenant:
+        if outcome == "refused" and terms.tenant:
             self._usage.refused(terms.tenant, self._clock())
             self._refusals[tenant_tag(terms),].add()

@@ -49,7 +49,7 @@ ALERTS = (
     ),
     Alert(
         "ServeRefusesRequests",
-        "({} or {}) > 0.01 * {}".format(
+        "({} > 0 or {}) > 0.01 * {}".format(
             _rate("serve_ext_dropped_requests"),
             _rate("serve_ext_admission_requests", 'outcome="refused"'),
             _rate("serve_ext_timed_requests"),

@@ -65,7 +65,7 @@ PANELS = (
     ),
     Panel(
         "Batch fill",
-        "The mean batch against max_batch_size.",
+        "The mean batch against max_batch_size, as closely as Ray's buckets tell.",
         "percent",
         {_WHO + " {{function_name}}": _mean("serve_batch_utilization_percent", "function_name")},
     ),

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ _BATCH_WRAPPERS = ("ray/serve/batching.py", "_batching/wrappers.py", "_batching/
 _MOST_VISITS = 5000
 _ASGI_BASE = "ASGIAppReplicaWrapper"
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def holder_of(function: Any) -> Any:
@@ -49,7 +51,7 @@ def shape_of(holder: Any) -> BatchShape:
 
 
 def batch_holders(definition: Any) -> list[Any]:
-    holders = filter(None, map(holder_of, _reachable(definition)))
+    holders = filter(None, map(holder_of, _reachable(definition, with_objects=True)))
     return list({id(holder): holder for holder in holders}.values())
 
 
@@ -79,8 +81,11 @@ def maps_lists(definition: Any) -> bool:
     )
 
 
-def _reachable(definition: Any) -> Iterator[FunctionType]:
-    """The deployment's methods and routes, and the functions that these refer to."""
+def _reachable(definition: Any, with_objects: bool = False) -> Iterator[FunctionType]:
+    """The deployment's methods and routes, and the functions that these refer to.
+
+    `with_objects` adds the methods of the user's classes that they name, or have an object of.
+    """
     package = getattr(definition, "__module__", "").partition(".")[0]
     if inspect.isclass(definition):
         pending = [*_methods(definition).values(), *_overridden_but_called(definition)]
@@ -89,8 +94,14 @@ def _reachable(definition: Any) -> Iterator[FunctionType]:
         pending = [definition]
     seen: set[int] = set()
     while pending and len(seen) < _MOST_VISITS:
-        function = _plain(pending.pop(0))
-        if function is None or id(function) in seen:
+        function = _plain(value := pending.pop(0))
+        if function is None:
+            kind: Any = value if issubclass(type(value), type) else type(value)
+            if with_objects and id(kind) not in seen and not is_asgi(kind):
+                seen.add(id(kind))
+                pending += (each for each in _methods(kind).values() if _is_the_users(each))
+            continue
+        if id(function) in seen:
             continue
         seen.add(id(function))
         yield function
@@ -101,6 +112,12 @@ def _reachable(definition: Any) -> Iterator[FunctionType]:
         in_library = function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
         if not in_library or (function.__module__ or "").partition(".")[0] == package:
             pending += [_value(function, each) for each in references(function.__code__)]
+
+
+def _is_the_users(method: FunctionType) -> bool:
+    holder = holder_of(method)
+    code = _own_code(_plain(holder.handle_batch_func) or method if holder else method)
+    return not code.co_filename.startswith((*_LIBRARY_FOLDERS, _OUR_FOLDER, "<frozen"))
 
 
 def _own_code(method: FunctionType) -> CodeType:

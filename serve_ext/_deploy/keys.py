@@ -61,6 +61,7 @@ _MOVED = {
 # Outside any section, this key used to be the HTTP proxy's.
 _FORMER_HOMES = {"port": "http_options"}
 _BATCH_KEYS = ("max_batch_size", "batch_wait_timeout_s", "max_concurrent_batches", "batch_size_fn")
+_VERSION = re.compile(r"[=<>~!^]*\s*v?\d[\w.*+!,<>=~ -]*|\*|latest|")
 # Our own keys, by the way to them from the router's config.
 _OURS = {
     KEY: ("request_router_kwargs",),
@@ -110,13 +111,24 @@ def explain(schema: Schema, name: str, key: Any, value: Any) -> Finding | None:
             return finding("misplaced-key", message, *reading)
     reading = (name, meant) if meant and meant in section.keys else ()
     if section.is_open and not reading:
-        return None
+        if not _is_a_requirement(key, value):
+            return None
+        advice = "If it is a package, put it in the list under pip."
+        return finding("unknown-key", f"{shown} is not a key {section.place}. {effect} {advice}")
     if guess := reading[1] if reading else by_content or nearest(snake, sorted(section.keys)):
         advice = f"Did you mean {guess}?"
     else:
         advice = f"Delete it, or use one of: {', '.join(sorted(section.keys))}."
     message = f"{shown} is not a key {section.place}. {effect} {advice}"
     return finding("unknown-key", message, *reading, guess=guess)
+
+
+def no_reconfigure(name: str) -> Finding:
+    return Finding(
+        "invalid-value",
+        f"{name} has a user_config but no reconfigure method, so its replicas fail to start. "
+        "Make it a class with reconfigure(self, config), or remove the user_config.",
+    )
 
 
 def stray_keys(schema: Schema, name: str, values: Any) -> Iterator[Finding]:
@@ -131,6 +143,13 @@ def stray_keys(schema: Schema, name: str, values: Any) -> Iterator[Finding]:
                 yield from stray_keys(schema, section.children[key], value)
             elif key not in section.keys and not str(key).startswith("_serialized"):
                 yield from filter(None, [explain(schema, name, key, value)])
+
+
+def _is_a_requirement(key: Any, value: Any) -> bool:
+    """A package has a version or nothing beside it, where a plugin has its settings."""
+    if re.search(r"[=<>~\[]", str(key)) or value is None or type(value) is float:
+        return not str(key).startswith("_")
+    return isinstance(value, str) and bool(_VERSION.fullmatch(value))
 
 
 def _by_content(schema: Schema, name: str, value: Any) -> str | None:

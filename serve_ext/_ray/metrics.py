@@ -9,6 +9,7 @@ from ray.util import metrics
 from serve_ext._core.stats import METRICS, Record
 from serve_ext._ray.backlog import Backlog
 from serve_ext._ray.names import constants
+from serve_ext._ray.repeater import Repeater
 
 _RECORDED_BY = {"counter": "inc", "gauge": "set", "histogram": "observe"}
 _INTERVAL_S = getattr(constants, "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS", 0) / 1000
@@ -24,4 +25,8 @@ def exporter(name: str, tags: dict[str, str]) -> Record:
         metric.set_default_tags(dict(tags))
     record: Record = getattr(metric, _RECORDED_BY[kind])
     # A gauge is set only when it changes, and must not be left on an older reading.
-    return record if kind == "gauge" else partial(_backlog.add, record)
+    return (
+        Repeater(record, asyncio._get_running_loop)
+        if kind == "gauge"
+        else partial(_backlog.add, record)
+    )

@@ -145,7 +145,7 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
             if hooks and hooks.queue.displace_for(request.terms):
                 return _passing(check, manager)
             if hooks and hooks.placement.report:
-                hooks.placement.report.turned_away(request.terms)
+                hooks.placement.report("refused", request.terms)
             if request.tally:
                 request.tally.drop(_clock.now())
     return check

@@ -222,5 +222,17 @@ def placement_rejections(
             return
 
 
+def decorator_rejections(
+    section: str, numbers: dict[str, float], autoscales: bool
+) -> Iterator[tuple[str, str]]:
+    """Why `serve.batch` or `serve.deployment` would refuse these keywords, each taken alone."""
+    decorator = serve.batch if section == "batch" else serve.deployment
+    for key in sorted(numbers.keys() & _parameters(decorator) - {"user_config"}):
+        beside: Any = {"autoscaling_config": {}} if autoscales and key == "num_replicas" else {}
+        for _, why in _errors(decorator, **{key: numbers[key]}, **beside):
+            yield key, why
+            break
+
+
 def route_rejections(prefix: str) -> list[str]:
     return [why for _, why in _errors(validate_route_prefix, prefix)]

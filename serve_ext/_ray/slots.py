@@ -71,7 +71,7 @@ class Slots:
             return False
         last = waiters.waiting.to_displace(terms)
         if not (last and last.refuse and last.future.cancel()):
-            waiters.report.turned_away(terms)
+            waiters.report("refused", terms)
             return False
         last.refuse()
         waiters.waiting.refuse(last, lambda _: None)

@@ -2,10 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
+import requests
 from ray import serve
 
+from serve_ext._doctor.diagnosis import diagnose
+from serve_ext._ray.commands import gather
 from testkit import apps, faults
 from testkit.actors import inside, replicas
 from testkit.cluster import metrics, plugin_active, wait_until
@@ -148,3 +152,62 @@ def test_the_doctor_beside_a_java_replica(ray_cluster, monkeypatch):
     assert process.returncode == 0, process.stdout + process.stderr
     (report,) = json.loads(process.stdout)["deployments"]
     assert (report["replicas"], len(report["plugin"]["active"])) == (2, 2)
+
+
+@pytest.mark.slow
+def test_replicas_that_are_not_ready_are_the_cause_and_their_callers_are_counted(cluster, tmp_path):
+    @serve.deployment(graceful_shutdown_timeout_s=1, **apps.QUICK_EXIT)
+    class Model:
+        def __init__(self):
+            wait_until((tmp_path / "go").exists, 120)
+
+        def reconfigure(self, config):
+            wait_until((tmp_path / config).exists, 120)
+
+        def __call__(self, _):
+            return 1
+
+    def run(**options):
+        model = Model.options(user_config="go", version="1", _internal=True).options(**options)
+        serve.run_many(
+            [serve.RunTarget(apps.behind_ingress(model.bind()))],
+            wait_for_applications_running=False,
+        )
+
+    def verdict(cause):
+        def look():
+            report = diagnose(gather.look(5), p99_ms=500)
+            (app,) = report["applications"]
+            return (app["bottleneck"] or {}).get("cause") == cause and (app, report["deployments"])
+
+        return wait_until(look)
+
+    run()
+    wait_until(
+        lambda: (
+            "Ingress" in (its := serve.status().applications["default"].deployments)
+            and its["Ingress"].status == "HEALTHY"
+        )
+    )
+    ingress = serve.get_app_handle("default")
+    for _ in range(3):
+        with pytest.raises(requests.Timeout):
+            post(cluster, 0, timeout=1)
+    waiting = ingress.remote(0)
+    wait_until(
+        lambda: (
+            verdict("starting")[1][1]["waiting"] == {"requests": 1, "longest_ms": ANY, "failed": 3}
+        )
+    )
+    app, (front, _) = verdict("starting")
+    assert (app["bottleneck"]["deployment"], app["target"]["met"]) == ("Model", False)
+    assert (front["requests"]["error_rate"], "another app" in front["advice"]) == (1, False)
+    assert doctor("--p99-ms=500").returncode == 1
+
+    (tmp_path / "go").touch()
+    assert waiting.result() == 1
+    run(user_config="go on")
+    verdict("updating")
+    (tmp_path / "go on").touch()
+    run(ray_actor_options={"resources": {"TPU-v9": 1}})
+    assert "a node with 1 TPU-v9 free" in verdict("unschedulable")[0]["bottleneck"]["advice"]

@@ -71,8 +71,7 @@ def test_the_chat_example_with_openais_client(cluster):
             self.steps = []
 
         def advance(self, sequences):
-            if sequences[0].output:
-                self.steps.append({tuple(each.prompt) for each in sequences})
+            self.steps.append({tuple(each.prompt) for each in sequences})
             return super().advance(sequences)
 
     def ask(text, **more):
@@ -126,8 +125,27 @@ def test_the_chat_example_with_openais_client(cluster):
     )
     with pytest.raises(openai.BadRequestError, match="lower max_tokens"):
         ask("word " * 1100)
-    with pytest.raises(openai.BadRequestError, match="stop"):
-        ask("Hi", stop=["."])
+    with pytest.raises(openai.BadRequestError, match="presence_penalty"):
+        ask("Hi", presence_penalty=1)
+
+    def contents(**more):
+        return [each.message.content for each in ask(texts[1], max_tokens=9, **more).choices]
+
+    assert [each.id for each in client.models.list()] == [GPT]
+    assert contents(top_p=0, stop=None) == answers[1:2]
+    assert len(set(seeded := contents(seed=7, n=3, top_p=0.95))) == 3
+    assert seeded == contents(seed=7, n=3, top_p=0.95) != contents(seed=8, n=3, top_p=0.95)
+    # This stop begins inside one token, and ends inside another.
+    stop = answers[1][len(answers[1]) // 2 :][:7]
+    before = answers[1].partition(stop)[0]
+    assert contents(temperature=0, stop=stop) == [before]
+    options = {"stream": True, "stream_options": {"include_usage": True}, "n": 2}
+    *chunks, last = ask(texts[1], max_tokens=9, temperature=0, stop=["?!", stop], **options)
+    for index in 0, 1:
+        its = [each.choices[0] for each in chunks if each.choices[0].index == index]
+        assert "".join(each.delta.content or "" for each in its) == before
+        assert its[-1].finish_reason == "stop"
+    assert (last.choices, last.usage.completion_tokens) == ([], len(chunks) - 2)
 
 
 @pytest.mark.release

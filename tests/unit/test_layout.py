@@ -22,7 +22,7 @@ TARGETS = {
     *targets.MAPS,
     *targets.BUILDER,
     *targets.DOCTOR,
-    *targets.TUNER,
+    *targets.RIG,
 }
 # Python's and FastAPI's own, and arguments of Ray's models that the checker only offers.
 NOT_RAYS = {

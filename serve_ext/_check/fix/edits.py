@@ -35,16 +35,16 @@ def plan(text: str, root: Node, source: Path, target: Path) -> Plan:
         raise Unfixable("it comes from a shared anchor")
     if not missing and target[-1] in (home.entries or {}):
         raise Unfixable(f"{target[-1]} is set there already, and that value is in force")
-    quote = key.event.style or ""
+    quote = key.style or ""
     name = f"{quote}{target[-1]}{quote}"
     if holder is home and not missing:
         return Plan([Edit(key.offset, key.end, name)], {id(holder)})
 
     end = key.end + len(text[key.end : key.value_span[1]].rstrip())
-    comment = "" if _is_flow(holder) else text[end : _line_end(text, end)]
+    comment = "" if holder.is_flow else text[end : _line_end(text, end)]
     written = name + text[key.end : end]
     sections = [f"{quote}{each}{quote}" for each in missing]
-    if _is_flow(home):
+    if home.is_flow:
         if "\n" in written:
             raise Unfixable("its value has several lines, and its place is written in braces")
         edits = [
@@ -82,7 +82,7 @@ def _removal(text: str, holder: Node, key: Node, end: int, comment: str = "") ->
     """A `comment` is one that stays behind."""
     keys = [each for each, _ in holder.own_entries()]
     index, is_alone = keys.index(key), len(holder.entries or ()) == 1
-    if _is_flow(holder):
+    if holder.is_flow:
         if index + 1 < len(keys):
             span = key.offset, keys[index + 1].offset
         else:
@@ -111,14 +111,14 @@ def _in_braces(home: Node, sections: list[str], written: str) -> Edit:
     if entries := home.own_entries():
         at = entries[-1][0].value_span[1]
         return Edit(at, at, f", {written}")
-    at = home.event.end_mark.index
+    at = home.opening_end
     return Edit(at, at, written + (", " if home.entries else ""))
 
 
 def _reindented(text: str, key: Node, written: str, home: Node, sections: list[str]) -> str:
     """The new lines, each after its line break."""
     entries = home.own_entries()
-    column = _column(text, entries[0][0].offset if entries else home.event.end_mark.index)
+    column = _column(text, entries[0][0].offset if entries else home.opening_end)
     lines = [f"{' ' * (column + _INDENT * depth)}{each}:" for depth, each in enumerate(sections)]
     column += _INDENT * len(sections)
     shift = column - _column(text, key.offset)
@@ -137,10 +137,6 @@ def _last_end(text: str, home: Node, source: Path, target: Path, missing: list[A
     while text[end - 1].isspace():
         end -= 1
     return end
-
-
-def _is_flow(node: Node) -> bool:
-    return bool(node.event.flow_style)
 
 
 def _line_start(text: str, offset: int) -> int:

@@ -27,19 +27,24 @@ class BatchFinder:
     def __init__(self, names: Names, spot: Callable[[ast.AST], Spot], stands_alone: bool) -> None:
         self._names, self._spot, self._stands_alone = names, spot, stands_alone
         self._has_setters = any(getattr(node, "attr", None) in _SETTERS for node in names.nodes)
+        # What the module itself defines, apart from deployments.
+        self._helpers = {
+            each
+            for each in ast.iter_child_nodes(names.nodes[0])
+            if isinstance(each, Definition)
+            and "serve.deployment"
+            not in (known_as(names, getattr(d, "func", d)) for d in each.decorator_list)
+        }
 
     def of(self, definition: ast.AST) -> Batches:
         if not isinstance(definition, Definition):
             return Batches()
-        members: Iterable[ast.AST] = [definition]
-        if isinstance(definition, ast.ClassDef):
-            bases = filter(None, reversed(self._names.with_its_bases(definition)))
-            members = {
-                getattr(each, "name", ""): each for base in bases for each in base.body
-            }.values()
+        members = [
+            each for owner in self._with_what_it_uses(definition) for each in self._members(owner)
+        ]
         found = (
             self._shape(member.name, self._names.follow(decorator))
-            for member in members
+            for member in dict.fromkeys(members)
             if isinstance(member, Definition)
             for decorator in member.decorator_list
         )
@@ -55,6 +60,29 @@ class BatchFinder:
             maps_lists=self._maps_lists(definition, {shape.name for shape, _ in written}),
             names=frozenset(each.name for each in decorated) if is_whole else None,
         )
+
+    def _members(self, definition: Definition) -> Iterable[ast.AST]:
+        if not isinstance(definition, ast.ClassDef):
+            return [definition]
+        bases = filter(None, reversed(self._names.with_its_bases(definition)))
+        return {getattr(each, "name", ""): each for base in bases for each in base.body}.values()
+
+    def _with_what_it_uses(self, definition: Definition) -> list[Definition]:
+        """With the file's functions and classes that its code names, such as a member object's."""
+        found, pending = {definition: None}, [definition]
+        while pending:
+            functions = (
+                each for each in self._members(pending.pop()) if isinstance(each, _Function)
+            )
+            code = (node for each in functions for line in each.body for node in ast.walk(line))
+            for name in (node for node in code if isinstance(node, ast.Name)):
+                # A global may be an object of such a class.
+                meant = self._names.follow(name)
+                meant = self._names.follow(meant.func) if isinstance(meant, ast.Call) else meant
+                if isinstance(meant, Definition) and meant in self._helpers and meant not in found:
+                    found[meant] = None
+                    pending.append(meant)
+        return list(found)
 
     def _maps_lists(self, definition: ast.AST, batched: set[str]) -> bool:
         return any(

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,8 @@ def understand(
         if isinstance(node, ast.Call):
             found = keys.of_call(node, maker.sets_a_deployment(node))
             module.findings += filter(None, map(source.located, found))
+        elif isinstance(node, ast.FunctionDef):
+            module.findings += filter(None, map(source.located, keys.of_a_plain_def(node)))
         made = maker.made_by(node) if isinstance(node, ast.Call | Definition) else None
         if isinstance(made, App) and isinstance(node, ast.Call):
             module.apps.append(made)
@@ -42,7 +45,8 @@ def understand(
             if is_variant and (isinstance(node, Definition) or method == "options"):
                 varied.add(made.origin)
     module.deployments = [each for origin, each in outermost.items() if origin not in varied]
-    module.made = {name: made for name in names.bound if (made := maker.made_by(ast.Name(name)))}
+    exported = ((name, maker.made_by(names.exported(name))) for name in names.at_the_end)
+    module.made = {name: made for name, made in exported if made}
 
 
 class Maker:
@@ -61,6 +65,12 @@ class Maker:
         self._imported, self._is_own = imported, is_own
         self._made: dict[ast.AST, Made] = {}
         self._batches = BatchFinder(names, self._spot, stands_alone)
+        self._assigns_reconfigure = any(
+            isinstance(node, ast.Attribute)
+            and node.attr == "reconfigure"
+            and isinstance(node.ctx, ast.Store)
+            for node in names.nodes
+        )
 
     def made_by(self, node: ast.AST) -> Made:
         node = self._names.follow(node)
@@ -115,6 +125,7 @@ class Maker:
             read = partial(FileReader(self._names, self._source.name, self._is_own).read, inner)
             batches = self._batches.of(inner)
             plain = Deployment(self._spot(inner), {"name": own_name}, {}, batches, read)
+            plain = replace(plain, lacks_reconfigure=self._lacks_reconfigure(inner))
             return self._set(plain, call) if call else plain
         if name == "serve_ext.options" and call and isinstance(made, Deployment):
             ours, given = made.our_options(), self._names.keywords(call)
@@ -126,6 +137,24 @@ class Maker:
                 ours = UNKNOWN
             return made.with_settings({KEY: ours}, {KEY: self._spot(call)})
         return None
+
+    def _lacks_reconfigure(self, definition: ast.AST) -> bool:
+        """False also where a base, a decorator or an assignment may bring that method."""
+        if not isinstance(definition, Definition):
+            return False
+        is_class = isinstance(definition, ast.ClassDef)
+        for each in self._names.with_its_bases(definition) if is_class else [definition]:
+            if each is None or getattr(each, "keywords", None):
+                return False
+            decorators = (
+                getattr(d, "func", d) for d in map(self._names.follow, each.decorator_list)
+            )
+            if not all(known_as(self._names, decorator) for decorator in decorators):
+                return False
+            members = (getattr(n, "name", None) or getattr(n, "id", None) for n in ast.walk(each))
+            if is_class and {"reconfigure", "__getattr__", "__new__", "setattr"} & {*members}:
+                return False
+        return not self._assigns_reconfigure
 
     def _set(self, deployment: Deployment, call: ast.Call) -> Deployment:
         names, settings = self._names, self._names.keywords(call)

@@ -13,6 +13,7 @@ from serve_ext._check.tree import Node
 from serve_ext._core.finding import Finding
 from serve_ext._core.settings import KEY, Settings, salvage, unknown_functions
 from serve_ext._deploy import limits, scaling
+from serve_ext._deploy.keys import no_reconfigure
 from serve_ext._ray import schema as ray_schema
 
 _LIMIT, _SCALING = "max_ongoing_requests", "autoscaling_config"
@@ -59,6 +60,11 @@ def judge(
                 finding = Finding("default-target", remark.message)
                 yield _where(deployment, _SCALING, "num_replicas"), finding
         findings = list(_of_scaling(deployment, is_final=config is not None))
+        if deployment.lacks_reconfigure and _setting(deployment, "user_config") not in (
+            None,
+            UNKNOWN,
+        ):
+            yield _where(deployment, "user_config"), no_reconfigure(node.name)
         if (names := deployment.batches.names) is not None:
             findings += unknown_functions(node.options, names)
         for finding in findings:

@@ -51,13 +51,38 @@ class Keys:
         name = known_as(self._names, call.func)
         if is_deployment:
             yield from self._section(ray_schema.load_for_python(), "deployment", call)
+            yield from self._rejected("deployment", call)
         elif name in ("serve.batch", "serve_ext.batch"):
             yield from self._section(schema_with(name), "batch", call)
-            yield from self._sizes(call) if name == "serve_ext.batch" else ()
+            yield from (
+                self._sizes(call) if name == "serve_ext.batch" else self._rejected("batch", call)
+            )
         elif name == "serve_ext.options":
             yield from self._ours(call)
         elif section := section_of(self._names, call):
             yield from self._section(ray_schema.load_for_python(), section, call)
+
+    def of_a_plain_def(self, function: ast.FunctionDef) -> Iterator[Finding]:
+        """Only the innermost decorator is judged, as any other may make the function async."""
+        for written in function.decorator_list[-1:]:
+            decorator = self._names.follow(written)
+            if known_as(self._names, getattr(decorator, "func", decorator)) == "serve.batch":
+                message = (
+                    f"{function.name:.80} is a plain def, which @serve.batch rejects. Write async "
+                    "def, or use @serve_ext.batch, which runs a plain def on a thread."
+                )
+                yield self._at(written, Finding("invalid-value", message))
+
+    def _rejected(self, section: str, call: ast.Call) -> Iterator[Finding]:
+        entries, values = self._entries(call), self._names.keywords(call)
+        numbers = {key: value for key, value in values.items() if type(value) in (int, float)}
+        scaling = entries.get("autoscaling_config")
+        autoscales = scaling and (
+            self._names.is_dict(scaling[1]) or section_of(self._names, scaling[1])
+        )
+        for key, why in ray_schema.decorator_rejections(section, numbers, bool(autoscales)):
+            message = f"Ray rejects {key}: {why.rstrip('.!')}. Correct the value, or remove it."
+            yield self._at(entries[key][0], Finding("invalid-value", message))
 
     def _section(self, schema: Schema, name: str, node: ast.AST) -> Iterator[Finding]:
         names, section = self._names, schema.sections[name]

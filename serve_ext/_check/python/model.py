@@ -46,6 +46,7 @@ class Deployment:
     # Reads its source, given the deployment that each argument of `bind` is. The result is None if
     # the answer lies in another file.
     read: Callable[[Any], Verdict | None] = lambda callees: None
+    lacks_reconfigure: bool = False
 
     def _replaced(self, settings: dict[Any, Any], spots: dict[str, Spot]) -> "Deployment":
         earlier = (

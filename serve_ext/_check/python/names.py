@@ -14,7 +14,11 @@ Entries = dict[Any, tuple[ast.expr | ast.keyword, ast.expr]]
 
 
 class Names:
-    """A name counts only if the whole module binds it to one thing, in whatever scope."""
+    """A name counts if the whole module binds it to one thing, in whatever scope.
+
+    So does one that only the module's own statements bind, one after another, as is common with
+    `app`. Where such a statement uses it, it means what was bound last before that.
+    """
 
     def __init__(self, tree: ast.Module, package: str) -> None:
         self.nodes = list(ast.walk(tree))
@@ -23,26 +27,49 @@ class Names:
         self._package = package
         self._changed: set[str] = set()
         bindings: defaultdict[str, set[Any]] = defaultdict(set)
+        by_statement: dict[ast.AST, dict[str, Any]] = {each: {} for each in tree.body}
+        bound_within: set[str] = set()
         targets: set[ast.AST] = set()
         for node in self.nodes:
             for name, meaning in self._bindings(node, targets):
                 bindings[name].add(meaning)
+                if node in by_statement:
+                    by_statement[node][name] = meaning
+                else:
+                    bound_within.add(name)
         self.bound = {name: next(iter(each)) for name, each in bindings.items() if len(each) == 1}
+        # What a name means where it is used, and what each means once the module has run.
+        self._used: dict[ast.Name, Any] = {}
+        self.at_the_end = dict(self.bound)
+        rebound = bindings.keys() - self.bound.keys() - bound_within
+        for statement, made in by_statement.items() if rebound else ():
+            for each in _run_at_once(statement):
+                if isinstance(each, ast.Name) and each.id in rebound:
+                    self._used[each] = self.at_the_end.get(each.id)
+            self.at_the_end |= {name: made[name] for name in made.keys() & rebound}
+
+    def exported(self, name: str) -> ast.Name:
+        """A use of the name by whoever imports the module."""
+        self._used[use := ast.Name(name)] = self.at_the_end[name]
+        return use
+
+    def _meaning(self, node: ast.Name) -> Any:
+        return self._used.get(node) or self.bound.get(node.id)
 
     def dotted(self, node: ast.AST) -> str | None:
         """The full name of what was imported, such as `ray.serve.batch`."""
         node = self.follow(node)
         if isinstance(node, ast.Attribute):
             return (outer := self.dotted(node.value)) and f"{outer}.{node.attr}"
-        meaning = self.bound.get(node.id) if isinstance(node, ast.Name) else None
+        meaning = self._meaning(node) if isinstance(node, ast.Name) else None
         return meaning if isinstance(meaning, str) else None
 
     def follow(self, node: ast.AST) -> ast.AST:
         """Through constants, to the expression or definition that gives the value."""
         seen = set()
-        while isinstance(node, ast.Name) and node.id not in seen:
-            seen.add(node.id)
-            meaning = self.bound.get(node.id)
+        while isinstance(node, ast.Name) and node not in seen:
+            seen.add(node)
+            meaning = self._meaning(node)
             is_changed = node.id in self._changed and self._is_container(meaning)
             if is_changed or not isinstance(meaning, ast.AST):
                 break
@@ -149,3 +176,14 @@ class Names:
                 while isinstance(node, ast.Subscript | ast.Attribute):
                     node = node.value
                 self._changed.add(getattr(node, "id", ""))
+
+
+def _run_at_once(statement: ast.AST) -> Iterator[ast.AST]:
+    """A statement's nodes, without the bodies of its functions."""
+    pending = [statement]
+    while pending:
+        yield (node := pending.pop())
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            pending += node.decorator_list
+        elif not isinstance(node, ast.Lambda):
+            pending += ast.iter_child_nodes(node)

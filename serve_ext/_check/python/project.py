@@ -10,7 +10,7 @@ from pathlib import Path
 
 from serve_ext._check.python.model import App, Deployment, Made, Module
 from serve_ext._check.python.names import Names
-from serve_ext._check.source import MAX_BYTES, Source, too_large, unreadable
+from serve_ext._check.source import MAX_PYTHON_BYTES, Source, too_large, unreadable
 from serve_ext._check.tree import Node
 from serve_ext._core.finding import Finding
 
@@ -82,9 +82,9 @@ class Project:
 
     def _read(self, path: str, module: Module) -> None:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            module.findings = [too_large(path)]
+            data = file.read(MAX_PYTHON_BYTES + 1)
+        if len(data) > MAX_PYTHON_BYTES:
+            module.findings = [too_large(path, MAX_PYTHON_BYTES)]
             return
         source = Source(path, decode_source(data))
         with warnings.catch_warnings():

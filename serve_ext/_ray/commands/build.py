@@ -22,7 +22,7 @@ from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 from serve_ext import _activation
 from serve_ext._core.finding import Finding
 from serve_ext._core.settings import KEY, OptionsError
-from serve_ext._deploy import limits, scaling
+from serve_ext._deploy import keys, limits, scaling
 from serve_ext._hooks import wrap
 from serve_ext._ray import app_limits, features, ignored_keys, profile, schema
 from serve_ext._ray.controller import conflict
@@ -38,6 +38,7 @@ _MERGED = (
     "max_ongoing_requests",
     "max_queued_requests",
     "num_replicas",
+    "user_config",
     "autoscaling_config",
     "request_router_config",
 )
@@ -124,6 +125,8 @@ def _judge(
                 yield name, found._replace(code="invalid-value", message=message)
             elif found.code:
                 yield name, found
+        if configs[name].user_config is not None and _lacks_reconfigure(deployments[name]):
+            yield name, keys.no_reconfigure(name)
         for message in app_limits.misnamed(by_name[name]):
             yield name, Finding("invalid-option", message)
         if autoscaling := configs[name].autoscaling_config:
@@ -137,6 +140,16 @@ def _judge(
                 profile.require_open_signature(name, router_config.get_request_router_class())
             except OptionsError as error:
                 yield name, Finding("invalid-option", str(error))
+
+
+def _lacks_reconfigure(deployment: Any) -> bool:
+    """An instance may also get that method from its constructor, or from `__getattr__`."""
+    definition = deployment.func_or_class
+    if not inspect.isclass(definition):
+        return True
+    functions = [f for _, f in inspect.getmembers(definition, inspect.isfunction)]
+    names = {*dir(definition), *(n for f in functions for n in f.__code__.co_names)}
+    return not names & {"reconfigure", "__getattr__", "setattr"}
 
 
 def _merge(name: str, config: Any, overrides: dict[str, Any]) -> Iterator[tuple[str, Finding]]:

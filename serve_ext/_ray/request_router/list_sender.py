@@ -154,7 +154,7 @@ class ListSender:
         error = backpressure(config, waiting, DISPLACED if why == "displaced" else SHED)
         if why == "full":
             if self._placement.report:
-                self._placement.report.turned_away(item.terms)
+                self._placement.report("refused", item.terms)
             most, answer = config.max_queued_requests, config.backpressure_config
             error = BackPressureError(most, most, answer.status_code, answer.retry_after_s)
         self.fail(item, error)

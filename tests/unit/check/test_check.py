@@ -1,12 +1,14 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
 import yaml
 from sarif_pydantic import Sarif
 
+from serve_ext._check import tree
 from serve_ext._cli import main
 from testkit.cluster import program
 from tests.unit.check.samples import APP, FAULTY, ON_CAPACITY, SERVICE, codes, deployment, indented
@@ -213,7 +215,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (APP.encode() + b"# caf\xe9\n", "unreadable", 4),
         ("- " * 1_000_000, "too-large", 1),
         (BOMB, "too-large", 16),
-        (b"#" * (16 * 2**20 + 1), "too-large", 1),
+        (b"#" * (8 * 2**20 + 1), "too-large", 1),
+        (APP + "    args: {a: 2024-13-45}\n", "invalid-yaml", 1),
         (None, "unreadable", 1),
     ],
     ids=lambda value: str(value)[-20:] if not isinstance(value, bytes) else "bytes",
@@ -221,6 +224,27 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 def test_what_cannot_be_checked_is_never_clean(check, content, code, line):
     exit_code, (finding,) = check(content)
     assert (exit_code, finding["code"], finding["line"]) == (2, code, line)
+
+
+def test_too_many_values_are_refused(check, monkeypatch):
+    monkeypatch.setattr(tree, "MAX_NODES", 100)
+    assert codes(check(APP + "    args: {a: [" + "1, " * 100 + "]}")) == (2, ["too-large"])
+
+
+def test_a_value_takes_little_memory(check):
+    assert check(APP) == (0, [])
+    tracemalloc.start()
+    try:
+        assert check(APP + "    args: {a: [" + "1,[]," * 5000 + "]}") == (0, [])
+        assert tracemalloc.get_traced_memory()[1] < 10_000 * 450
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("entry", ["torch: 2.1", "torch: '>=2.1.0'", "torch==2.1", "torch"])
+def test_a_package_is_no_key_of_a_runtime_env(check, entry):
+    exit_code, (finding,) = check(APP + f"    runtime_env: {{{entry}, a_plugin: {{b: 1}}}}")
+    assert (exit_code, "in the list under pip" in finding["message"]) == (1, True)
 
 
 def test_folders_skip_what_is_not_about_serve(check):

@@ -16,6 +16,10 @@ def model(settings="", more="app = Model.bind()\n"):
     return f"{HEAD}@serve.deployment({settings})\n{BODY}{more}"
 
 
+def with_a_member(line):
+    return f"{HEAD}{BODY}@serve.deployment\nclass Outer:\n    def __init__(self):\n        {line}\n"
+
+
 def plain(more):
     return f"{HEAD}import serve_ext\n@serve.deployment\nclass Model: ...\n{more}\n"
 
@@ -42,7 +46,7 @@ def plain(more):
             "max_replica",
         ),
         (
-            "import ray.serve as rs\n@rs.batch(batch_size=2)\ndef f(): ...",
+            "import ray.serve as rs\n@rs.batch(batch_size=2)\nasync def f(): ...",
             "unknown-key",
             "batch_size",
         ),
@@ -77,6 +81,30 @@ def plain(more):
             "'a'",
         ),
         (model(), "batch-above-limit", "max_batch_size"),
+        (plain("Model.options(num_replicas=2, autoscaling_config={})"), "invalid-value", "num_r"),
+        (
+            plain(
+                "Model.options(autoscaling_config=serve.config.AutoscalingConfig(), num_replicas=2)"
+            ),
+            "invalid-value",
+            "num_replicas",
+        ),
+        (plain("Model.options(max_ongoing_requests=0)"), "invalid-value", "max_ongoing"),
+        (plain("serve.batch(batch_wait_timeout_s=-1)"), "invalid-value", "batch_wait"),
+        (
+            plain("Model.options(ray_actor_options={'runtime_env': {'torch': '2.1.0'}})"),
+            "unknown-key",
+            "'torch",
+        ),
+        (plain("Model.options(user_config={'a': f()}).bind()"), "invalid-value", "user_config"),
+        (HEAD + "@serve.deployment(user_config=1)\ndef f(): ...", "invalid-value", "user_config"),
+        (model("max_ongoing_requests=64").replace("async ", ""), "invalid-value", "serve.batch"),
+        (with_a_member("self.encoder = Model()"), "batch-above-limit", "max_batch_size"),
+        (
+            with_a_member("return shared") + "shared = Model()",
+            "batch-above-limit",
+            "max_batch_size",
+        ),
         (
             model("max_ongoing_requests=2 * N", "N = 4\nimport serve_ext"),
             "batch-above-limit",
@@ -110,6 +138,14 @@ def test_findings_and_their_place(check, text, code, at):
         model(more="import serve_ext\napp = Model.bind()"),
         model("max_ongoing_requests=limit()"),
         model("**settings()"),
+        with_a_member("pass"),
+        plain("Model.options(num_replicas='auto', autoscaling_config={'max_replicas': 2})"),
+        plain("Model.options(num_replicas=2, autoscaling_config=f())"),
+        plain("Model.options(user_config=f()).bind()"),
+        plain("Model.options(user_config=1).bind()").replace("Model: ...", "Model(Base): ..."),
+        plain("Model.options(user_config=1).bind()").replace("\nclass", "\n@mine\nclass"),
+        plain("Model.options(user_config=1).bind()").replace(": ...", ":\n def reconfigure(): ..."),
+        plain("@serve.batch\n@to_async\ndef f(): ...\n@serve_ext.batch\ndef g(): ..."),
         model("max_ongoing_requests=N", "N = 1\nN = 64"),
         model("**A", "A = {'max_ongoing_requests': 1, 'typo': 1}\nA.clear()"),
         model("**{'max_ongoing_requests': 1, **more}"),
@@ -176,6 +212,19 @@ def test_a_config_and_its_code_are_checked_together(check, ending):
     assert together(misnamed) == (0, [])
 
 
+@pytest.mark.parametrize(
+    ("first", "decorator"),
+    [("app = FastAPI()", "@serve.ingress(app)\n"), ("app = Other.bind()", "")],
+)
+def test_a_config_gets_what_a_name_was_bound_to_last(check, first, decorator):
+    other = f"@serve.deployment\nclass Other: ...\n{first}\n"
+    model = f"@serve.deployment(max_ongoing_requests=64)\n{decorator}{BODY}app = Model.bind()"
+    Path("module.py").write_text(HEAD + other + model)
+    assert check(deployment("max_ongoing_requests: 64"), "--app-dir", ".") == (0, [])
+    starved = check(deployment("max_ongoing_requests: 4"), "--app-dir", ".")
+    assert codes(starved) == (0, ["batch-above-limit"])
+
+
 def with_setter(method, value, settings="max_ongoing_requests=8"):
     setter = f"    def {method}(self, n):\n        self.__call__.set_max_batch_size({value})\n"
     return model(settings, f"{setter}app = Model.bind()\n")
@@ -228,6 +277,7 @@ SCALED = "autoscaling_config={'target_ongoing_requests': 3}"
     [
         (SCALED, deployment("num_replicas: 2"), "ignored-replicas", "num_replicas"),
         (SCALED, deployment("num_replicas: 2, autoscaling_config: null"), None, None),
+        ("", deployment("user_config: {a: 1}"), "invalid-value", "user_config"),
         ("", APP.replace(":app", ":Model"), "invalid-value", "module:Model"),
         ("num_replicas=2", deployment(ON_CAPACITY), "invalid-option", "serve_ext"),
         ("", deployment(FUNCTIONS % "{embed: {max_batch_size: 4}}"), "invalid-option", "serve_ext"),
@@ -244,7 +294,7 @@ SCALED = "autoscaling_config={'target_ongoing_requests': 3}"
             "serve_ext",
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_yaml_causes_is_shown_in_the_yaml(check, settings, config, code, at):
     Path("module.py").write_text(model(settings) + "import serve_ext")

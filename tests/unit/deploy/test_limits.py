@@ -259,6 +259,24 @@ def test_a_helper_is_no_handler_however_the_class_reaches_it():
     assert limits(bind(Helped, bind(Batched))) == [64, 64]
 
 
+def test_a_member_objects_batch_counts_but_needs_consent(said):
+    class Encoder:
+        @serve.batch(max_batch_size=32)
+        async def encode(self, texts): ...
+
+    class Outer:
+        def __init__(self):
+            self.encoder = Encoder()
+
+        async def __call__(self, text):
+            return await self.encoder.encode(text)
+
+    assert limits(bind(Outer)) == [5]
+    assert "its batches stop at 5 of 32" in said[0]
+    consenting = serve_ext.options(batching={"auto_limit": True})(serve.deployment(Outer))
+    assert limits(consenting.bind()) == [64]
+
+
 def test_an_attribute_is_not_the_global_of_the_same_name():
     async def by_attribute(request):
         return request.module_level, request.tests.unit.deploy.test_limits.module_level

@@ -233,7 +233,7 @@ KEPT = {
                 callee="Model",
             ),
             f"__call__ {said}",
-            "self.embed(",
+            "return .*self.embed",
         )
         for body, said in (
             ("await self.embed(await self.embed(request))", "makes a second call"),

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import pytest
@@ -6,9 +7,15 @@ import pytest
 from serve_ext._cli import main
 from serve_ext._doctor import table, times
 from serve_ext._doctor.diagnosis import diagnose
-from serve_ext._doctor.facts import Application, Cluster, Deployment, Process
+from serve_ext._doctor.facts import Application, Cluster, Deployment, Pending, Process
 from testkit.cluster import free_port, program
 
+# In the last sentence or the last two.
+SOMETHING_TO_DO = re.compile(
+    r"\b(add|set|lower|raise|run|look|see|mend|make|let|wait|await|install|would keep|move|write)\b"
+    r"[^.]*(\.\S[^.]*)*\.( [^.]*\.){0,2}$",
+    re.IGNORECASE,
+)
 ACTIVE = {"extensions": ["router"]}
 
 
@@ -28,15 +35,22 @@ def report(limit=64, imported=True, router_s=0.0, queue_s=0.0, reason="full", pr
             "ejects": True,
             "ejected": more.pop("ejected", []),
         },
-        *filter(None, [more.pop("load", None)]),
+        *filter(None, [more.pop("load", None), more.pop("waiting", None)]),
         *more.pop("traffic", [traffic(router=router_s, batch_queue=queue_s, model=0.2)]),
     ]
     if imported:
         rows.append({"name": "batches", "functions": [{**batch, "measured": measured}]})
     replica = Process("replica a", {**ACTIVE, "functions": [batch], "stats": rows})
+    p99_ms = more.pop("p99_ms", None)
     fields = {"on_default_target": False, "replicas": [replica], **more}
     model = Deployment("app", "Model", imported, True, limit, "default", **fields)
-    return diagnose(Cluster(Process("controller", ACTIVE), [Process("proxy on b", proxy)], [model]))
+    processes = Process("controller", ACTIVE), [Process("proxy on b", proxy)]
+    return diagnose(Cluster(*processes, [model], [Application("app", "RUNNING")]), p99_ms)
+
+
+def waiting(queued=0, longest_s=None, dropped=0, deployment="Model"):
+    row = {"name": "waiting", "application": "app", "deployment": deployment, "queued": queued}
+    return row | {"longest_s": longest_s, "dropped": dropped, "dropped_age_s": 0}
 
 
 def traffic(failed=0, dropped=0, abandoned=0, stalled_s=0, blocking_s=0, unseen_share=0, **parts):
@@ -100,6 +114,15 @@ def load(busy, idle_s=0):
         ({"router_s": 4, "load": load(0, idle_s=25)}, "idle for 25 s"),
         ({"load": load(0, idle_s=None), "traffic": []}, "no request yet"),
         ({"replicas": []}, "No replica is running"),
+        ({"replicas": [], "pending": Pending(starting=2, age_s=9)}, "2 replica(s) have been start"),
+        ({"router_s": 4, "pending": Pending(starting=1)}, "raise min_replicas"),
+        ({"pending": Pending(starting=1)}, "None"),
+        ({"pending": Pending(unschedulable=1, lacking={"GPU": 1})}, "a node with 1 GPU free"),
+        ({"router_s": 4, "pending": Pending(updating=1)}, "It is being updated"),
+        ({"waiting": waiting(9, longest_s=30)}, "Add replicas"),
+        ({"traffic": [traffic(model=0.2, abandoned=50)]}, "50% of its callers leave"),
+        ({"p99_ms": 100}, "100 ms is missed. Requests wait little, and spend 200 ms in the model"),
+        ({"router_s": 4, "load": load(0.3), "p99_ms": 300}, "in bursts. Add replicas"),
         ({"replicas": [Process("replica c", problem="gave no answer")]}, "Look at replica c"),
     ],
 )
@@ -107,6 +130,27 @@ def test_advice(facts, advice):
     result = report(**facts)
     assert advice in result["deployments"][0]["advice"]
     assert advice in " ".join(table.render(result).split())
+    assert SOMETHING_TO_DO.search(result["applications"][0]["bottleneck"]["advice"])
+
+
+@pytest.mark.parametrize(
+    ("facts", "met"),
+    [
+        ({}, True),
+        ({"router_s": 0.2}, False),
+        ({"waiting": waiting(1, longest_s=0.4)}, False),
+        ({"traffic": [traffic(model=0.2, abandoned=2)]}, False),
+        ({"waiting": waiting(dropped=2)}, False),
+        ({"traffic": [], "waiting": waiting(dropped=2)}, False),
+        ({"traffic": [traffic(model=9) | {"age_s": 60}]}, None),
+    ],
+)
+def test_a_target_counts_those_that_fail_give_up_or_still_wait(facts, met):
+    result = report(p99_ms=300, **facts)
+    (app,) = result["applications"]
+    assert app["target"]["met"] is met
+    assert ("it meets its target" in app["bottleneck"]["advice"]) == bool(met)
+    assert ("MISSED" in table.render(result)) == (met is False)
 
 
 def test_a_blocked_loop_counts_as_waiting_but_for_the_requests_own_share():

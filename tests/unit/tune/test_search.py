@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from serve_ext._load import target
+from serve_ext._load.sender import Answers
 from serve_ext._ray.commands.deployer import Batched, Written
 from serve_ext._ray.commands.probe import Figures, Ran
-from serve_ext._terminal import CannotRun
-from serve_ext._tune import inputs, report
+from serve_ext._terminal import CannotRun, OutOfTime
+from serve_ext._tune import report
 from serve_ext._tune.bench import Run
-from serve_ext._tune.load import Answers
 from serve_ext._tune.model import Station
 from serve_ext._tune.search import Search
 
@@ -28,9 +29,19 @@ class Simulated:
 
     def __init__(self, fits=math.inf, sends=math.inf, most_replicas=math.inf, keeps_size=False):
         self._fits, self._sends, self._most_replicas = fits, sends, most_replicas
+        self.allowed_s, self.spent_s = math.inf, 0
         functions = {"predict": Batched(OWN_SIZE, 0.01, keeps_size)}
         written = {"Model": Written(True, 5, functions, {}, None, {})}
         self.rig = SimpleNamespace(deployments=written, is_local=False, room_for=lambda _: math.inf)
+
+    def left_s(self):
+        return self.allowed_s - self.spent_s
+
+    def _spend(self, seconds):
+        if seconds > self.left_s():
+            self.spent_s = self.allowed_s
+            raise OutOfTime
+        self.spent_s += seconds
 
     def _size(self, plan):
         if plan is None:
@@ -39,11 +50,13 @@ class Simulated:
         return min(choice.limit, choice.functions["predict"].max_batch_size or OWN_SIZE)
 
     def saturate(self, plan, clients, seconds, group=1):
+        self._spend(seconds)
         size = min(self._size(plan), max(1, clients // 2))
         rate = min(size / cost(size), self._sends)
         return self._run(rate, size, [clients / rate] * round(rate * SECONDS))
 
     def offer(self, plan, rate, seconds, late_s):
+        self._spend(seconds)
         size, replicas = self._size(plan), plan["Model"].replicas if plan else 1
         servers = min(replicas, self._most_replicas)
         station = Station({1: cost(1), size: cost(size)}, servers, size=size)
@@ -65,7 +78,7 @@ class Simulated:
 
 def tuned(bench, rate=500, within_s=0.3):
     outcome = Search(bench, rate, within_s, lambda _: None).run()
-    answer = report.describe(outcome, inputs.target("module:app", None), bench.rig.deployments)
+    answer = report.describe(outcome, target.read("module:app", None), bench.rig.deployments)
     return answer, answer["deployments"][0], outcome.plan
 
 
@@ -138,3 +151,13 @@ def test_a_queue_that_chooses_its_size_keeps_it_and_gets_calls_to_choose_from():
     _, model, _ = tuned(Simulated(keeps_size=True))
     assert "max_batch_size" not in model["functions"]["predict"]
     assert model["max_ongoing_requests"] > 0.3 * model["per_replica_rps"]
+
+
+@pytest.mark.parametrize("seconds", [3, 8, 15, 25, 40, 60, 120])
+def test_any_time_that_is_allowed_gives_the_best_answer_so_far(seconds):
+    (bench := Simulated()).allowed_s = seconds
+    answer, model, _ = tuned(bench)
+    assert model["replicas"] * model["per_replica_rps"] > 0.8 * 500
+    assert answer["met"] or answer["problem"].startswith("The time ran out")
+    assert answer["met"] or seconds < 60
+    assert "num_replicas" in report.render(answer, 0.3)

@@ -54,6 +54,16 @@ def uninterrupted() -> AbstractContextManager[None]:
 
 
 @contextmanager
+def interrupted_afterwards() -> Iterator[None]:
+    """For a step of a few seconds that could not be undone if it were left half done."""
+    heard: list[object] = []
+    with _handling(lambda number, _: heard.append(number)):
+        yield
+    if heard:
+        raise KeyboardInterrupt
+
+
+@contextmanager
 def _handling(handler: Any) -> Iterator[None]:
     before = {each: signal.signal(each, handler) for each in (signal.SIGINT, signal.SIGTERM)}
     try:

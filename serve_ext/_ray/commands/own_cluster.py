@@ -20,7 +20,7 @@ from ray.exceptions import RayError
 from ray.serve import context
 
 from serve_ext._hooks import wrap
-from serve_ext._terminal import CannotRun, free_port, uninterrupted
+from serve_ext._terminal import CannotRun, free_port, interrupted_afterwards, uninterrupted
 
 # Ray's count of CPUs is only a number here. What fits on the machine is measured.
 _CPUS = 256
@@ -41,7 +41,9 @@ def own_cluster() -> Iterator[None]:
             )
             undo.enter_context(folder)
             undo.callback(_end_ray)
-            _start_ray(folder.name)
+            # A driver that has been interrupted as it connects can crash when it ends.
+            with interrupted_afterwards():
+                _start_ray(folder.name)
             serve.start(http_options={"host": "127.0.0.1", "port": free_port()})
         except Exception as error:
             why = textwrap.shorten(str(error), _LONGEST_CAUSE).rstrip(".")
@@ -77,10 +79,12 @@ def _end_ray() -> None:
     """End every process that this one has started, as a replica that is busy would outlive Ray."""
     with uninterrupted():
         started = psutil.Process().children(recursive=True)
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        ray.shutdown()
+        try:
+            ray.shutdown()
+        finally:
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 def _end_serve(client: Any) -> None:

@@ -24,7 +24,7 @@ from serve_ext._ray import targets
 from serve_ext._ray.commands import connection, gather
 from serve_ext._ray.commands.deployer import Deployer, Written
 from serve_ext._ray.commands.own_cluster import own_cluster
-from serve_ext._terminal import CannotRun, OutOfTime, interruptible, uninterrupted
+from serve_ext._terminal import CannotRun, OutOfTime, uninterrupted
 
 ANSWER_S, _START_S, _POLL_S = 30.0, 900.0, 0.2
 
@@ -45,8 +45,7 @@ def cluster_for(application: dict[str, Any], address: str | None) -> Iterator[No
         where = ".".join(map(str, first["loc"]))
         raise CannotRun(f"Ray rejects the app's {where}: {first['msg']}. Correct it.") from None
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    # Ray sets a handler of its own for SIGTERM as it starts.
-    with _given_cluster(address) if address else own_cluster(), interruptible():
+    with _given_cluster(address) if address else own_cluster():
         yield
 
 

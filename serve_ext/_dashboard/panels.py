@@ -32,7 +32,7 @@ def _gauge(how: str, gauge: str) -> str:
 
 
 def _mean(histogram: str, *by: str) -> str:
-    return f"{_rate(f'{histogram}_sum', *by)} / {_rate(f'{histogram}_count', *by)}"
+    return " / ".join(_rate(f"{histogram}_{part}", *by) for part in ("sum", "count"))
 
 
 def _share(counter: str, by: str, of: str) -> str:

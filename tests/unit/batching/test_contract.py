@@ -127,8 +127,9 @@ async def test_setters_work_before_first_use_and_after():
 
 @virtual
 async def test_request_and_trace_contexts_reach_the_handler(mocker):
-    tracing = mocker.patch("serve_ext._ray.batching.BatchTraceContextManager")
-    mocker.patch.object(batching, "get_trace_context", side_effect=["first", "second"])
+    mocker.patch("serve_ext._ray.batching.is_tracing_enabled")
+    tracing = mocker.patch("serve_ext._ray.tracing.BatchTraceContextManager")
+    mocker.patch.object(batching, "get_trace_context", side_effect=[{"first": 1}, {"second": 2}])
 
     @serve.batch
     async def f(items):
@@ -137,7 +138,7 @@ async def test_request_and_trace_contexts_reach_the_handler(mocker):
 
     calls = (in_request(f, 0, model="m", request_id=name) for name in "ab")
     assert await outcomes(*calls) == [("m", ["a", "b"])] * 2
-    tracing.assert_called_once_with("first")
+    tracing.assert_called_once_with({"first": 1})
 
 
 @virtual

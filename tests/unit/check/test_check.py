@@ -235,8 +235,9 @@ def test_a_value_takes_little_memory(check):
     assert check(APP) == (0, [])
     tracemalloc.start()
     try:
-        assert check(APP + "    args: {a: [" + "1,[]," * 5000 + "]}") == (0, [])
-        assert tracemalloc.get_traced_memory()[1] < 10_000 * 450
+        assert check(APP + "    args: {a: [" + "1,[]," * 15_000 + "]}") == (0, [])
+        # Reading a file takes a buffer of the largest size for a moment.
+        assert tracemalloc.get_traced_memory()[1] < 30_000 * 450
     finally:
         tracemalloc.stop()
 

@@ -62,6 +62,7 @@ _ROUTERS_LIFE = (
 _IN_ROUTERS = (
     *_ROUTERS_LIFE,
     _on(ROUTER, "AsyncioRouter.route_and_send_request", "pr", router.route),
+    _on(ROUTER, "AsyncioRouter._pick_and_reserve_replica", "pr", router.reserve),
     _on(ROUTER, "replace", "", metadata.copy),
 )
 _REPLICAS_LIFE = (
@@ -364,7 +365,6 @@ ADMISSION = Extension(
         _on("ray.serve._private.default_impl", "get_request_metadata", "", metadata.stamp),
         _OFFER,
         *_IN_ROUTERS,
-        _on(ROUTER, "AsyncioRouter._pick_and_reserve_replica", "pr", router.reserve),
         _on(
             ROUTER,
             "AsyncioRouter._dispatch_to_marked_selection",

@@ -236,8 +236,12 @@ def _timed(request: Routed, result: Any) -> Any:
 # Ray's other ways to send.
 
 
-def reserve(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+def reserve(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
     meta, work = argument(args, kwargs, 0, "pr").metadata, partial(wrapped, *args, **kwargs)
+    if hooks := Router.of(owner._metrics_manager).hooks:
+        # Ray's counts of reserved slots stay too high, and its own path would then shun a replica.
+        with contained("waking a router"):
+            hooks.rest.wake()
     return _in_time(routed(meta), work) if has_request(meta) else work()
 
 

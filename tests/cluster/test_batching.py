@@ -304,6 +304,7 @@ def test_a_replica_that_is_full_at_the_highest_sized_limit_still_answers_probes(
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_gauges_stay_though_they_are_not_set_again(cluster):
     handle = serve.run(apps.batched(lambda items: 0), name="steady", route_prefix=None)
     together(handle, [0])
@@ -314,8 +315,8 @@ def test_gauges_stay_though_they_are_not_set_again(cluster):
         return all(any(name in line for line in lines) for name in names.split())
 
     wait_until(exported)
-    # Ray's agent drops a gauge after two reports without it, which is 2 s here.
-    for _ in range(6):
+    # Ray drops a gauge that has not been set for 20 s.
+    for _ in range(25):
         time.sleep(1)
         metrics()
     wait_until(exported)

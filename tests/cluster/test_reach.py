@@ -175,7 +175,9 @@ def test_options_change_on_live_routers_of_the_users_own_class(cluster):
 
 
 @pytest.mark.slow
-def test_the_checkpoint_carries_the_plugin_over_restarts(cluster):
+def test_the_checkpoint_carries_the_plugin_over_restarts(fresh_cluster):
+    # A controller that recovers also brings back the apps of any YAML that it has been given.
+    cluster = fresh_cluster
     serve.run(build({}))
     for actor in (controller(), proxies()[0]):
         pid = inside(actor, os.getpid)

@@ -370,7 +370,8 @@ def test_the_window_is_told_of_serves_settings(cluster):
 
 
 @pytest.mark.slow
-def test_no_more_models_are_in_use_than_fit(cluster):
+def test_under_rays_cache_no_more_models_are_in_use_than_fit(cluster):
+    @serve_ext.options(models={"place": False})
     @consenting
     @serve.deployment(**QUICK_EXIT)
     class Many:

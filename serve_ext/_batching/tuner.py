@@ -18,7 +18,7 @@ RAYS_WAIT_S = 0.01
 LOOKAHEAD = 8
 # One huge item, or a neighbour on the GPU, may have used the memory. So that bound does not last.
 _MEMORY_DOUBLES_EVERY_S = 3600.0
-_SAMPLED_EVERY_S = 0.01
+_SAMPLED_EVERY_S = 0.05
 
 
 class Limits(NamedTuple):

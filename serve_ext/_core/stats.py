@@ -108,8 +108,7 @@ class Series(Recent):
         self.mean += (value - self.mean) / (count if count < self._memory else self._memory)
         self.total, self.last = self.total + value, value
         if self.export:
-            with _log.contained(EXPORTING):
-                self.export(value)
+            self.export(value)
 
     def set(self, value: float) -> None:
         """Record a gauge's value if it has changed, as a gauge keeps its last reading."""
@@ -153,7 +152,7 @@ class Stats:
     """The series of one process."""
 
     def __init__(self) -> None:
-        # Makes the function that sends one series to a metrics system.
+        # Makes the function that sends one series to a metrics system. That must never raise.
         self.exporter: Callable[[str, dict[str, str]], Record] | None = None
         # By a deployment's id, or by the id() of a batched function's settings.
         self.tallies: defaultdict[Hashable, Tally] = defaultdict(Tally)

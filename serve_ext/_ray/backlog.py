@@ -1,7 +1,7 @@
 """Delays the recording of metrics, so that no request has to wait for it."""
 
 from asyncio import AbstractEventLoop
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
@@ -11,6 +11,16 @@ from serve_ext._core.stats import EXPORTING, Record
 
 # This many values are recorded at once, in case the loop with the timer is blocked.
 _MOST_WAITING = 10_000
+
+
+class Summed:
+    """Records a counter, whose waiting values can be added up first."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def __call__(self, value: float) -> None:
+        self._record(value)
 
 
 class Backlog:
@@ -37,9 +47,16 @@ class Backlog:
             self._record_all()
 
     def _record_all(self) -> None:
-        self._loop = None
-        with suppress(IndexError):
-            while True:
-                record, value = self._waiting.popleft()
-                with _log.contained(EXPORTING):
-                    record(value)
+        self._loop, sums = None, defaultdict[Record, float](float)
+        while self._waiting:
+            # A fault loses one value, and the loop goes on with the next.
+            with _log.contained(EXPORTING), suppress(IndexError):
+                while True:
+                    record, value = self._waiting.popleft()
+                    if type(record) is Summed:
+                        sums[record] += value
+                    else:
+                        record(value)
+        for record, value in sums.items():
+            with _log.contained(EXPORTING):
+                record(value)

@@ -7,7 +7,7 @@ from ray.serve import metrics as serve_metrics
 from ray.util import metrics
 
 from serve_ext._core.stats import METRICS, Record
-from serve_ext._ray.backlog import Backlog
+from serve_ext._ray.backlog import Backlog, Summed
 from serve_ext._ray.names import constants
 from serve_ext._ray.repeater import Repeater
 
@@ -24,9 +24,7 @@ def exporter(name: str, tags: dict[str, str]) -> Record:
     if tags:
         metric.set_default_tags(dict(tags))
     record: Record = getattr(metric, _RECORDED_BY[kind])
-    # A gauge is set only when it changes, and must not be left on an older reading.
-    return (
-        Repeater(record, asyncio._get_running_loop)
-        if kind == "gauge"
-        else partial(_backlog.add, record)
-    )
+    if kind == "gauge":
+        # It is set only when it changes, and must not be left on an older reading.
+        return Repeater(record, asyncio._get_running_loop)
+    return partial(_backlog.add, Summed(record) if kind == "counter" else record)

@@ -22,7 +22,8 @@ class Repeater:
 
     def __call__(self, value: float) -> None:
         self.value = value
-        self.record(value)
+        with _log.contained(EXPORTING):
+            self.record(value)
         if not (self._loop and self._loop.is_running()) and (loop := self._running_loop()):
             self._loop = loop
             loop.call_later(_EVERY_S, _repeat, weakref.ref(self), loop, context=Context())

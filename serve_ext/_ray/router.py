@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from serve_ext import _clock
 from serve_ext._core.request import NO_TERMS, Request, current, enter, with_terms
@@ -44,6 +44,9 @@ class Router:
         self._probes: RaysProbes | None = None
         self._manager, self._profile = manager, Profile()
         self._is_settled = False
+        # Ray's router, once it has a request router.
+        self._owner: Callable[[], Any] = lambda: None
+        self._is_bypassed = False
         callee = manager._deployment_id
         self._watch = STATS.watch(
             "waiting", self._describe, application=callee.app_name, deployment=callee.name
@@ -70,6 +73,7 @@ class Router:
         config = self.incoming or self._manager._deployment_config
         if not self._profile.is_current(config):
             self._is_settled = False
+            self.bypass(False)
             with contained("reading a deployment's options"):
                 self._profile.follow(self._manager._deployment_id.name, config)
         return self._profile
@@ -80,7 +84,7 @@ class Router:
         return is_current and self._is_settled
 
     def settle(self, owner: Any, request_router: Any) -> None:
-        profile, self._is_settled = self.profile(), True
+        profile, self._is_settled, self._owner = self.profile(), True, ref(owner)
         if self.hooks and self.hooks.features != profile.features & FEATURES:
             self.let_go()
         self._let_go_of_probes()
@@ -96,6 +100,18 @@ class Router:
         ):
             self._probes = RaysProbes(request_router, deadline)
 
+    def bypass(self, is_resting: bool) -> None:
+        """Ray reads its request router eight times for a request, each time through our hook.
+
+        While the router rests, the instance has an attribute of that name, which hides the hook.
+        """
+        if is_resting != self._is_bypassed and (owner := self._owner()):
+            self._is_bypassed = is_resting
+            if is_resting:
+                vars(owner)["request_router"] = owner.request_router
+            else:
+                vars(owner).pop("request_router", None)
+
     def count_in(self, request: Routed, meta: Any) -> None:
         """Count the request as load, once however often it comes, and apply the options."""
         on, admission = self._profile.features, self._profile.settings.admission
@@ -110,6 +126,7 @@ class Router:
             request.terms = request.terms.under(admission, is_from_outside, _clock.now())
 
     def let_go(self) -> None:
+        self.bypass(False)
         hooks, self.hooks = self.hooks, None
         if hooks:
             hooks.detach()
@@ -132,7 +149,9 @@ def offer(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
         return check
     with contained("admitting a request to a router"):
         meta = argument(args, kwargs, 0, "request_meta")
-        if router.hooks and router.hooks.rest.lets_pass(meta):
+        may_pass = bool(router.hooks and router.is_settled() and router.hooks.rest.lets_pass(meta))
+        router.bypass(may_pass)
+        if may_pass:
             let_pass(meta)
             return check
         request = routed(meta)
@@ -287,6 +306,7 @@ def assign_locally(wrapped: Any, router: Any, args: Any, kwargs: Any) -> Any:
 def configure(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
     router = Router.of(owner._metrics_manager)
     router.incoming = argument(args, kwargs, 0, "deployment_config")
+    router.bypass(False)
     try:
         return wrapped(*args, **kwargs)
     finally:

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from serve_ext._ray.backlog import Backlog
+from serve_ext._ray.backlog import Backlog, Summed
 from tests.unit.helpers import virtual
 
 
@@ -54,3 +54,13 @@ async def test_a_value_that_is_refused_loses_no_other(faults):
     await asyncio.sleep(0.2)
     assert recorded == [1]
     faults.remove("recording a metric")
+
+
+@virtual
+async def test_a_counters_values_are_recorded_as_one():
+    backlog, recorded = Backlog(0.1, asyncio._get_running_loop), []
+    counter = Summed(recorded.append)
+    for value in 1, 2:
+        backlog.add(counter, value)
+    await asyncio.sleep(0.2)
+    assert recorded == [3]

@@ -48,15 +48,15 @@ class Backlog:
 
     def _record_all(self) -> None:
         self._loop, sums = None, defaultdict[Record, float](float)
-        while self._waiting:
-            # A fault loses one value, and the loop goes on with the next.
-            with _log.contained(EXPORTING), suppress(IndexError):
-                while True:
-                    record, value = self._waiting.popleft()
-                    if type(record) is Summed:
-                        sums[record] += value
-                    else:
-                        record(value)
+        # Another thread may take the last value first.
+        with suppress(IndexError):
+            while True:
+                record, value = self._waiting.popleft()
+                if type(record) is Summed:
+                    sums[record] += value
+                    continue
+                with _log.contained(EXPORTING):
+                    record(value)
         for record, value in sums.items():
             with _log.contained(EXPORTING):
                 record(value)

@@ -56,7 +56,7 @@ def _app(case: Case, limit: int | None):
 
 def _measure(cluster: Cluster, case: Case, plugin: bool, routers: int, limit: int | None = None):
     with cluster.serving(partial(_app, case, limit), plugin):
-        handles = [serve.get_deployment_handle("Model", "default") for _ in range(routers)]
+        handles = apps.separate_handles("Model", routers)
         chance = random.Random(0)
 
         async def send(_):

@@ -54,7 +54,7 @@ def _app(ingresses: int):
 
 
 async def _measure(cluster: Cluster, by_http: bool, routers: int, has_shares: bool) -> dict:
-    handles = [serve.get_deployment_handle("Model", "default") for _ in range(routers)]
+    handles = apps.separate_handles("Model", routers)
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(load.session())
 

@@ -23,6 +23,11 @@ async def payload(request: Any) -> Any:
     return await request.json() if isinstance(request, Request) else request
 
 
+def separate_handles(name: str, count: int) -> list[Any]:
+    """Handles with a router each. `serve.get_deployment_handle` returns one cached handle."""
+    return [serve.handle.DeploymentHandle(name, "default") for _ in range(count)]
+
+
 def batched(
     cost: Callable[[list[Any]], float],
     size: int = 32,

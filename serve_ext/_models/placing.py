@@ -57,9 +57,11 @@ def choose(
     least_s = min(cost_s for cost_s, _ in priced)
     if least_s >= wait_s:
         return staying
-    # Costs that differ by less than routers' views do are a tie.
+    # Costs that differ by less than routers' views do are a tie. A free place wins it, as a model
+    # that has had few requests so far may yet be popular.
     tied = (each for cost_s, each in priced if cost_s <= least_s + shelves.load_s / 10)
-    return Choice([max(tied, key=lambda each: _weight(model, each))], True, bool(ready))
+    best = max(tied, key=lambda each: (each.free_places() >= 1, _weight(model, each)))
+    return Choice([best], True, bool(ready))
 
 
 def among_holders(shelves: Shelves, model: str, avoided: Container[Hashable], now: float) -> Choice:

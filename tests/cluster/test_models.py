@@ -15,7 +15,7 @@ from testkit.cluster import wait_until
 from tests.cluster.helpers import doctor
 
 
-def model(places=2, options=None, **more):
+def model(places=2, options=None, load_s=0.1, **more):
     class Weights:
         def __init__(self, name):
             self.is_loaded = True
@@ -35,7 +35,7 @@ def model(places=2, options=None, **more):
             self.loads.append(name)
             self.loading += 1
             self.most_loading = max(self.most_loading, self.loading)
-            await asyncio.sleep(60 if name == "hangs" else 0.1)
+            await asyncio.sleep(60 if name == "hangs" else load_s)
             self.loading -= 1
             return Weights(name)
 
@@ -90,17 +90,18 @@ def test_no_request_stream_or_batch_meets_an_unloaded_model(cluster, place):
 @pytest.mark.smoke
 @pytest.mark.core
 def test_routers_load_each_model_once_and_a_hung_load_leaves_a_slot(cluster):
-    serve.run(model(3, num_replicas=2))
-    handles = [serve.get_deployment_handle("Model", "default") for _ in range(2)]
-    pids = {}
-    for name in "abcdabcd":
-        pids[name] = ask(handles[name in pids], name).result(timeout_s=60)[1]
+    serve.run(model(3, load_s=0.5, num_replicas=2))
+    handles = apps.separate_handles("Model", 2)
+    for handle, names in zip(handles * 2, ["ab", "cd", "cd", "ab"], strict=True):
+        for name in names:
+            ask(handle, name).result(timeout_s=60)
+    assert handles[0]._router is not handles[1]._router
     assert sorted(name for loads in of_each_replica("loads") for name in loads) == list("abcd")
 
     hung = [ask(handle, "hangs") for handle in handles for _ in range(8)]
     try:
         wait_until(lambda: sum(of_each_replica("loading")))
-        for name in pids:
+        for name in "abcd":
             assert ask(handles[0], name).result(timeout_s=20)[0]
     finally:
         for each in hung:

@@ -56,6 +56,16 @@ async def test_routers_agree_and_a_new_replica_moves_nothing():
     assert sorted(model for each in fleet for _, model in each.store.loads) == list("abcdefgh")
 
 
+@pytest.mark.parametrize("prefix", range(16))
+@virtual
+async def test_no_model_is_displaced_while_an_idle_replica_has_a_free_place(prefix):
+    fleet = [models.Replica(5, models.Store(3, lambda _: 0.1), True) for _ in range(2)]
+    router, names = Router(fleet), [f"{prefix}{name}" for name in "abcdef"]
+    for name in names * 2:
+        await router.request(0.15, model=name)
+    assert sorted(model for each in fleet for _, model in each.store.loads) == names
+
+
 @virtual
 async def test_a_model_gains_copies_under_load_and_loses_them_first():
     router = Router(fleet := fleet_of(3, places=2))

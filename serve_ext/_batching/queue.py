@@ -107,6 +107,7 @@ class BatchQueue:
             return
         request = current.get()
         if type(request) is Served:
+            request.working_since = None
             if request.admitted:
                 call.admitted = request.admitted
                 function.host.weigh(call)
@@ -226,6 +227,10 @@ class BatchQueue:
                 call.on_leaving = None
         self.waiting.serve(batch.calls, now)
         move(batch.calls, MODEL, now)
+        if self.runner.executor.streams:
+            for call in batch.calls:
+                if type(request := call.context.get(current)) is Served:
+                    request.working_since = now
         self._is_filling = False
 
     def _drop_the_gone(self, batch: Batch) -> bool:

@@ -62,7 +62,9 @@ class Usage:
             used.work_s += scale * work_s
             used.wait_s += scale * wait_s
             used.requests += scale
-            used.price.add(work_s)
+            # One that left before it was worked on says nothing of what the next will cost.
+            if work_s:
+                used.price.add(work_s)
         self.prices.by_tenant[tenant] = own.price.mean
         self.prices.usual_s = self._all.price.mean or self.prices.usual_s
 

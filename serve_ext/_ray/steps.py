@@ -85,7 +85,6 @@ class _Steps:
         self._gauge, self._window, models = here.gauge, here.window, here.models
         self._models = models if models and (self._model or models.is_multiplexed()) else None
         self._timed: Any = None
-        self._began_at = 0.0
 
     def arrive(self, ray_replica: Any, is_timed: bool) -> None:
         """Its terms come into force, for the queues ahead and for the calls that it makes."""
@@ -116,7 +115,7 @@ class _Steps:
     def take_the_slot(self) -> None:
         """It counts as load, and against the window."""
         request, now = self.request, _clock.now()
-        self._began_at, request.since = now, request.since or now
+        request.working_since, request.since = now, request.since or now
         request.waited_s = now - request.since + (request.sent or (0,))[0]
         if self._timed:
             self._timed.timeline.move(REPLICA, CODE, now)
@@ -137,8 +136,7 @@ class _Steps:
         if self._window:
             self._window.leave(request, self._model)
         if (request.terms.tenant or here.tenants) and not request.listed:
-            work_s = request.work_s or now - self._began_at
-            here.tenant_meter().served(request.terms, work_s, request.waited_s)
+            here.tenant_meter().served(request.terms, request.cost_s(now), request.waited_s)
         if here.slots:
             here.slots.ended(request, self.was_cancelled)
 

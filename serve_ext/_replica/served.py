@@ -66,6 +66,8 @@ class Served(Waiter):
     listed: Listed | None = None
     # Where there are tenants: its time in batches and downstream, and how long it has waited.
     work_s = waited_s = 0.0
+    # Since when its slot's time counts as work. Waiting for a batch is not work, so that clears it.
+    working_since: float | None = None
     # Under HAProxy, this makes its answer a refusal, once its wait for a slot has been cancelled.
     refuse: Callable[[], None] | None = None
     # Under HAProxy, the detector's record of it, if it has come to a replica that is ejected.
@@ -83,6 +85,10 @@ class Served(Waiter):
     @property
     def slots(self) -> int:
         return self.listed.slots if self.listed else 1
+
+    def cost_s(self, now: float) -> float:
+        """What it has taken of the model's time. It is 0 if it left before its batch had run."""
+        return self.work_s or (0.0 if self.working_since is None else now - self.working_since)
 
     def advance(self, phase: Phase) -> bool:
         """Two threads may race to start it and to give it back. Returns True to the winner."""

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -148,3 +149,37 @@ def test_the_tenant_and_its_weight_follow_a_request_downstream(cluster, limit, h
     assert [len(each.result(timeout_s=60)) for each in responses] == [2, 24, 24]
     # In order of arrival, all would be b's. The prices are measured, so the share is not exact.
     assert 14 <= [name for name in order() if name][:24].count("a") <= 22
+
+
+def test_waiting_for_a_batch_is_not_charged_as_work(cluster):
+    @serve.deployment(**apps.QUICK_EXIT)
+    class Model:
+        @serve.batch(max_batch_size=2, batch_wait_timeout_s=1000)
+        async def unary(self, items):
+            return items
+
+        @serve.batch(max_batch_size=2, batch_wait_timeout_s=1000)
+        async def stream(self, items):
+            yield items
+
+        async def gives_up(self, method):
+            call = anext(self.stream(0)) if method == "stream" else self.unary(0)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(call, 0.05)
+
+        async def streams(self):
+            await asyncio.gather(*(anext(self.stream(each)) for each in "ab"))
+
+    def priced():
+        from serve_ext._ray.this_replica import here
+
+        return {name: bool(price) for name, price in here.tenants.prices()[0].items()}
+
+    handle = serve.run(serve_ext.options(batching={"adaptive": False})(Model).bind())
+    for name in "unary", "stream", "served":
+        with serve_ext.request(tenant=name):
+            call = handle.streams.remote() if name == "served" else handle.gives_up.remote(name)
+        call.result(timeout_s=60)
+    (replica,) = actors.replicas("Model")
+    wait_until(lambda: len(actors.inside(replica, priced)) == 3)
+    assert actors.inside(replica, priced) == {"unary": False, "stream": False, "served": True}

@@ -193,3 +193,10 @@ def test_usage_keeps_the_heaviest_and_fades():
     assert usage.prices("heavy") == pytest.approx(0.03)
     usage.served("later", 1, 0, 10_000)
     assert math.isclose(usage.describe(10_000)["work_s"], 1)
+
+
+def test_requests_that_were_not_worked_on_leave_the_price_as_it_is():
+    usage = Usage()
+    for work_s in 0.03, 0, 0:
+        usage.served("a", work_s, 1, 0)
+    assert usage.prices("a") == usage.prices("another") == pytest.approx(0.03)

@@ -25,6 +25,7 @@ from benchmarks import (
     window,
 )
 from benchmarks.report import HEADER
+from serve_ext._log import FAULT
 from testkit.cluster import local_cluster
 
 GROUPS = {
@@ -90,6 +91,11 @@ def main() -> int:
             for row in GROUPS[name](cluster):
                 print(row, flush=True)
                 missed += not row.met
+        # After a fault, a part of the plugin steps aside, so the figures would not be its own.
+        for log in (cluster.logs / "serve").glob("*.log"):
+            if FAULT in (text := log.read_text(errors="replace")):
+                print(f"{log.name}: {text[text.index(FAULT) :][:2000]}", file=sys.stderr)
+                missed += 1
     return 1 if missed else 0
 
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Protocol
 
 from serve_ext._core.protocol import LoadReport
+from serve_ext._futures import resolve
 from serve_ext._routing.outliers import Health
 from serve_ext._routing.replica_view import ReplicaView, Siblings
 
@@ -143,8 +144,7 @@ class ReplicaPool:
         woken: asyncio.Future[bool] = self.loop.create_future()
 
         def wake(cause: object) -> None:
-            if not woken.done():
-                woken.set_result(cause is not None)
+            resolve(woken, cause is not None)
 
         self._sleepers[woken] = (turn, seen)
         timer = self.loop.call_later(timeout_s, wake, None)
@@ -176,5 +176,5 @@ class ReplicaPool:
             if seen != self.version and not woken.done()
         ]
         if behind:
-            min(behind, key=self._sleepers.__getitem__).set_result(True)
+            resolve(min(behind, key=self._sleepers.__getitem__), True)
             self._start_waking()

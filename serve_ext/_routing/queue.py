@@ -3,12 +3,14 @@
 import asyncio
 import math
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
 from serve_ext import _clock
 from serve_ext._core.request import NORMAL, PRIORITIES, Terms
 from serve_ext._core.wait_queue import Report, WaitQueue
+from serve_ext._futures import resolve
 from serve_ext._routing.routed import Routed
 
 # The two groups that are searched for. A replica that is found for a request of the first may serve
@@ -107,8 +109,7 @@ class RouterQueue:
         for request in waiting:
             self.waiting.leave(request, has_given_up=False)
             self._stop_searching_for(request)
-            if not request.future.done():
-                request.future.set_result(None)
+            resolve(request.future, None)
 
     # How long requests take, which says who is too late.
 
@@ -188,7 +189,8 @@ class RouterQueue:
         if is_there := not request.future.done():
             self._finder.assign(request, replica)
             self.waiting.serve([request], _clock.now())
-            request.future.set_result(replica)
+            if not (is_there := resolve(request.future, replica)):
+                self._finder.unassign(request)
         else:
             self.waiting.leave(request, has_given_up=True)
         self._stop_searching_for(request)
@@ -216,6 +218,6 @@ class RouterQueue:
         self._end(request, self._finder.refusal(is_displaced))
 
     def _end(self, request: Routed, error: BaseException) -> None:
-        if not request.future.done():
+        with suppress(asyncio.InvalidStateError):  # It has been cancelled.
             request.future.set_exception(error)
         self._drop(request)

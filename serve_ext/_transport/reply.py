@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from serve_ext._futures import resolve
+
 # A reader that finds chunk after chunk at hand lets its event loop turn this often.
 _TURN_EVERY_S = 0.005
 # What it waits for, and how it is woken.
@@ -133,5 +135,4 @@ def wake(replies: Iterable[Reply]) -> None:
 
 def _resolve(futures: Iterable[asyncio.Future[None]]) -> None:
     for future in futures:
-        if not future.done():
-            future.set_result(None)
+        resolve(future, None)

@@ -348,6 +348,17 @@ async def test_letting_go_leaves_the_router_as_it_was_and_loses_no_request(kind)
 
 
 @virtual
+async def test_a_request_that_another_thread_cancels_while_it_is_assigned_harms_nobody():
+    router = Router([Replica(1)])
+    first, cancelled, last = (asyncio.ensure_future(router.request(1)) for _ in range(3))
+    await asyncio.sleep(0.5)
+    # The router calls this between its look at the request's future and its answer.
+    router.inner._record_queue_wait_time = lambda _: cancelled.cancel()
+    await asyncio.wait([first, cancelled, last], timeout=1.6)
+    assert cancelled.cancelled() and last.done() and router.hooks.admits() == 1
+
+
+@virtual
 async def test_a_request_that_is_cancelled_as_it_gets_a_replica_frees_the_slot():
     router = Router([Replica(1)])
     first, second = (asyncio.ensure_future(router.request(1)) for _ in range(2))

@@ -1,7 +1,8 @@
 """Fair shares: a small tenant beside a flood, and the shares of two that both have a backlog.
 
-A batch of up to 16 takes 0.15 s, or 2 ms for each unit of length where lengths differ. With three
-routers, each request takes one of them at random. By HTTP, they are three replicas of an ingress.
+A batch of up to 16 takes 0.15 s. Where lengths differ, it takes 5 ms and 2 ms for each unit of
+length, and a request is answered with its part of that time. With three routers, each request takes
+one of them at random. By HTTP, they are three replicas of an ingress.
 
 Shares are taken after 3 s of load. Where one tenant's requests cost ten times as much, they are
 taken after 8 s: its first ones are admitted at the old price, and 32 of them are 3.2 s of work.
@@ -35,7 +36,8 @@ def _app(ingresses: int):
 
         @serve_ext.batch(max_batch_size=16, length_fn=int)
         async def by_length(self, lengths):
-            return await asyncio.sleep(0.002 * sum(lengths) + 0.005, lengths)
+            seconds = 0.002 * sum(lengths) + 0.005
+            return await asyncio.sleep(seconds, [seconds * each / sum(lengths) for each in lengths])
 
         async def __call__(self, request):
             length = await apps.payload(request)

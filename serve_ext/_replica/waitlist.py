@@ -9,7 +9,7 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serve_ext._core.protocol import HOLD_S, STOCK, LoadReport
 from serve_ext._log import contained
@@ -97,14 +97,29 @@ class Waitlist:
 
 
 @dataclass
+class _Promise:
+    """Slots that are kept for a router until a certain time."""
+
+    slots: int
+    until: float
+
+
+@dataclass
 class _Router:
     """What a replica remembers of one router."""
 
     wants: int = 0
-    promised: int = 0
-    promised_until: float = -math.inf
+    # The oldest comes first.
+    promises: list[_Promise] = field(default_factory=list)
     served_at: float = -math.inf
     waitlisted_at: float = -math.inf
+
+    def spend(self, slots: int) -> None:
+        """The newest promise goes first, so that slots which the router has lost track of lapse."""
+        while self.promises and self.promises[-1].slots <= slots:
+            slots -= self.promises.pop().slots
+        if self.promises:
+            self.promises[-1].slots -= slots
 
 
 class FairShare:
@@ -127,7 +142,7 @@ class FairShare:
 
     def give_back(self, router: str, slots: int) -> None:
         if entry := self._routers.get(router):
-            entry.promised = max(0, entry.promised - slots)
+            entry.spend(slots)
 
     def probed_while_full(self, now: float) -> None:
         self._stock_probes.append(now)
@@ -138,11 +153,11 @@ class FairShare:
         """Whether a request may have so many of the `free` slots."""
         entry = self._routers.get(router)
         # A lapsed promise still counts, or routers on a slow network would lock each other out.
-        has_promise = entry is not None and entry.promised > 0
+        has_promise = bool(entry and entry.promises)
         if not (has_promise or router == STOCK or free - slots >= self._promised(now)):
             return False
         if entry:
-            entry.promised = max(0, entry.promised - slots)
+            entry.spend(slots)
             entry.served_at = now
         return True
 
@@ -157,8 +172,9 @@ class FairShare:
             if free <= 0:
                 break
             slots = min(entry.wants, math.ceil(free / (len(waiting) - position)))
-            entry.promised = slots + (entry.promised if now < entry.promised_until else 0)
-            entry.promised_until = now + (_STOCK_PROMISE_S if router == STOCK else _PROMISE_S)
+            until = now + (_STOCK_PROMISE_S if router == STOCK else _PROMISE_S)
+            entry.promises = [each for each in entry.promises if now < each.until]
+            entry.promises.append(_Promise(slots, until))
             entry.wants, entry.waitlisted_at = 0, now
             grants[router] = slots
             free -= slots
@@ -172,11 +188,14 @@ class FairShare:
         return LoadReport(ongoing, granted, contended=rivals and free <= self._promised(now))
 
     def next_lapse(self, now: float) -> float | None:
-        ends = (entry.promised_until for entry in self._routers.values() if entry.promised)
-        return min((end for end in ends if end > now), default=None)
+        return min((each.until for each in self._in_force(now)), default=None)
 
     def _promised(self, now: float) -> int:
-        return sum(entry.promised for entry in self._routers.values() if now < entry.promised_until)
+        return sum(each.slots for each in self._in_force(now))
+
+    def _in_force(self, now: float) -> list[_Promise]:
+        routers = self._routers.values()
+        return [each for entry in routers for each in entry.promises if now < each.until]
 
     def _expire(self, now: float) -> None:
         for router, entry in list(self._routers.items()):

@@ -181,6 +181,10 @@ class Prober:
             self._loop.call_later(_CLAIM_S, self._give_back, replica)
 
     def _give_back(self, replica: Replica) -> None:
+        if replica.granted and replica.question and replica.key in self._pool.replicas:
+            # They go back with the next question, which has to wait for the one that is open.
+            self._loop.call_later(_CLAIM_S, self._give_back, replica)
+            return
         unused, replica.granted = replica.granted, 0
         if unused and replica.key in self._pool.replicas:
             self.probe(replica, unused)

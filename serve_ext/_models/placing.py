@@ -49,7 +49,8 @@ def choose(
         wait_s = _wait_s(shelves, model, ready, coming, queued, waited_s, now)
         excess = 0.0 if coming else _excess(model, ready)
         if wait_s <= shelves.load_s and excess <= 0:
-            return staying
+            idle = None if coming else _for_a_free_copy(shelves, model, ready, avoided)
+            return Choice([idle], True, True) if idle else staying
     others = (s for s in shelves if s not in holders and s.replica.key not in avoided)
     priced = [(_cost_s(shelves, each, excess, now), each) for each in others]
     if not priced:
@@ -81,6 +82,21 @@ def copies_on(shelves: Shelves, shelf: Shelf) -> dict[str, float]:
             spare = sum(max(0.0, _ROOMY * each.replica.admits - each.busy) for each in others)
             worths[model] = held.worth * max(0.0, 1 - spare / held.busy) if held.busy else 0.0
     return worths
+
+
+def _for_a_free_copy(
+    shelves: Shelves, model: str, ready: list[Shelf], avoided: Container[Hashable]
+) -> Shelf | None:
+    """An idle replica with a free place, if a load is quicker than sharing a busy replica.
+
+    A free slot does not show that a request runs at once, as a replica's slots may share a device.
+    """
+    if shelves.load_s >= shelves.use_s * ready[0].fullness:
+        return None
+    # Where places are unlimited, a copy would take memory for good.
+    idle = (s for s in shelves if not s.replica.load and 1 <= s.free_places() < math.inf)
+    allowed = (each for each in idle if each not in ready and each.replica.key not in avoided)
+    return max(allowed, key=lambda each: _weight(model, each), default=None)
 
 
 def _wait_s(

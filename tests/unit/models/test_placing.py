@@ -66,6 +66,16 @@ async def test_no_model_is_displaced_while_an_idle_replica_has_a_free_place(pref
     assert sorted(model for each in fleet for _, model in each.store.loads) == names
 
 
+@pytest.mark.parametrize(("load_s", "expected"), [(0.001, 3), (0.4, 1)])
+@virtual
+async def test_a_model_that_loads_quickly_spreads_to_idle_replicas(load_s, expected):
+    fleet = [models.Replica(5, models.Store(4, lambda _: load_s), True) for _ in range(4)]
+    router = Router(fleet)
+    for callers in 1, 1, 1, 3, 3, 3, 3:
+        await asyncio.gather(*(router.request(0.3, model="a") for _ in range(callers)))
+    assert copies(fleet, "a") == expected
+
+
 @virtual
 async def test_a_model_gains_copies_under_load_and_loses_them_first():
     router = Router(fleet := fleet_of(3, places=2))

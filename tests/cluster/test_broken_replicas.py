@@ -246,7 +246,8 @@ def test_a_router_with_a_queue_of_its_own_keeps_away_from_a_failing_replica(clus
 
 @pytest.mark.smoke
 def test_a_quiet_router_rests_and_a_budget_a_crowd_or_a_failure_wakes_it(cluster):
-    handle = serve.run(apps.breakable(0, num_replicas=2).bind()).predict
+    # By actor calls in either mode, as a router with several replicas does not rest over gRPC.
+    handle = serve.run(apps.breakable(0, num_replicas=2).bind()).predict.options(_by_reference=True)
     replicas = actors.replicas("Model")
 
     def rest():

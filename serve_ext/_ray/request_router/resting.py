@@ -81,6 +81,10 @@ class Rest:
             return False
         router = self._router
         replicas, counts = router._replicas_list, router.replica_queue_len_cache
+        if len(replicas) > 1 and not meta._by_reference:
+            # Over gRPC a replica's count comes with its answer, and is then too high. Ray's own
+            # path would go on shunning that replica.
+            return False
         if len(replicas) > _LOOKED_AT:
             replicas = random.sample(replicas, _LOOKED_AT)
         unsent, crowd = len(router._pending_requests_to_fulfill), self.crowd(meta)

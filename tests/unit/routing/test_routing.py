@@ -391,3 +391,14 @@ async def test_a_router_that_wakes_from_its_rest_knows_the_load_and_overfills_no
     assert not rest.lets_pass(RequestMetadata("a", "b", multiplexed_model_id="m"))
     await asyncio.gather(*(router.request(0.1) for _ in range(20)))
     assert not (rest.is_on or router.counts["rejected"])
+
+
+@pytest.mark.parametrize(("replicas", "rests"), [(1, True), (2, False)])
+@virtual
+async def test_over_grpc_a_router_rests_only_if_it_has_no_choice_to_make(replicas, rests):
+    router = Router([Replica(5) for _ in range(replicas)])
+    rest, lone = router.hooks.rest, RequestMetadata("a", "b", _by_reference=False)
+    rest.is_allowed = True
+    for _ in range(70):
+        await router.request(0.01) if not rest.lets_pass(lone) else None
+    assert rest.is_on == rests

@@ -8,7 +8,7 @@ so they agree without talking to each other.
 
 import math
 import zlib
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterable
 from typing import NamedTuple
 
 from serve_ext._core.protocol import LOADING, READY
@@ -44,14 +44,14 @@ def choose(
     staying = among_holders(shelves, model, avoided, now)
     ready = [] if staying.is_cold else staying.shelves
     coming = [each for each in holders if each not in ready]
+    others = (s for s in shelves if s not in holders and s.replica.key not in avoided)
     wait_s, excess = math.inf, 0.0
     if holders:
         wait_s = _wait_s(shelves, model, ready, coming, queued, waited_s, now)
         excess = 0.0 if coming else _excess(model, ready)
         if wait_s <= shelves.load_s and excess <= 0:
-            idle = None if coming else _for_a_free_copy(shelves, model, ready, avoided)
+            idle = None if coming else _for_a_free_copy(shelves, model, ready[0], others)
             return Choice([idle], True, True) if idle else staying
-    others = (s for s in shelves if s not in holders and s.replica.key not in avoided)
     priced = [(_cost_s(shelves, each, excess, now), each) for each in others]
     if not priced:
         return staying
@@ -85,18 +85,17 @@ def copies_on(shelves: Shelves, shelf: Shelf) -> dict[str, float]:
 
 
 def _for_a_free_copy(
-    shelves: Shelves, model: str, ready: list[Shelf], avoided: Container[Hashable]
+    shelves: Shelves, model: str, emptiest: Shelf, others: Iterable[Shelf]
 ) -> Shelf | None:
     """An idle replica with a free place, if a load is quicker than sharing a busy replica.
 
     A free slot does not show that a request runs at once, as a replica's slots may share a device.
     """
-    if shelves.load_s >= shelves.use_s * ready[0].fullness:
+    if shelves.load_s >= shelves.use_s * emptiest.fullness:
         return None
     # Where places are unlimited, a copy would take memory for good.
-    idle = (s for s in shelves if not s.replica.load and 1 <= s.free_places() < math.inf)
-    allowed = (each for each in idle if each not in ready and each.replica.key not in avoided)
-    return max(allowed, key=lambda each: _weight(model, each), default=None)
+    idle = (s for s in others if not s.replica.load and 1 <= s.free_places() < math.inf)
+    return max(idle, key=lambda each: _weight(model, each), default=None)
 
 
 def _wait_s(

@@ -181,11 +181,12 @@ class Prober:
             self._loop.call_later(_CLAIM_S, self._give_back, replica)
 
     def _give_back(self, replica: Replica) -> None:
-        if replica.granted and replica.question and replica.key in self._pool.replicas:
+        if not (replica.granted and replica.key in self._pool.replicas):
+            replica.granted = 0
+        elif replica.question:
             # They go back with the next question, which has to wait for the one that is open.
             self._loop.call_later(_CLAIM_S, self._give_back, replica)
-            return
-        unused, replica.granted = replica.granted, 0
-        if unused and replica.key in self._pool.replicas:
+        else:
+            unused, replica.granted = replica.granted, 0
             self.probe(replica, unused)
             self._pool.reindex(replica)

@@ -11,6 +11,7 @@ from typing import Any
 from async_timeout import timeout
 
 from serve_ext import _clock
+from serve_ext._futures import resolve
 from serve_ext._transport import wire
 
 # A router that is busy sends more within this time, which saves it a new channel.
@@ -107,8 +108,7 @@ class Outbox:
             yield pickled
             self._sent += len(group)
             while self._waiters and self._waiters[0][0] <= self._sent:
-                if not (departed := self._waiters.popleft()[1]).done():
-                    departed.set_result(None)
+                resolve(self._waiters.popleft()[1], None)
 
     async def _has_more(self) -> bool:
         while not (self._events or self._exit):

@@ -7,6 +7,7 @@ own record of the request tells of that.
 import asyncio
 from typing import Any
 
+from serve_ext._futures import resolve
 from serve_ext._log import contained
 from serve_ext._ray import features
 from serve_ext._ray.this_replica import here
@@ -50,8 +51,7 @@ class _Arrived:
         """The client has left, or the response is complete."""
         self._event.set()
         for future in (*self._readers, self._over):
-            if not future.done():
-                future.set_result(None)
+            resolve(future, None)
 
     async def __call__(self) -> dict[str, Any]:
         if self._body is not None:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from serve_ext import _activation
+from serve_ext._futures import resolve
 from serve_ext._ray import features
 from serve_ext._ray.bundles.result import BundledResult
 from serve_ext._ray.stand_ins import logs
@@ -69,8 +70,7 @@ async def _until(
     woken: asyncio.Future[None] = loop.create_future()
 
     def wake(_: object = None) -> None:
-        if not woken.done():
-            woken.set_result(None)
+        resolve(woken, None)
 
     subscribe(woken)
     if is_ready():
@@ -95,7 +95,6 @@ async def _until(
 
 def _wake_when_done(assigned: Any, woken: asyncio.Future[None]) -> None:
     def wake() -> None:
-        if not woken.done():
-            woken.set_result(None)
+        resolve(woken, None)
 
     assigned.add_done_callback(lambda _: woken.get_loop().call_soon_threadsafe(wake))

@@ -44,8 +44,6 @@ _SETTINGS = ("max_batch_size", "batch_wait_timeout_s", "max_concurrent_batches")
 holders: WeakSet[Any] = WeakSet()
 # The last warning about each of them. While the settings are changing, there are none.
 _said: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
-# Those of the holders that are under `serve_ext.batch`.
-_with_extras: WeakSet[Any] = WeakSet()
 _changes: list[object] = []
 # In local testing mode, many deployments share this process, each with a loop of its own.
 _adaptive_on: WeakKeyDictionary[asyncio.AbstractEventLoop, bool | str] = WeakKeyDictionary()
@@ -294,8 +292,6 @@ def set_functions(
 def _check(holder: Any) -> None:
     """Warn, once for each change, if the limit keeps this function's batches short."""
     holders.add(holder)
-    if wrappers.stored(holder) is not None:
-        _with_extras.add(holder)
     note, name = here.profile.note, shape_of(holder).name
     # The deploy has said why it kept the limit, for the functions that it could see.
     is_explained = note.get("kept") and any(name == each[0] for each in note["batches"])
@@ -331,13 +327,6 @@ def calls_to_keep_busy(holder: Any) -> int:
     knows_lengths = (wrappers.stored(holder) or {}).get("length_fn") is not None
     batches = shape_of(holder).concurrent + (LOOKAHEAD if knows_lengths else 1)
     return calls_in_a_batch(holder) * batches
-
-
-def are_as_on_stock() -> bool:
-    """Whether all this replica's batches are formed and run as Ray's queue would."""
-    if not here.profile.has_users_limit or here.profile.settings.batching.adaptive is True:
-        return False
-    return not _with_extras
 
 
 def in_use() -> list[BatchedFunction]:

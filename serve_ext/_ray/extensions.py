@@ -20,6 +20,7 @@ from serve_ext._ray import (
     multiplexing,
     proxy,
     replica,
+    results,
     router,
     targets,
 )
@@ -186,7 +187,7 @@ BATCHING_EXTENSION = Extension(
                 _PLAIN_CALLS,
                 _on(REPLICA, f"{_USER}.__init__", "", batching.start_locally),
                 _STREAMS,
-                _on(REPLICA, f"{_USER}._call_func_or_gen", "", handlers.keep_result),
+                _on(REPLICA, f"{_USER}._call_func_or_gen", "", results.keep_result),
                 _on(REPLICA, f"{_USER}.call_reconfigure", "", handlers.call_reconfigure, InnerHook),
                 _on(BATCHING, "_LazyBatchQueueWrapper.queue", "", batching.queue),
                 # Not the setters themselves: wrapping those makes the user's class unpicklable.

@@ -1,15 +1,10 @@
-"""A request's steps on the event loop of the user's code: its start, and the copy of its result.
-
-A result may be a view of a buffer that a batched function reuses. Ray serialises results one by
-one, on another thread, so with a large batch the last of them would be read too late.
-"""
+"""A request's steps on the event loop of the user's code: its start, its budget and its waits."""
 
 import asyncio
-import copy
 import inspect
 import math
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -26,32 +21,14 @@ from serve_ext._core.request import OUT_OF_TIME, current
 from serve_ext._core.timeline import DOWNSTREAM
 from serve_ext._hooks import argument, with_argument
 from serve_ext._log import contained
-from serve_ext._ray import features
-from serve_ext._ray.bundles import codec
+from serve_ext._ray import features, results
 from serve_ext._ray.lists import serving
 from serve_ext._ray.this_replica import here
 from serve_ext._ray.timeouts import is_out_of_time, within
 from serve_ext._replica.payloads import bytes_of
-from serve_ext._replica.served import Served, being_served
+from serve_ext._replica.served import being_served
 from serve_ext._replica.traffic import spending
 from serve_ext._replica.window import Window
-
-Keeper = Callable[[Any], Any]
-
-
-def keeper(ray_replica: Any, meta: Any, request: Served) -> Keeper | None:
-    """How this request's results are copied."""
-    # An HTTP response is bytes before it leaves the handler's task.
-    if meta.is_http_request or features.BATCH_QUEUE not in here.profile.features:
-        return None
-    if meta._by_reference and not meta.is_grpc_request:
-        return request.keep or codec.seal
-    # So is one for gRPC, unless it must first cross to another thread.
-    return (
-        copy.deepcopy
-        if ray_replica._user_callable_wrapper._run_user_code_in_separate_thread
-        else None
-    )
 
 
 def enforce_timeout(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -126,21 +103,21 @@ def call_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     request = being_served()
     if request and request.listed:
         return serving.serve(request, args[1], args[2][0], kwargs.get("enqueue"))
-    if not (request and (request.keep or request.admitted)):
+    keep = results.keeper.get()
+    if not (keep or (request and request.admitted)):
         return wrapped(*args, **kwargs)
-    keep = request.keep
     if enqueue := kwargs.get("enqueue"):
         if keep:
-            kwargs = {**kwargs, "enqueue": lambda chunk: enqueue(_kept(keep, chunk))}
+            kwargs = {**kwargs, "enqueue": lambda chunk: enqueue(results.kept(keep, chunk))}
         return _admitted(partial(wrapped, *args, **kwargs))
 
-    async def on_this_loop(request: Served) -> Any:
+    async def on_this_loop() -> Any:
         chunks = await wrapped(*args, **kwargs)
-        if request.admitted and (window := here.window):
+        if request and request.admitted and (window := here.window):
             chunks = window.handler_loop().relay(request, request.admitted, chunks)
-        return _all_kept(keep, chunks) if keep else chunks
+        return results.all_kept(keep, chunks) if keep else chunks
 
-    return on_this_loop(request)
+    return on_this_loop()
 
 
 def call_reconfigure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -152,17 +129,6 @@ def call_reconfigure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return (EXCLUSION.alone if is_async else EXCLUSION.alone_throughout)(work)
 
 
-def keep_result(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """Copy a handler's result in the very step in which the handler returns."""
-    request, call = being_served(), wrapped(*args, **kwargs)
-    return _keeping(request.keep, call) if request and request.keep else call
-
-
-async def _keeping(keep: Keeper, call: Any) -> Any:
-    result, *rest = await call
-    return _kept(keep, result), *rest
-
-
 def _admitted(start: Callable[[], Any]) -> Any:
     if (window := here.window) and (request := being_served()) and (admitted := request.admitted):
 
@@ -171,19 +137,6 @@ def _admitted(start: Callable[[], Any]) -> Any:
 
         return on_this_loop()
     return start()
-
-
-def _kept(keep: Keeper, value: Any) -> Any:
-    try:
-        return keep(value)
-    except Exception:
-        return value  # If it cannot be sent either, Ray says why.
-
-
-async def _all_kept(keep: Keeper, chunks: Any) -> AsyncIterator[Any]:
-    async with aclosing(chunks):
-        async for chunk in chunks:
-            yield _kept(keep, chunk)
 
 
 class _WeighedReceive(wrapt.BaseObjectProxy):  # type: ignore[type-arg]

@@ -4,7 +4,6 @@ These wrappers also run in the replicas of stock apps, where `here` has no featu
 """
 
 import asyncio
-import copy
 import time
 from typing import Any
 
@@ -18,6 +17,7 @@ from serve_ext._ray import (
     direct_ingress,
     features,
     multiplexing,
+    results,
     steps,
 )
 from serve_ext._ray.bundles import receiving
@@ -130,6 +130,8 @@ def start_request(wrapped: Any, ray_replica: Any, args: Any, kwargs: Any) -> Any
     meta, gauge = argument(args, kwargs, 0, "request_metadata"), here.gauge
     is_timed = False
     with contained("looking at a request"):
+        if batching.holders:
+            results.keeper.set(results.keeper_for(ray_replica, meta))
         needs_no_steps = steps.needs_none(ray_replica, meta)
         is_timed = bool(gauge and gauge.traffic.draws(needs_no_steps))
         if needs_no_steps and not is_timed:
@@ -147,7 +149,7 @@ def handle_plainly(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if (meta := argument(args, kwargs, 0, "request_metadata")).call_method == protocol.TOKEN:
             return hear_by_grpc()
         # Java calls this way, and could not open a result that we had sealed.
-        served(meta).keep = copy.deepcopy
+        results.leave_unsealed(meta)
     return wrapped(*args, **kwargs)
 
 

@@ -13,14 +13,11 @@ from serve_ext import _clock
 from serve_ext._core.request import NO_TERMS, OUT_OF_TIME, current, enter
 from serve_ext._core.timeline import CODE, REPLICA
 from serve_ext._log import contained
-from serve_ext._ray import batching, direct_ingress, handlers
+from serve_ext._ray import direct_ingress
 from serve_ext._ray.lists import serving
 from serve_ext._ray.metadata import has_passed, has_request, served
 from serve_ext._ray.this_replica import here
 from serve_ext._replica.served import Served
-
-# Results are copied from this many requests at once, as Ray then serialises some of them late.
-_CROWD = 8
 
 
 def needs_none(ray_replica: Any, meta: Any) -> bool:
@@ -38,8 +35,6 @@ def needs_none(ray_replica: Any, meta: Any) -> bool:
             return False
     elif has_request(meta) and _brings_anything(served(meta)):
         return False
-    if batching.holders and not meta.is_http_request:
-        return batching.are_as_on_stock() and ray_replica._semaphore._value < _CROWD
     return True
 
 
@@ -91,7 +86,6 @@ class _Steps:
         request, meta = self.request, self._meta
         _apply_terms(ray_replica, meta, request)
         enter(request)
-        request.keep = handlers.keeper(ray_replica, meta, request) if batching.holders else None
         if self._gauge and is_timed:
             if has_passed(meta) and not request.sent:
                 request.sent = 0.0, _clock.now()

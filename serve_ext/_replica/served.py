@@ -74,8 +74,6 @@ class Served(Waiter):
     watched: Any = None
     # What its router says that the copies of other models here are worth.
     copies: dict[str, float] | None = None
-    # Copies a result before the next batch can overwrite it.
-    keep: Callable[[Any], Any] | None = None
 
     @property
     def items(self) -> int:

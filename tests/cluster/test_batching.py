@@ -71,6 +71,43 @@ def test_the_replica_learns_a_size_unless_told_not_to(cluster):
     assert min(sizes_seen(False)()[20:]) == 8
 
 
+@pytest.mark.smoke
+def test_even_two_requests_get_their_own_rows_of_a_reused_buffer(cluster):
+    class SlowToSerialise:
+        def __reduce__(self):
+            time.sleep(0.2)
+            return str, ()
+
+    @serve_ext.options(transport={"bundle": False})
+    @serve.deployment(max_ongoing_requests=32, **QUICK_EXIT)
+    class Model:
+        def __init__(self):
+            self.row = [None]
+
+        @serve.batch(max_batch_size=1)
+        async def fill(self, numbers):
+            await asyncio.sleep(0.05)
+            self.row[:] = numbers
+            return [self.row]
+
+        async def __call__(self, number):
+            return SlowToSerialise(), await self.fill(number)
+
+        async def stream(self, number):
+            yield await self(number)
+
+        async def echo(self, number):
+            return number
+
+    handle = serve.run(Model.bind())
+    streaming = handle.options(method_name="stream", stream=True)
+    for _ in range(3):
+        # A replica follows each request closely while there are few, and else only a sample.
+        together(handle.echo, range(150))
+        assert [row for _, row in together(handle, [1, 2])] == [[1], [2]]
+        assert [next(each)[1] for each in [streaming.remote(1), streaming.remote(2)]] == [[1], [2]]
+
+
 def test_a_full_batch_starts_before_the_last_one_is_answered(cluster):
     @serve.deployment(max_ongoing_requests=10, **QUICK_EXIT)
     class Model:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextvars import Context
 from typing import Any, NamedTuple
 
+import numpy as np
 from ray import serve
 from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
 from starlette.responses import StreamingResponse
@@ -50,6 +51,9 @@ class _Unbatched:
 
     async def make(self, size):
         return b"x" * size
+
+    async def make_array(self, size):
+        return np.ones(size, np.uint8)
 
 
 def _batched():
@@ -89,6 +93,9 @@ def _cases(is_batched: bool) -> dict[str, tuple[int, Any]]:
     if is_batched:
         cases |= {"one stream, handle": (1, _stream), "one stream, HTTP": (1, _by_http("stream"))}
         cases["results of 1 MB"] = 4, _by_handle("make", 10**6)
+        # Unlike bytes, these could be overwritten, so the plugin copies them.
+        cases["results that are arrays of 1 MB"] = 4, _by_handle("make_array", 10**6)
+        cases["results that are arrays of 3 KB"] = 1, _by_handle("make_array", 3000)
         # Ray's gRPC transport carries 4 MB at most.
         for size in (1,) if RAY_SERVE_USE_GRPC_BY_DEFAULT else (1, 20):
             cases[f"arguments of {size} MB"] = 4, _by_handle("length", b"x" * size * 10**6)

@@ -50,7 +50,7 @@ def choose(
         wait_s = _wait_s(shelves, model, ready, coming, queued, waited_s, now)
         excess = 0.0 if coming else _excess(model, ready)
         if wait_s <= shelves.load_s and excess <= 0:
-            idle = None if coming else _for_a_free_copy(shelves, model, ready[0], others)
+            idle = None if coming else _for_a_free_copy(shelves, model, ready, others)
             return Choice([idle], True, True) if idle else staying
     priced = [(_cost_s(shelves, each, excess, now), each) for each in others]
     if not priced:
@@ -85,13 +85,15 @@ def copies_on(shelves: Shelves, shelf: Shelf) -> dict[str, float]:
 
 
 def _for_a_free_copy(
-    shelves: Shelves, model: str, emptiest: Shelf, others: Iterable[Shelf]
+    shelves: Shelves, model: str, ready: list[Shelf], others: Iterable[Shelf]
 ) -> Shelf | None:
     """An idle replica with a free place, if a load is quicker than sharing a busy replica.
 
     A free slot does not show that a request runs at once, as a replica's slots may share a device.
     """
-    if shelves.load_s >= shelves.use_s * emptiest.fullness:
+    # A model that is used by one request at a time stays where it is, as it does on stock. Only
+    # the replicas can tell, as a router still counts a request for a moment after its answer.
+    if _users(model, ready) <= 1 or shelves.load_s >= shelves.use_s * ready[0].fullness:
         return None
     # Where places are unlimited, a copy would take memory for good.
     idle = (s for s in others if not s.replica.load and 1 <= s.free_places() < math.inf)
@@ -126,7 +128,12 @@ def _wait_s(
 def _excess(model: str, ready: list[Shelf]) -> float:
     """How many of the model's requests at a time would be better served by another copy."""
     beyond = sum(each.busy - _CROWDED * each.replica.admits for each in ready)
-    return min(beyond, sum(each.report.models[model].busy for each in ready))
+    return min(beyond, _users(model, ready))
+
+
+def _users(model: str, ready: list[Shelf]) -> float:
+    """How many requests have lately been using the model at a time."""
+    return sum(each.report.models[model].busy for each in ready)
 
 
 def _cost_s(shelves: Shelves, shelf: Shelf, excess: float, now: float) -> float:

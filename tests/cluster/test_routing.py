@@ -217,13 +217,14 @@ def test_requests_follow_their_model(cluster):
             return os.getpid()
 
         async def __call__(self):
-            return await self.load(serve.get_multiplexed_model_id())
+            # Far longer than a load, so that a second copy would be cheap.
+            return await asyncio.sleep(0.02, await self.load(serve.get_multiplexed_model_id()))
 
     handle = run(Models.bind(), "models").options(multiplexed_model_id="m")
     pid = handle.remote().result(timeout_s=60)
     router = handle._router._asyncio_router.request_router
     wait_until(lambda: router._multiplexed_model_id_to_replica_ids.get("m"))
-    wait_until(lambda: all(handle.remote().result(timeout_s=60) == pid for _ in range(20)), 10)
+    assert {handle.remote().result(timeout_s=60) for _ in range(40)} == {pid}
 
 
 def test_reserving_a_replica_still_works(cluster):

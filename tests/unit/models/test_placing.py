@@ -71,9 +71,24 @@ async def test_no_model_is_displaced_while_an_idle_replica_has_a_free_place(pref
 async def test_a_model_that_loads_quickly_spreads_to_idle_replicas(load_s, expected):
     fleet = [models.Replica(5, models.Store(4, lambda _: load_s), True) for _ in range(4)]
     router = Router(fleet)
-    for callers in 1, 1, 1, 3, 3, 3, 3:
+    for callers in [1] * 3 + [3] * 10:
         await asyncio.gather(*(router.request(0.3, model="a") for _ in range(callers)))
     assert copies(fleet, "a") == expected
+
+
+@virtual
+async def test_a_model_with_one_caller_gets_no_copy_though_its_replica_serves_others():
+    fleet = [models.Replica(5, models.Store(4, lambda _: 0.001), True) for _ in range(2)]
+    router = Router(fleet[:1])
+
+    async def client(model, count):
+        for _ in range(count):
+            await router.request(0.3, model=model)
+
+    await asyncio.gather(client("a", 3), client("b", 3))
+    router.update(fleet)
+    await asyncio.gather(client("a", 20), client("b", 20))
+    assert [copies(fleet, model) for model in "ab"] == [1, 1]
 
 
 @virtual

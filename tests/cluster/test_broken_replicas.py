@@ -250,12 +250,15 @@ def test_a_quiet_router_rests_and_a_budget_a_crowd_or_a_failure_wakes_it(cluster
     handle = serve.run(apps.breakable(0, num_replicas=2).bind()).predict.options(_by_reference=True)
     replicas = actors.replicas("Model")
 
-    def rest():
+    def resting_after_quiet_calls():
         for _ in range(80):
             handle.remote().result(timeout_s=30)
         found = Router.of(handle._router._asyncio_router._metrics_manager).hooks.rest
-        assert found.is_on
-        return found
+        return found.is_on and found
+
+    def rest():
+        # A replica that is slow to be counted, or whose completions lag, starts the quiet anew.
+        return wait_until(resting_after_quiet_calls, 20)
 
     with serve_ext.request(timeout_s=30):
         handle.remote().result()

@@ -43,7 +43,8 @@ def prometheus(folder):
     scraping = {"job_name": "ray", "static_configs": [{"targets": [metrics_address()]}]}
     scraping["authorization"] = {"credentials": os.environ["RAY_AUTH_TOKEN"]}
     config = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        # The interval also bounds a scrape, which is slow once other tests have left many series.
+        "global": {"scrape_interval": "5s", "evaluation_interval": "1s"},
         "rule_files": ["serve-ext-alerts.yaml"],
         "scrape_configs": [scraping],
     }
@@ -131,7 +132,7 @@ def test_every_query_has_data_and_every_rule_holds_where_it_should(cluster, tmp_
     panels = {each["title"]: [t["expr"] for t in each["targets"]] for each in dashboard["panels"]}
 
     def values(query, app=".*"):
-        for name, value in ("application", app), ("deployment", ".*"), ("__rate_interval", "10s"):
+        for name, value in ("application", app), ("deployment", ".*"), ("__rate_interval", "20s"):
             query = query.replace(f"${name}", value)
         found = (float(each["value"][1]) for each in ask("query", query=query)["result"])
         return [each for each in found if 0 < each < math.inf]
@@ -146,6 +147,7 @@ def test_every_query_has_data_and_every_rule_holds_where_it_should(cluster, tmp_
         return [*empty, *(FIRING.items() - holding())]
 
     with prometheus(tmp_path) as ask, under_load(deploy_the_apps()):
+        wait_until(lambda: values("up"))
         with suppress(TimeoutError):
             wait_until(lambda: not missing(), 45)
         assert missing() == []

@@ -126,7 +126,8 @@ def test_an_app_that_is_not_plain_keeps_rays_limit_and_is_told_why_once(cluster,
     with ThreadPoolExecutor(32) as threads:
         assert max(threads.map(lambda n: post(cluster, n), range(40))) <= 5
     assert (outcomes(handle.never_batches, 100), window("Pooled")) == ([None] * 100, None)
-    (line,) = said
+    # On a slow machine, the router also says that its requests wait.
+    (line,) = (each for each in said if not each.startswith("serve_ext: routing to"))
     assert "Pooled: query waits for `asyncio.sleep(0.01)` (test_window.py:" in line
     assert not cluster.said("max_ongoing_requests", "replica")
     report = " ".join(doctor(RAY_ADDRESS=cluster.address).stdout.split())

@@ -11,6 +11,8 @@ from testkit import actors
 from testkit.cluster import program, wait_until
 
 HAPROXY = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+# For a variant of a test that CI has no time for, where it runs another.
+BEFORE_A_RELEASE = [pytest.mark.slow, pytest.mark.release]
 needs_proxy_router = pytest.mark.skipif(HAPROXY, reason="HAProxy's traffic passes no Serve router")
 
 

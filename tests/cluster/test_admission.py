@@ -22,9 +22,11 @@ import serve_ext
 from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT, payload
 from testkit.cluster import metrics, plugin_active, wait_until
-from tests.cluster.helpers import HAPROXY, doctor, proxies
+from tests.cluster.helpers import BEFORE_A_RELEASE, HAPROXY, doctor, proxies
 
-both_ways = pytest.mark.parametrize("bundle", [False] if HAPROXY else [True, False])
+both_ways = pytest.mark.parametrize(
+    "bundle", [False] if HAPROXY else [True, pytest.param(False, marks=BEFORE_A_RELEASE)]
+)
 TIMEOUT, PRIORITY = "x-request-timeout-seconds", "x-request-priority"
 
 

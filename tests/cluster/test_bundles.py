@@ -26,10 +26,12 @@ from testkit.actors import inside, replicas
 from testkit.apps import QUICK_EXIT
 from testkit.cluster import metrics, wait_until
 from testkit.differential.journal import until
-from tests.cluster.helpers import HAPROXY, bundle_sizes, doctor, in_bundles
+from tests.cluster.helpers import BEFORE_A_RELEASE, HAPROXY, bundle_sizes, doctor, in_bundles
 
 pytestmark = pytest.mark.skipif(HAPROXY, reason="Throughput mode keeps Ray's gRPC transport")
-both_ways = pytest.mark.parametrize("bundle", [True, False], ids=["bundled", "alone"])
+both_ways = pytest.mark.parametrize(
+    "bundle", [True, pytest.param(False, marks=BEFORE_A_RELEASE)], ids=["bundled", "alone"]
+)
 
 
 def deployment(bundle, **options):

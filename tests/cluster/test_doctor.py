@@ -48,6 +48,7 @@ def test_the_doctor_on_our_app_a_stock_app_and_a_frozen_replica(cluster):
     assert "predict: 8 configured" in process.stdout
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_what_the_operator_is_told(cluster, tmp_path):
     def redeploy(state="RUNNING", **settings):
